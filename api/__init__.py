@@ -1,0 +1,1 @@
+"""Training caches as plain Parquet."""

@@ -1,0 +1,1 @@
+"""The `featcache` command: argument parsing and printing."""

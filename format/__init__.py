@@ -1,0 +1,1 @@
+"""What is on disk: schema, manifests, versions, the Parquet layout, plan files, storage and errors."""

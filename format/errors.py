@@ -1,0 +1,91 @@
+"""The exceptions, and the phrases that their messages share."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+SHOWN = 5
+
+
+class CacheError(Exception):
+    """Base of every error that featcache raises."""
+
+
+class SchemaError(CacheError):
+    """A declaration, a table or a value does not fit."""
+
+
+class IdentityError(CacheError):
+    """The cache was made by another encoder or configuration."""
+
+
+class IncompleteError(CacheError):
+    """The cache has no snapshot of all its wanted keys. `missing` is a table of those that have no row."""
+
+    def __init__(self, message: str, missing: pa.Table = None) -> None:
+        super().__init__(message)
+        self.missing = missing
+
+
+class ConflictError(CacheError):
+    """Committed rows disagree with each other, or with the expected keys."""
+
+
+class CorruptError(CacheError):
+    """Stored bytes are absent or damaged."""
+
+
+class PlanError(CacheError):
+    """A query, a plan, a batch option or a saved position cannot be used."""
+
+
+def brief(value: Any, width: int = 80) -> str:
+    """`repr`, cut to `width`. It escapes control characters, so stored text is safe in a terminal."""
+    text = repr(value)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def some(values: Sequence[Any], total: int | None = None) -> str:
+    """The first few of `values`, which stand for `total` in all."""
+    more = (len(values) if total is None else total) > min(SHOWN, len(values))
+    return ", ".join([brief(value) for value in values[:SHOWN]] + ["..."] * more)
+
+
+def some_rows(table: pa.Table, total: int | None = None) -> str:
+    """The first few rows of a table of keys: bare values for one column, tuples for several."""
+    columns = [column.to_pylist() for column in table.slice(0, SHOWN).columns]
+    rows = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+    return some(rows, len(table) if total is None else total)
+
+
+def choices(name: object, known: Iterable[str]) -> str:
+    """A sentence that lists what could have been meant in place of `name`."""
+    names = list(known)
+    close = difflib.get_close_matches(str(name), names, n=1)
+    hint = f"Did you mean {close[0]!r}? " if close else ""
+    return f"{hint}Choose from: {', '.join(map(brief, names))}."
+
+
+def count(number: int, noun: str) -> str:
+    """`1 key`, `1,024 keys`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != module.partition(".")[0]:
+            raise
+        raise ModuleNotFoundError(
+            f"This part of featcache needs {module}. Install it with `pip install 'featcache[{extra}]'`.",
+            name=error.name,
+        ) from None

@@ -1,0 +1,172 @@
+"""The small interface through which every byte of a cache is read and written."""
+
+from __future__ import annotations
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from featcache.format.errors import CacheError
+
+Bytes = bytes | bytearray | memoryview
+T = TypeVar("T")
+R = TypeVar("R")
+CREATE_ATTEMPTS = 3
+
+
+class StorageError(CacheError):
+    """The file system or object store refused or failed a request."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A stored file. `modified` is in seconds since 1970, on the store's own clock."""
+
+    path: str
+    size: int
+    modified: float
+
+
+class Upload(ABC):
+    """A file being written. It holds no descriptor or buffer between calls, so any number can be open."""
+
+    @abstractmethod
+    def write(self, parts: Sequence[Bytes]) -> None:
+        """Append `parts`, which the caller may change once this returns."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Make the file durable and visible under its name."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Drop what was written. Never raises."""
+
+
+class Store(ABC):
+    """A folder. Paths are relative to it and use `/`. A store pickles, and is safe to share between threads.
+
+    Reading an absent file raises `FileNotFoundError`; any other failure raises `StorageError`.
+    """
+
+    url: str
+    """Where the folder is: an absolute path or a URL, without credentials."""
+
+    @abstractmethod
+    def read(self, path: str) -> bytes:
+        """The whole file."""
+
+    @abstractmethod
+    def read_into(self, path: str, offset: int, parts: Sequence[memoryview]) -> None:
+        """Fill `parts` from consecutive bytes at `offset`. Raises `EOFError` if the file ends first."""
+
+    @abstractmethod
+    def stat(self, path: str) -> Entry:
+        """One file's size and time."""
+
+    @abstractmethod
+    def entries(self, folder: str) -> list[Entry]:
+        """Every file at any depth under `folder`, in any order, unfinished temporary files included."""
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str]:
+        """The names of the files and folders directly in `folder`, in any order; none if it is absent."""
+
+    @abstractmethod
+    def create(self, path: str, content: bytes, *, durable: bool = True) -> bool:
+        """Create `path` atomically unless it exists. A `False` or an error may hide a success: see `publish`."""
+
+    @abstractmethod
+    def put(self, path: str, content: bytes) -> None:
+        """Create or replace an advisory file: atomic, not necessarily durable."""
+
+    @abstractmethod
+    def upload(self, path: str) -> Upload:
+        """Begin a large file under a name that no one else will use."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Remove a file, if it exists."""
+
+    @abstractmethod
+    def clear(self, folder: str) -> None:
+        """Remove an advisory folder and everything in it, as far as possible."""
+
+    @abstractmethod
+    def at(self, url: str) -> Store:
+        """Another folder, reached with the same options."""
+
+    def location(self, path: str) -> str:
+        """The path or URL by which another engine opens `path`."""
+        return f"{self.url}/{path}"
+
+    def mappable(self) -> bool:
+        """Whether `location` gives local paths on which memory maps are fast."""
+        return False
+
+    def advise(self, path: str, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027
+        """Hint that these (offset, size) ranges will be read soon."""
+
+    def each(self, job: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """`map`, for jobs that wait on this store. A store with latency runs a bounded number at once."""
+        return map(job, items)
+
+    def publish(self, path: str, content: bytes, *, durable: bool = True) -> bool:
+        """Create `path` unless it exists. Return whether it now holds `content`, which must carry a nonce."""
+        failure = None
+        for _ in range(CREATE_ATTEMPTS):
+            try:
+                if self.create(path, content, durable=durable):
+                    return True
+            except StorageError as error:
+                failure = error
+            # A retried request can collide with its own first attempt, and a reply can be lost.
+            try:
+                found = self.read(path)
+            except FileNotFoundError:
+                continue
+            if found == content and failure is not None and durable:
+                self.settle(path)
+            return found == content
+        raise failure or StorageError(
+            f"{self.location(path)} can be neither created nor read. Check the storage, then try again."
+        )
+
+    def settle(self, path: str) -> None:  # noqa: B027
+        """Make durable a file that is visible although its creation reported an error."""
+
+    def read_range(self, path: str, offset: int, size: int) -> bytearray:
+        """`size` bytes at `offset`."""
+        out = bytearray(size)
+        self.read_into(path, offset, [memoryview(out)])
+        return out
+
+
+class StoredFile(io.RawIOBase):
+    """A stored file of known size as a seekable file object, for pyarrow."""
+
+    def __init__(self, store: Store, path: str, size: int) -> None:
+        self._store, self._path, self._size, self._at = store, path, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> Any:
+        # Clamping first keeps a damaged length from becoming a huge allocation.
+        left = max(0, self._size - self._at)
+        size = left if size < 0 else min(size, left)
+        data = self._store.read_range(self._path, self._at, size) if size else b""
+        self._at += size
+        return data

@@ -1,0 +1,1 @@
+"""Every DuckDB statement: completeness, merge, queries and plan compilation."""

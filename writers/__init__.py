@@ -1,0 +1,1 @@
+"""Everything that changes a cache: writers, builds, claims, fingerprints, upkeep and importers."""
