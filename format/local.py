@@ -12,7 +12,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from featcache.format.errors import CacheError, CorruptError
-from featcache.format.storage import Bytes, Entry, StorageError, Store, Upload
+from featcache.format.storage import Bytes, Entry, Read, StorageError, Store, Upload
 
 MOST_BUFFERS = 1024
 ADVICE_BYTES = 128 << 10
@@ -59,9 +59,11 @@ class LocalStore(Store):
         with self._doing("read", path, absent=True) as full, open(full, "rb") as file:
             return file.read()
 
-    def read_into(self, path: str, offset: int, parts: Sequence[memoryview]) -> None:
+    def read_into(self, path: str, reads: Sequence[Read]) -> None:
         with self._doing("read", path, absent=True) as full, _opened(full, os.O_RDONLY) as descriptor:
-            _move_all(os.preadv, descriptor, parts, offset)
+            for offset, parts in reads:
+                if len(parts) > 1 or os.preadv(descriptor, parts, offset) < len(parts[0]):
+                    _move_all(os.preadv, descriptor, parts, offset)
 
     def advise(self, path: str, ranges: Iterable[tuple[int, int]]) -> None:
         if not hasattr(os, "posix_fadvise"):
@@ -70,7 +72,9 @@ class LocalStore(Store):
             for offset, size in ranges:
                 # The kernel cuts each request down to the device's read-ahead size.
                 for at in range(0, size, ADVICE_BYTES):
-                    os.posix_fadvise(descriptor, offset + at, min(ADVICE_BYTES, size - at), os.POSIX_FADV_WILLNEED)
+                    os.posix_fadvise(
+                        descriptor, offset + at, min(ADVICE_BYTES, size - at), os.POSIX_FADV_WILLNEED
+                    )
 
     def stat(self, path: str) -> Entry:
         with self._doing("read", path, absent=True) as full:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from featcache.format.errors import CacheError
 
 Bytes = bytes | bytearray | memoryview
+Read = tuple[int, Sequence[memoryview]]
 T = TypeVar("T")
 R = TypeVar("R")
 CREATE_ATTEMPTS = 3
@@ -54,13 +55,16 @@ class Store(ABC):
     url: str
     """Where the folder is: an absolute path or a URL, without credentials."""
 
+    remote = False
+    """Whether each request waits on a network, so that readers should ask for much at once, and early."""
+
     @abstractmethod
     def read(self, path: str) -> bytes:
         """The whole file."""
 
     @abstractmethod
-    def read_into(self, path: str, offset: int, parts: Sequence[memoryview]) -> None:
-        """Fill `parts` from consecutive bytes at `offset`. Raises `EOFError` if the file ends first."""
+    def read_into(self, path: str, reads: Sequence[Read]) -> None:
+        """Fill each read's buffers with consecutive bytes from its offset. `EOFError` if the file is short."""
 
     @abstractmethod
     def stat(self, path: str) -> Entry:
@@ -76,7 +80,7 @@ class Store(ABC):
 
     @abstractmethod
     def create(self, path: str, content: bytes, *, durable: bool = True) -> bool:
-        """Create `path` atomically unless it exists. A `False` or an error may hide a success: see `publish`."""
+        """Create `path` atomically unless it exists. `False` or an error may hide a success: see `publish`."""
 
     @abstractmethod
     def put(self, path: str, content: bytes) -> None:
@@ -134,13 +138,16 @@ class Store(ABC):
             f"{self.location(path)} can be neither created nor read. Check the storage, then try again."
         )
 
+    def check_publishing(self) -> None:  # noqa: B027
+        """Raise `StorageError` if `create` would overwrite here. Called before a cache is created."""
+
     def settle(self, path: str) -> None:  # noqa: B027
         """Make durable a file that is visible although its creation reported an error."""
 
     def read_range(self, path: str, offset: int, size: int) -> bytearray:
         """`size` bytes at `offset`."""
         out = bytearray(size)
-        self.read_into(path, offset, [memoryview(out)])
+        self.read_into(path, [(offset, [memoryview(out)])])
         return out
 
 
@@ -149,6 +156,20 @@ class StoredFile(io.RawIOBase):
 
     def __init__(self, store: Store, path: str, size: int) -> None:
         self._store, self._path, self._size, self._at = store, path, size, 0
+        self._held: list[tuple[int, memoryview]] = []
+
+    def preload(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Read these (offset, size) ranges now, joining neighbours, and serve later reads from them."""
+        joined: list[list[int]] = []
+        for offset, size in sorted(ranges):
+            if not 0 <= offset <= offset + size <= self._size:
+                raise EOFError("a column chunk lies outside the file")
+            if joined and offset <= joined[-1][1]:
+                joined[-1][1] = max(joined[-1][1], offset + size)
+            else:
+                joined.append([offset, offset + size])
+        self._held = [(start, memoryview(bytearray(stop - start))) for start, stop in joined]
+        self._store.read_into(self._path, [(start, [view]) for start, view in self._held])
 
     def readable(self) -> bool:
         return True
@@ -167,6 +188,8 @@ class StoredFile(io.RawIOBase):
         # Clamping first keeps a damaged length from becoming a huge allocation.
         left = max(0, self._size - self._at)
         size = left if size < 0 else min(size, left)
-        data = self._store.read_range(self._path, self._at, size) if size else b""
-        self._at += size
-        return data
+        at, self._at = self._at, self._at + size
+        for start, view in self._held:
+            if start <= at and at + size <= start + len(view):
+                return view[at - start : at - start + size]
+        return self._store.read_range(self._path, at, size) if size else b""

@@ -1,0 +1,162 @@
+"""`lists/<id>.parquet`: the immutable tables that versions point to."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from featcache.format.documents import RESTORE, inner_path, new_id, typed
+from featcache.format.errors import CorruptError
+from featcache.format.storage import Store, StoredFile
+
+GROUP_ROWS = 65_536
+FLUSH_BYTES = 8 << 20
+CHECKSUM_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class ListFile:
+    path: str
+    size: int
+    checksum: str
+    rows: int
+
+    @staticmethod
+    def from_json(document: Any, folder: str = "lists") -> ListFile:
+        size, checksum, rows = document["size"], document["checksum"], document["rows"]
+        return ListFile(
+            inner_path(document["path"], folder), typed(size, int), typed(checksum, str), typed(rows, int)
+        )
+
+
+@contextlib.contextmanager
+def reading(store: Store, path: str, remedy: str = RESTORE) -> Iterator[None]:
+    """Turn an absent, short or undecodable Parquet file into a `CorruptError` that names it."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise CorruptError(f"{store.url}/{path} is missing. {remedy}") from None
+    except (EOFError, LookupError, OSError, OverflowError, ValueError, pa.ArrowException) as error:
+        cause = " ".join("".join(c if c.isprintable() else " " for c in str(error)).split())[:200].rstrip(".")
+        raise CorruptError(f"{store.url}/{path} is damaged: {cause}. {remedy}") from error
+
+
+class _Sink(io.RawIOBase):
+    """What pyarrow writes to: it hashes, and hands the store a few large pieces."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        self.upload, self.hash, self.size, self.held = store.upload(path), xxhash.xxh3_128(), 0, bytearray()
+
+    def write(self, data: Any) -> int:
+        self.held += data
+        return len(data)
+
+    def drain(self) -> None:
+        self.hash.update(self.held)
+        self.upload.write([self.held])
+        self.size, self.held = self.size + len(self.held), bytearray()
+
+
+def regrouped(batches: Iterable[pa.RecordBatch | pa.Table], rows: int) -> Iterator[pa.Table]:
+    """The same rows in tables of exactly `rows`, but for the last."""
+    held: list[pa.Table] = []
+    total = 0
+    for batch in batches:
+        held.append(pa.table(batch) if isinstance(batch, pa.RecordBatch) else batch)
+        total += len(batch)
+        if total >= rows:
+            table = pa.concat_tables(held)
+            yield from (table.slice(at, rows) for at in range(0, total - rows + 1, rows))
+            held, total = [table.slice(total - total % rows)], total % rows
+    if total:
+        yield pa.concat_tables(held)
+
+
+def write_list(
+    store: Store,
+    schema: pa.Schema,
+    batches: Iterable[pa.RecordBatch | pa.Table],
+    *,
+    folder: str = "lists",
+    group_rows: int = GROUP_ROWS,
+) -> ListFile:
+    """Stream rows into a new, durable list."""
+    path, rows = f"{folder}/{new_id()}.parquet", 0
+    sink = _Sink(store, path)
+    # Sorted integers and runs of addresses shrink to almost nothing as differences.
+    deltas = {f.name: "DELTA_BINARY_PACKED" for f in schema if pa.types.is_integer(f.type) and f.name[0] == "_"}
+    options = {"use_dictionary": False, "column_encoding": deltas, "write_page_checksum": True}
+    try:
+        with pq.ParquetWriter(sink, schema, compression="zstd", **options) as writer:
+            for table in regrouped(batches, group_rows):
+                writer.write_table(table.select(schema.names).cast(schema))
+                rows += len(table)
+                if len(sink.held) >= FLUSH_BYTES:
+                    sink.drain()
+        sink.drain()
+        sink.upload.finish()
+    except BaseException:
+        sink.upload.abort()
+        raise
+    return ListFile(path, sink.size, sink.hash.hexdigest(), rows)
+
+
+def read_list(store: Store, file: ListFile, schema: pa.Schema) -> pa.Table:
+    """A small list, whole, with its checksum verified."""
+    with reading(store, file.path):
+        content = store.read(file.path)
+        if xxhash.xxh3_128_hexdigest(content) != file.checksum:
+            raise ValueError("its checksum is not the one recorded")
+        return (
+            pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).select(schema.names).cast(schema)
+        )
+
+
+class ListReader:
+    """A large list, one row group at a time, with page checksums verified."""
+
+    def __init__(self, store: Store, file: ListFile, schema: pa.Schema, remedy: str = RESTORE) -> None:
+        self._store, self._file, self._remedy, self.schema = store, file, remedy, schema
+        with reading(store, file.path, remedy):
+            self.metadata = pq.read_metadata(StoredFile(store, file.path, file.size))
+            self.rows: list[int] = [
+                self.metadata.row_group(g).num_rows for g in range(self.metadata.num_row_groups)
+            ]
+            if sum(self.rows) != file.rows:
+                raise ValueError(f"it has {sum(self.rows):,} rows, not {file.rows:,}")
+
+    def read(self, group: int) -> pa.Table:
+        with reading(self._store, self._file.path, self._remedy):
+            source = StoredFile(self._store, self._file.path, self._file.size)
+            found = self.metadata.row_group(group)
+            chunks = [found.column(at) for at in range(found.num_columns)]
+            source.preload(
+                (c.dictionary_page_offset or c.data_page_offset, c.total_compressed_size) for c in chunks
+            )
+            table = open_parquet(source, self.metadata).read_row_group(group, use_threads=False)
+            if len(table) != self.rows[group]:
+                raise ValueError("a row group is short")
+            return table.select(self.schema.names).cast(self.schema)
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        return self._store.each(self.read, range(len(self.rows)))
+
+
+def open_parquet(source: StoredFile, metadata: pq.FileMetaData) -> pq.ParquetFile:
+    return pq.ParquetFile(source, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
+
+
+def checksum_of(store: Store, path: str, size: int) -> str:
+    """XXH3-128 of a stored file, in bounded memory."""
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(size, CHECKSUM_BYTES)))
+    for offset in range(0, size, CHECKSUM_BYTES):
+        store.read_into(path, [(offset, [part := buffer[: size - offset]])])
+        digest.update(part)
+    return digest.hexdigest()

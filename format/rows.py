@@ -1,0 +1,122 @@
+"""Rows in memory: scalars as an Arrow table, tensors as ranges of a byte buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from featcache.format.tensor import Tensor
+
+Ints = npt.NDArray[np.int64]
+Flags = npt.NDArray[np.bool_]
+Buffer = npt.NDArray[np.uint8]
+Array = npt.NDArray[Any]
+
+
+def bounds_of(sizes: Array | Sequence[int]) -> Ints:
+    """0, then the running totals of `sizes`."""
+    bounds = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=bounds[1:])
+    return bounds
+
+
+def counting(counts: Ints) -> Ints:
+    """0 to count - 1 for each count, end to end."""
+    bounds = bounds_of(counts)
+    return np.arange(bounds[-1]) - np.repeat(bounds[:-1], counts)
+
+
+def ints_of(column: pa.Array | pa.ChunkedArray, null: int = 0) -> Ints:
+    filled = column.fill_null(null) if column.null_count else column
+    return np.asarray(filled.to_numpy(zero_copy_only=False), np.int64)
+
+
+def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """The column as one array, without a copy where it is one already."""
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def shapes_of(tensor: Tensor, scalars: pa.Table) -> Ints:
+    """Each row's shape, from the axis columns."""
+    shapes = np.empty((len(scalars), len(tensor.shape)), np.int64)
+    for at, axis in enumerate(tensor.shape):
+        shapes[:, at] = ints_of(scalars[axis]) if isinstance(axis, str) else axis
+    return shapes
+
+
+@dataclass(frozen=True, slots=True)
+class Values:
+    """One tensor column: row i is `data[starts[i]:][:sizes[i]]`. A null has size 0 and is not `valid`."""
+
+    data: Buffer
+    starts: Ints
+    sizes: Ints
+    valid: Flags
+
+    @staticmethod
+    def packed(data: Buffer, sizes: Ints, valid: Flags) -> Values:
+        return Values(data, bounds_of(sizes)[:-1], sizes, valid)
+
+    @staticmethod
+    def joined(parts: Sequence[Values]) -> Values:
+        """A copy that shares no memory with `parts`."""
+        data = np.concatenate([run for part in parts for run in part.runs()])
+        sizes = np.concatenate([part.sizes for part in parts])
+        return Values.packed(data, sizes, np.concatenate([part.valid for part in parts]))
+
+    def take(self, index: Ints | slice) -> Values:
+        return Values(self.data, self.starts[index], self.sizes[index], self.valid[index])
+
+    def views(self) -> list[memoryview]:
+        data = self.data.data
+        ranges = zip(self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True)
+        return [data[start:stop] for start, stop in ranges]
+
+    def runs(self) -> list[Buffer]:
+        """All rows' bytes in order, as few views as possible."""
+        if not len(self.starts):
+            return [self.data[:0]]
+        stops = self.starts + self.sizes
+        breaks = np.flatnonzero(self.starts[1:] != stops[:-1])
+        starts = [int(self.starts[0]), *self.starts[breaks + 1].tolist()]
+        return [self.data[a:b] for a, b in zip(starts, [*stops[breaks].tolist(), int(stops[-1])], strict=True)]
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """`scalars` holds the declared scalars and the axes, and may hold the origin columns and `_digest`."""
+
+    scalars: pa.Table
+    tensors: dict[str, Values]
+
+    def __len__(self) -> int:
+        return len(self.scalars)
+
+    @staticmethod
+    def joined(parts: Sequence[Rows]) -> Rows:
+        """One batch whose tensors share no memory with `parts`."""
+        scalars = pa.concat_tables([part.scalars for part in parts]).combine_chunks()
+        return Rows(
+            scalars, {name: Values.joined([p.tensors[name] for p in parts]) for name in parts[0].tensors}
+        )
+
+    def take(self, index: Ints) -> Rows:
+        return Rows(
+            self.scalars.take(index), {name: values.take(index) for name, values in self.tensors.items()}
+        )
+
+    def slice(self, start: int, stop: int) -> Rows:
+        tensors = {name: values.take(slice(start, stop)) for name, values in self.tensors.items()}
+        return Rows(self.scalars.slice(start, stop - start), tensors)
+
+    def weights(self) -> Ints:
+        """About how many bytes each row takes."""
+        share = self.scalars.nbytes // max(1, len(self)) + 1
+        return sum((values.sizes for values in self.tensors.values()), np.full(len(self), share, np.int64))

@@ -1,0 +1,77 @@
+"""The types of scalar columns: from Python and Arrow, to and from JSON."""
+
+from __future__ import annotations
+
+import datetime
+import typing
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.errors import SchemaError, brief
+
+NUMBERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)] + ["float32", "float64"]
+SIMPLE = {name: pa.type_for_alias(name) for name in (*NUMBERS, "bool", "string", "binary", "date32")}
+NAMES = {kind: name for name, kind in SIMPLE.items()}
+PYTHON = {str: "string", int: "int64", float: "float64", bool: "bool", bytes: "binary", datetime.date: "date32"}
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_binary(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
+
+
+def scalar_type(declared: Any) -> pa.DataType:
+    """The stored type for a Python, NumPy or Arrow type."""
+    if isinstance(declared, pa.DataType):
+        return type_from_json(type_to_json(declared))
+    if typing.get_origin(declared) is list and len(typing.get_args(declared)) == 1:
+        return pa.list_(scalar_type(typing.get_args(declared)[0]))
+    if declared is datetime.datetime:
+        return pa.timestamp("us")
+    if isinstance(declared, type) and declared in PYTHON:
+        return SIMPLE[PYTHON[declared]]
+    if isinstance(declared, np.dtype) or (isinstance(declared, type) and issubclass(declared, np.number)):
+        return scalar_type(SIMPLE.get(np.dtype(declared).name, np.dtype(declared).name))
+    raise _unknown(declared)
+
+
+def type_to_json(kind: pa.DataType) -> Any:
+    if pa.types.is_dictionary(kind):
+        return type_to_json(kind.value_type)
+    if is_text(kind) or is_binary(kind):
+        return "string" if is_text(kind) else "binary"
+    if kind in NAMES:
+        return NAMES[kind]
+    if pa.types.is_timestamp(kind):
+        return {"timestamp": "ms" if kind.unit == "s" else kind.unit, "utc": kind.tz is not None}
+    if is_list(kind):
+        return {"list": type_to_json(kind.value_type)}
+    if pa.types.is_struct(kind) and kind.num_fields:
+        return {"struct": [{"name": field.name, "type": type_to_json(field.type)} for field in kind]}
+    raise _unknown(kind)
+
+
+def type_from_json(value: Any) -> pa.DataType:
+    if isinstance(value, str):
+        return SIMPLE[value]
+    if "timestamp" in value:
+        return pa.timestamp(value["timestamp"], "UTC" if value["utc"] else None)
+    if "list" in value:
+        return pa.list_(type_from_json(value["list"]))
+    return pa.struct([(field["name"], type_from_json(field["type"])) for field in value["struct"]])
+
+
+def _unknown(declared: Any) -> SchemaError:
+    return SchemaError(
+        f"{brief(declared)} is not a column type. Use str, int, float, bool, bytes, date, datetime, list[...], "
+        "the like Arrow types or a struct of them; for arrays and float16, use fc.Tensor."
+    )

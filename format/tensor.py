@@ -1,0 +1,143 @@
+"""The declaration of a tensor column."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.errors import SchemaError, brief, choices
+
+MOST_VALUE_BYTES = 2_000_000_000
+MOST_AXES = 16
+
+LIST_DTYPES = ("float16", "float32", "float64", "int32", "int64", "uint32", "uint64")
+EXTENDED_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+DTYPES: dict[str, np.dtype[Any]] = {
+    **{name: np.dtype(name) for name in (*LIST_DTYPES, "int8", "int16", "uint8", "uint16", "bool")},
+    **{name: np.dtype(getattr(ml_dtypes, name)) for name in EXTENDED_DTYPES},
+}
+ENCODINGS = ("list", "bytes", "zstd")
+
+
+def dtype_name(dtype: Any) -> str:
+    """The format's name for a dtype given as text, or as NumPy or torch has it."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES and not isinstance(dtype, str | None):
+        try:
+            name = np.dtype(dtype).name
+        except TypeError:
+            name = str(dtype)
+    if name not in DTYPES:
+        raise SchemaError(f"{brief(dtype)} is not a tensor dtype. {choices(name, DTYPES)}")
+    return name
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return "float" in dtype.name
+
+
+def widens(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    """Whether every value of `source` is a value of `target`."""
+    if source == target or source.kind == "b":
+        return True
+    if is_float(source):
+        if not is_float(target):
+            return False
+        narrow, wide = ml_dtypes.finfo(source), ml_dtypes.finfo(target)
+        return target.itemsize > source.itemsize and narrow.nmant <= wide.nmant and narrow.nexp <= wide.nexp
+    if is_float(target):
+        return bool(np.iinfo(source).max <= 2 ** (ml_dtypes.finfo(target).nmant + 1))
+    return bool(np.can_cast(source, target))
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Tensor:
+    """A column of arrays. An axis of `shape` is a size, or a name where the size varies from row to row.
+
+    `nullable` allows `None`; `finite` refuses NaN and infinity when writing. `encoding` is `"list"` (numbers
+    to every Parquet engine; the default where Parquet has the dtype), `"bytes"` or `"zstd"`.
+    """
+
+    dtype: str
+    shape: tuple[int | str, ...]
+    nullable: bool
+    finite: bool
+    encoding: str
+
+    def __init__(
+        self,
+        dtype: Any,
+        shape: Sequence[int | str],
+        *,
+        nullable: bool = False,
+        finite: bool = True,
+        encoding: str | None = None,
+    ) -> None:
+        name = dtype_name(dtype)
+        encoding = encoding or ("list" if name in LIST_DTYPES else "bytes")
+        if encoding not in ENCODINGS:
+            raise SchemaError(f"{brief(encoding)} is not an encoding. {choices(encoding, ENCODINGS)}")
+        if encoding == "list" and name not in LIST_DTYPES:
+            raise SchemaError(f'Parquet has no list of {name}. Use encoding="bytes" or "zstd".')
+        if isinstance(shape, str) or not isinstance(shape, Sequence) or len(shape) > MOST_AXES:
+            raise SchemaError(
+                f'A shape is a list of at most {MOST_AXES} axes, like ["T", 64], not {brief(shape)}.'
+            )
+        values = (name, tuple(map(_axis, shape)), bool(nullable), bool(finite), encoding)
+        for field, value in zip(("dtype", "shape", "nullable", "finite", "encoding"), values, strict=True):
+            object.__setattr__(self, field, value)
+        if fixed_bytes(self) > MOST_VALUE_BYTES:
+            raise SchemaError(
+                f"A {name} tensor of shape {list(shape)} is over the limit of {MOST_VALUE_BYTES:,} bytes. "
+                "Split it over several rows or columns."
+            )
+
+
+def _axis(axis: Any) -> int | str:
+    if isinstance(axis, str):
+        return axis
+    if isinstance(axis, bool) or not hasattr(axis, "__index__") or operator.index(axis) < 1:
+        raise SchemaError(
+            f'An axis is a size of 1 or more, or a name such as "T" if it varies, not {brief(axis)}.'
+        )
+    return operator.index(axis)
+
+
+def named_axes(tensor: Tensor) -> list[str]:
+    return list(dict.fromkeys(axis for axis in tensor.shape if isinstance(axis, str)))
+
+
+def fixed_bytes(tensor: Tensor) -> int:
+    """The size of a value whose named axes are all 1."""
+    return DTYPES[tensor.dtype].itemsize * math.prod(axis for axis in tensor.shape if isinstance(axis, int))
+
+
+def has_size_column(tensor: Tensor) -> bool:
+    """Whether the axes alone do not tell how many bytes are stored."""
+    return tensor.nullable or tensor.encoding == "zstd"
+
+
+def is_regular(tensor: Tensor) -> bool:
+    """Whether every row stores the same number of bytes."""
+    return not named_axes(tensor) and not has_size_column(tensor)
+
+
+def prefix_bytes(tensor: Tensor) -> int:
+    """Parquet puts a length before each BYTE_ARRAY value."""
+    return 0 if tensor.encoding == "list" else 4
+
+
+def arrow_field(name: str, tensor: Tensor) -> pa.Field:
+    """How engines see the column."""
+    if tensor.encoding != "list":
+        return pa.field(name, pa.binary(), tensor.nullable)
+    element = pa.field("element", pa.from_numpy_dtype(DTYPES[tensor.dtype]), nullable=False)
+    length = fixed_bytes(tensor) // DTYPES[tensor.dtype].itemsize if is_regular(tensor) else -1
+    return pa.field(name, pa.list_(element, length), tensor.nullable)
