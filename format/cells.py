@@ -16,11 +16,17 @@ _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N
 # No leading zero or plus sign, and no whole number that a float would round: those are identifiers.
 _REAL = r"-?(0|[1-9]\d{0,14})|-?((0|[1-9]\d*)?POINT\d+|(0|[1-9]\d*)POINT)([eE][-+]?\d+)?|-?\d[eE][-+]\d+"
 _SPECIAL = r"(?i:[-+]?(nan|inf|infinity))"
+# Numbers as a spreadsheet displays them. Left as text, they would be sorted and compared as text.
+_DISPLAYED = (
+    r"-?[1-9]\d{0,2}((,\d{3})+(\.\d+)?|(\.\d{3})+,\d+|([\x{a0}\x{202f}']\d{3})+([.,]\d+)?)"
+    r"|\x{2212}[\d.,]+|\(\d+[.,]\d+\)|\d+[.,]\d+-|[\x{ff0e}\x{ff10}-\x{ff19}]+|#(DIV/0|VALUE|REF|NUM)!"
+)
 _FORMS = {
     "bool": r"(?i:true|false)",
     "int": r"0|-?[1-9]\d{0,18}",
     "point": _REAL.replace("POINT", r"\.") + "|" + _SPECIAL,
     "comma": _REAL.replace("POINT", ",") + "|" + _SPECIAL,
+    "displayed": r"-?\d+([.,]\d+)?|" + _DISPLAYED,
 }
 _TYPES = {"bool": pa.bool_(), "int": pa.int64(), "point": pa.float64(), "comma": pa.float64()}
 
@@ -45,6 +51,7 @@ class Evidence:
     decimal: set[str] = field(default_factory=set)
     # By mark, the first cell like 1,234, in which it may as well separate thousands.
     doubtful: dict[str, str] = field(default_factory=dict)
+    displayed: str = ""
 
     def add(self, cells: pa.Array, declared: bool, where: Callable[[int], str]) -> None:
         if not self.forms and not declared:
@@ -59,6 +66,9 @@ class Evidence:
         self.forms = [form for form in forms if _fits(cells, form)]
         if not self.forms and not declared:
             return
+        if "displayed" in self.forms and not self.displayed:
+            row = pc.index(_matches(cells, _DISPLAYED), True).as_py()
+            self.displayed = f"{where(row)} holds {brief(cells[row].as_py())}" if row >= 0 else ""
         self.has_value = self.has_value or not pc.all(_matches(cells, _SPECIAL)).as_py()
         for mark in {".", ","} - self.decimal:
             marked = pc.match_substring(cells, mark)
@@ -73,13 +83,18 @@ class Evidence:
     def type(self, commas: bool) -> pa.DataType:
         """The narrowest type that misreads no cell. `commas` says whether 1,5 may be a number."""
         forms = [form for form in self.forms if commas or form != "comma"]
-        return _TYPES[forms[0]] if forms and self.has_value else pa.string()
+        if forms == ["displayed"] and self.displayed:
+            raise SchemaError(
+                f"{self.displayed} among numbers. Write them plainly, like -1234.5, and leave missing ones "
+                "empty. If the column is text, save the table as JSON Lines or Parquet."
+            )
+        return _TYPES.get(forms[0], pa.string()) if forms and self.has_value else pa.string()
 
 
 def _fits(cells: pa.Array, form: str) -> bool:
     if not pc.all(_matches(cells, _FORMS[form]), min_count=0).as_py():
         return False
-    return form == "bool" or _convert(cells, _TYPES[form], form == "comma") is not None
+    return form in ("bool", "displayed") or _convert(cells, _TYPES[form], form == "comma") is not None
 
 
 def parse(cells: pa.Array, type: pa.DataType, where: Callable[[int], str], comma: bool = False) -> pa.Array:

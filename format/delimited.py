@@ -55,13 +55,17 @@ def stream_delimited(file: TextIO, path: str, types: Types) -> Iterator[pa.Recor
     """One or more batches with one schema. An empty cell is null. Reads the file twice."""
     file.seek(0)
     dialect = find_dialect(file.read(1 << 18) + file.readline(1 << 18), path, types)
+    # SQL ignores the case of names, so a column ID may well be joined to a key id.
+    texts = {name.lower(): type for name, type in types.items() if kind(type) == "text"}
+    types = {**{name: texts[name.lower()] for name in dialect.names if name.lower() in texts}, **types}
     evidence = {name: Evidence() for name in dialect.names if name}
     for block in _blocks(file, path, dialect):
         for name, cells in _cells(block).items():
             if name not in types or kind(types[name]) == "number":
                 evidence[name].add(cells, name in types, functools.partial(block.where, name))
     found = {name: types.get(name) or seen.type(dialect.separator != ",") for name, seen in evidence.items()}
-    commas = _decimal_commas({name: evidence[name] for name in found if kind(found[name]) == "number"})
+    numbers = {name: evidence[name] for name in found if kind(found[name]) == "number"}
+    commas = _decimal_commas(numbers, dialect.separator)
     for block in _blocks(file, path, dialect):
         yield pa.record_batch(
             {
@@ -71,12 +75,12 @@ def stream_delimited(file: TextIO, path: str, types: Types) -> Iterator[pa.Recor
         )
 
 
-def _decimal_commas(numbers: dict[str, Evidence]) -> set[str]:
+def _decimal_commas(numbers: dict[str, Evidence], separator: str) -> set[str]:
     """The columns written with a decimal comma. Refuses 1,234 or 1.234 where it could be either number."""
     marks = {mark for seen in numbers.values() for mark in seen.decimal}
     for seen in numbers.values():
         for mark, cell in seen.doubtful.items():
-            settled = marks == {","} if mark == "," else marks != {","}
+            settled = marks == {mark} or (mark == "." and marks != {","} and separator != ";")
             if mark not in seen.decimal and not settled:
                 raise SchemaError(
                     f"{cell}, in which {mark!r} may mark decimals or thousands. "

@@ -167,6 +167,11 @@ def test_inference_never_changes_an_identifier(saved, cells, values):
         ("Labels\na;b\nx;1\n", "Line 1 .*'Labels'.* title"),
         ("x,1\ny,2\n", "Line 1 .* names the columns"),
         ("a;b\nx;1,234\n", "Line 2 .*'1,234'.* decimals or thousands"),
+        ("a;b\nx;1.200\ny;3\n", "Line 2 .*'1.200'.* decimals or thousands"),
+        ('a,b\nx,3\ny,"1,200"\n', "Line 3 .*'1,200' among numbers"),
+        ("a;b\nx;0,5\ny;1.234,25\n", "Line 3 .*'1.234,25' among numbers"),
+        ("a,b\nx,0.5\ny,−2.75\n", "Line 3 .*'−2.75' among numbers"),
+        ("a,b\nx,#DIV/0!\ny,2\n", "Line 2 .*'#DIV/0!' among numbers"),
         ("a;b\n0,5;1.234\n", "Line 2 .*'1.234'.* decimals or thousands"),
         ("a,b\nx,привет\n".encode("cp1251"), "line 2 .* UTF-8"),
         ("a,b\nx,é\n".encode() + b"y,\xe9\n", "not all UTF-8"),
@@ -181,6 +186,10 @@ def test_inference_never_changes_an_identifier(saved, cells, values):
 def test_a_doubtful_file_is_refused_with_its_line(saved, content, message):
     with pytest.raises(SchemaError, match=message):
         read_table(saved(content), {"n": pa.int64()})
+
+
+def test_a_key_stays_text_under_a_header_in_another_case(saved):
+    assert read_table(saved("ID\n1.10\n"), KEY).to_pydict() == {"ID": ["1.10"]}
 
 
 def test_a_workbook_is_named_as_one(tmp_path):
