@@ -1,0 +1,39 @@
+# Each target sets up .venv itself. To choose the interpreter: make test PYTHON=python3.13
+PYTHON ?= python3
+BIN := .venv/bin
+RUN := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python
+
+# A strict editable install links each source file by its full path, so it must be made again when a file is
+# added or removed or the checkout moves. $(INSTALLED)/NAME marks the extra NAME as installed for this state.
+SOURCES := find api cli format readers sql writers -type f ! -name '.*' ! -name '*~' ! -path '*/__pycache__/*'
+INSTALLED := .venv/installed/$(shell (pwd; cat pyproject.toml constraints.txt; $(SOURCES) | sort) | cksum | tr ' ' -)
+
+.PHONY: test test-all demo
+.NOTPARALLEL:
+
+test: $(INSTALLED)/dev
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy -p featcache
+	$(RUN) -m pytest -n 2 -m "not full"
+
+# The Python packages that these tests need belong in the dev-full extra of pyproject.toml.
+test-all: $(INSTALLED)/dev-full
+	$(RUN) -m pytest -m full
+
+# On your own text: make demo INPUT=file.csv
+demo: $(INSTALLED)/demo
+	$(RUN) examples/demo.py $(if $(value INPUT),'$(subst ','\'',$(value INPUT))')
+
+# The links live in build/, so deleting that folder calls for a new install too.
+$(INSTALLED)/%: $(if $(wildcard build/__editable__*),,relink) | $(BIN)/pip
+	@test -d $(INSTALLED) || rm -rf .venv/installed
+	$(BIN)/python -m pip install -c constraints.txt -e '.[$*]' --config-settings editable_mode=strict
+	@mkdir -p $(@D) && touch $@
+
+.PHONY: relink
+relink:
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON.")'
+	$(PYTHON) -m venv .venv
