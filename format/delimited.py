@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from featcache.format.errors import SchemaError, brief, count
 BLOCK = 1 << 22
 LONGEST_ROW = 1 << 27
 _QUOTED = r'"(?:[^"]++|"")*+"'
+_TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
 _BREAK = re.compile(r"\r\n?|\n")
 
 
@@ -66,13 +68,30 @@ def stream_delimited(file: TextIO, path: str, types: Types) -> Iterator[pa.Recor
     found = {name: types.get(name) or seen.type(dialect.separator != ",") for name, seen in evidence.items()}
     numbers = {name: evidence[name] for name in found if kind(found[name]) == "number"}
     commas = _decimal_commas(numbers, dialect.separator)
+    sums = dict.fromkeys(numbers, 0.0)
     for block in _blocks(file, path, dialect):
-        yield pa.record_batch(
+        batch = pa.record_batch(
             {
                 name: parse(cells, found[name], functools.partial(block.where, name), name in commas)
                 for name, cells in _cells(block).items()
             }
         )
+        for name in sums:
+            sums[name] += pc.sum(batch[name].cast(pa.float64(), safe=False), min_count=0).as_py()
+        _refuse_total(batch, sums, block)
+        yield batch
+
+
+def _refuse_total(batch: pa.RecordBatch, sums: dict[str, float], block: _Block) -> None:
+    """A spreadsheet's closing row would pass for one more key. `sums` include that row."""
+    if not len(batch) or not pa.types.is_string(batch.schema.types[0]):
+        return
+    if _TOTAL.fullmatch(batch[0][-1].as_py() or ""):
+        for name, total in sums.items():
+            if total and math.isclose(2 * float(batch[name][-1].as_py() or 0), total, rel_tol=1e-6):
+                raise SchemaError(
+                    f"{block.where(name, len(batch) - 1)} holds the total of the rows above. Delete that line."
+                )
 
 
 def _decimal_commas(numbers: dict[str, Evidence], separator: str) -> set[str]:

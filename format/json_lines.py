@@ -89,9 +89,12 @@ def _widen(type: pa.DataType, values: list[Any], name: str, lines: _Lines, path:
     if (wider := joined(values)) is not None:
         return wider
     row = first_failure(range(len(values)), lambda rows: joined(values[: rows.stop]) is not None)
+    above = next((at for at in range(row) if values[at] is not None), None)
+    example = "" if above is None else f" (line {lines[above][0]:,} has {brief(values[above])})"
     raise SchemaError(
         f"Line {lines[row][0]:,} of {path} has {brief(values[row])} for {brief(name)}, which does not fit one "
-        "type with the lines above. Give all its values one type; whole numbers beyond 64 bits need quotes."
+        f"type with the lines above{example}. Give all its values one type, and write missing ones as null; "
+        "whole numbers beyond 64 bits need quotes."
     )
 
 

@@ -37,6 +37,7 @@ _NOT_TEXT = {
 _SAVE = "Save it as CSV or JSON Lines in UTF-8."
 # In Western text accented letters come singly or in pairs, and these signs never stand before a letter.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc0-\xff]{3}|[\x81\x8d\x8f\x90\x9d]|[\x82-\x89\xb1\xb3\xb9][a-z]")
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _UTF8 = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}")
 
 
@@ -70,8 +71,6 @@ def _open(path: str) -> Any:
 def _is_json(path: str, file: TextIO) -> bool:
     suffix = os.path.splitext(path.lower().removesuffix(".gz"))[1]
     head = file.read(4096)
-    if "\0" in head:
-        raise SchemaError(f"{path} is not a text file. {_SAVE}")
     return suffix in (".jsonl", ".ndjson", ".json") or bool(re.match(r'\s*(\[\s*)?\{\s*"', head))
 
 
@@ -87,7 +86,8 @@ def _encoding(path: str) -> str:
         even, odd = head[::2].count(0), head[1::2].count(0)
         if max(even, odd) > len(head) / 8 > 8 * min(even, odd):
             return "utf-16-be" if even > odd else "utf-16-le"
-        if b"\0" in head:
+        # Scraped text may hold a stray NUL, but a header does not.
+        if re.match(rb"[^\r\n]*\0", head) or (even + odd and len(_CONTROL.findall(head)) > 4 + len(head) / 16):
             raise SchemaError(f"{path} is not a text file. {_SAVE}")
         file.seek(0)
         try:

@@ -171,6 +171,10 @@ def test_inference_never_changes_an_identifier(saved, cells, values):
         ('a,b\nx,3\ny,"1,200"\n', "Line 3 .*'1,200' among numbers"),
         ("a;b\nx;0,5\ny;1.234,25\n", "Line 3 .*'1.234,25' among numbers"),
         ("a,b\nx,0.5\ny,−2.75\n", "Line 3 .*'−2.75' among numbers"),
+        ("a,b\nx,0.1\ny,0.2\nTotal,0.3\n", "Line 4 .* total of the rows above"),
+        (b"\x93NUMPY\x01\x00v\x00{'descr': '<f4', 'fortran_order': False}\n", "not a text file"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1\0\0\0\1", "not a text file"),
+        ('{"a": "n/a"}\n{"a": 2}\n', "Line 2 .*line 1 has 'n/a'"),
         ("a,b\nx,#DIV/0!\ny,2\n", "Line 2 .*'#DIV/0!' among numbers"),
         ("a;b\n0,5;1.234\n", "Line 2 .*'1.234'.* decimals or thousands"),
         ("a,b\nx,привет\n".encode("cp1251"), "line 2 .* UTF-8"),
@@ -190,6 +194,11 @@ def test_a_doubtful_file_is_refused_with_its_line(saved, content, message):
 
 def test_a_key_stays_text_under_a_header_in_another_case(saved):
     assert read_table(saved("ID\n1.10\n"), KEY).to_pydict() == {"ID": ["1.10"]}
+
+
+def test_a_stray_nul_and_the_word_total_are_values(saved):
+    table = read_table(saved("word,n\na\0,1\nb,2\ntotal,9\n"))
+    assert table.to_pydict() == {"word": ["a\0", "b", "total"], "n": [1, 2, 9]}
 
 
 def test_a_workbook_is_named_as_one(tmp_path):
