@@ -23,7 +23,9 @@ def as_names(names: Names) -> tuple[str, ...]:
     """One name or several, as a tuple."""
     if names is None:
         return ()
-    found: tuple[Any, ...] = (names,) if isinstance(names, str) or not hasattr(names, "__iter__") else tuple(names)
+    found: tuple[Any, ...] = (
+        (names,) if isinstance(names, str) or not hasattr(names, "__iter__") else tuple(names)
+    )
     if not all(isinstance(name, str) for name in found) or len(set(found)) < len(found):
         raise SchemaError(f"Expected a column name or a list of different names, not {brief(names)}.")
     return found
