@@ -106,6 +106,10 @@ class Store(ABC):
         """The path or URL by which another engine opens `path`."""
         return f"{self.url}/{path}"
 
+    def uncached(self) -> Store:
+        """This folder without any local copies, for checks of what is really stored."""
+        return self
+
     def mappable(self) -> bool:
         """Whether `location` gives local paths on which memory maps are fast."""
         return False
