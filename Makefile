@@ -8,6 +8,10 @@ RUN := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python
 SOURCES := find api cli format readers sql writers -type f ! -name '.*' ! -name '*~' ! -path '*/__pycache__/*'
 INSTALLED := .venv/installed/$(shell (pwd; cat pyproject.toml constraints.txt; $(SOURCES) | sort) | cksum | tr ' ' -)
 
+# A real S3 server for the tests, from conda-forge. One that is on the PATH already will do.
+WEED := $(or $(shell command -v weed),.venv/seaweedfs/bin/weed)
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+
 .PHONY: test test-all demo
 .NOTPARALLEL:
 
@@ -18,7 +22,7 @@ test: $(INSTALLED)/dev
 	$(RUN) -m pytest -n 2 -m "not full"
 
 # The Python packages that these tests need belong in the dev-full extra of pyproject.toml.
-test-all: $(INSTALLED)/dev-full
+test-all: $(INSTALLED)/dev-full | $(WEED)
 	$(RUN) -m pytest -m full
 
 # On your own text: make demo INPUT=file.csv
@@ -30,6 +34,10 @@ $(INSTALLED)/%: $(if $(wildcard build/__editable__*),,relink) | $(BIN)/pip
 	@test -d $(INSTALLED) || rm -rf .venv/installed
 	$(BIN)/python -m pip install -c constraints.txt -e '.[$*]' --config-settings editable_mode=strict
 	@mkdir -p $(@D) && touch $@
+
+.venv/seaweedfs/bin/weed: | $(BIN)/pip
+	@test -n "$(CONDA)" || { echo "To install SeaweedFS, micromamba, mamba or conda is needed."; exit 1; }
+	$(CONDA) create -q -y -p "$$PWD/.venv/seaweedfs" --override-channels -c conda-forge 'seaweedfs>=4.18'
 
 .PHONY: relink
 relink:

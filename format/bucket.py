@@ -77,7 +77,7 @@ class Bucket:
             # S3 answers 409 while another request for the name is under way, which may yet fail.
             if kind == "AlreadyExistsError" and not (status == 409 and self.scheme == "s3"):
                 raise FileExistsError(errno.EEXIST, "File exists", where)
-            if status == 416:
+            if status == 416 or "Wanted range starting at" in text:
                 raise EOFError("it is shorter than recorded")
             transient = (
                 status in (408, 409, 429) or (status >= 500 and status != 501) or code in TRANSIENT_CODES

@@ -1,11 +1,14 @@
-"""S3 servers on the loopback interface, and fixtures that give a test a folder on one.
+"""Object stores on the loopback interface, and fixtures that give a test a folder on one.
 
 Every client gets an endpoint and dummy credentials, so that none looks for a cloud's metadata service.
 Run as a script, this serves moto's S3 until its standard input closes.
 """
 
+import base64
 import contextlib
+import email.utils
 import glob
+import hmac
 import http.client
 import json
 import logging
@@ -29,7 +32,7 @@ from fault_proxy import Proxy
 
 BUCKET = "features"
 KEY, SECRET = "dummy-key-id", "dummy-secret-key"
-INSTALLED_WEED = Path(__file__).parents[1] / ".tools/seaweedfs/bin/weed"
+INSTALLED_WEED = Path(__file__).parents[1] / ".venv/seaweedfs/bin/weed"
 START_SECONDS = 120
 
 
@@ -41,8 +44,12 @@ def signed_put(endpoint, path, content=b"", headers=None):
     """The status of a PUT that is sent without the library under test."""
     request = AWSRequest("PUT", endpoint + path, headers, content)
     S3SigV4Auth(Credentials(KEY, SECRET), "s3", "us-east-1").add_auth(request)
+    return _put(endpoint, path, content, dict(request.headers))
+
+
+def _put(endpoint, path, content, headers):
     with contextlib.closing(http.client.HTTPConnection(endpoint.removeprefix("http://"), timeout=60)) as link:
-        link.request("PUT", path, content, dict(request.headers))
+        link.request("PUT", path, content, headers)
         return link.getresponse().status
 
 
@@ -126,6 +133,30 @@ def moto():
 def seaweed():
     with seaweed_server() as endpoint:
         yield endpoint
+
+
+@pytest.fixture(scope="session")
+def azurite():
+    """The options that lead to Azure's emulator."""
+    if not shutil.which("azurite-blob"):
+        pytest.skip("needs Azurite on the PATH: npm install -g azurite")
+    port, key = _free_ports(["blob"])["blob"], base64.b64encode(SECRET.encode()).decode()
+    flags = f"--blobHost 127.0.0.1 --blobPort {port} --disableTelemetry --inMemoryPersistence --silent"
+    command, endpoint = ["azurite-blob", *flags.split(), "--skipApiVersionCheck"], f"http://127.0.0.1:{port}"
+    environment = os.environ | {"AZURITE_ACCOUNTS": f"dummy:{key}"}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as server:
+        try:
+            assert any(b"listens" in line for line in server.stdout)
+            headers = {"x-ms-date": email.utils.formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
+            lines = ["PUT", *[""] * 11, *map(":".join, headers.items()), f"/dummy/dummy/{BUCKET}"]
+            signature = hmac.digest(
+                SECRET.encode(), "\n".join([*lines, "restype:container"]).encode(), "sha256"
+            )
+            headers["Authorization"] = f"SharedKey dummy:{base64.b64encode(signature).decode()}"
+            assert _put(endpoint, f"/dummy/{BUCKET}?restype=container", b"", headers) == 201
+            yield {"endpoint": f"{endpoint}/dummy", "account_name": "dummy", "account_key": key}
+        finally:
+            server.kill()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What every store promises, tried on a local folder and on S3 servers."""
+"""What every store promises, tried on a local folder and on object stores."""
 
 import multiprocessing
 import pickle
@@ -19,10 +19,14 @@ NOISE = random.Random(0).randbytes(9_000_000)
 RACERS = 8
 
 
-@pytest.fixture(params=["local", *SERVERS, "moto with disk cache"])
+@pytest.fixture(
+    params=["local", *SERVERS, "moto with disk cache", pytest.param("azurite", marks=pytest.mark.full)]
+)
 def store(request, tmp_path, no_cloud_settings):
     if request.param == "local":
         return open_store(tmp_path / "folder")
+    if request.param == "azurite":
+        return open_store(f"az://{BUCKET}/{secrets.token_hex(4)}/folder", request.getfixturevalue("azurite"))
     server, _, cached = request.param.partition(" with ")
     disk = {"disk_cache": tmp_path, "disk_cache_size": "8MiB"} if cached else {}
     url = f"s3://{BUCKET}/{secrets.token_hex(4)}/folder"
