@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import logging
+import operator
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 SHOWN = 5
+log = logging.getLogger("featcache")
 
 
 class CacheError(Exception):
@@ -40,6 +43,12 @@ class ConflictError(CacheError):
 
 class CorruptError(CacheError):
     """Stored bytes are absent or damaged."""
+
+
+class UnknownKey(CacheError, KeyError):
+    """A snapshot has no row with this key."""
+
+    __str__ = CacheError.__str__
 
 
 class PlanError(CacheError):
@@ -76,6 +85,20 @@ def choices(name: object, known: Iterable[str]) -> str:
 def count(number: int, noun: str) -> str:
     """`1 key`, `1,024 keys`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def whole_number(value: Any, name: str, least: int = 0, error: type[CacheError] = CacheError) -> int:
+    """An option that must be an integer, checked."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value < 1 << 63:
+        raise error(f"{name} is {brief(value)}. Give a whole number, {least} or more.")
+    return operator.index(value)
+
+
+def one_of(value: Any, name: str, allowed: Sequence[str], error: type[CacheError] = CacheError) -> str:
+    """An option that must be one of some words, checked."""
+    if not isinstance(value, str) or value not in allowed:
+        raise error(f"{name} cannot be {brief(value)}. {choices(value, allowed)}")
+    return value
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

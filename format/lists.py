@@ -54,6 +54,9 @@ class _Sink(io.RawIOBase):
     def __init__(self, store: Store, path: str) -> None:
         self.upload, self.hash, self.size, self.held = store.upload(path), xxhash.xxh3_128(), 0, bytearray()
 
+    def writable(self) -> bool:
+        return True
+
     def write(self, data: Any) -> int:
         self.held += data
         return len(data)
@@ -131,6 +134,9 @@ class ListReader:
             ]
             if sum(self.rows) != file.rows:
                 raise ValueError(f"it has {sum(self.rows):,} rows, not {file.rows:,}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ListReader, (self._store, self._file, self.schema, self._remedy)
 
     def read(self, group: int) -> pa.Table:
         with reading(self._store, self._file.path, self._remedy):

@@ -12,7 +12,8 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from featcache.format.errors import CacheError, CorruptError
-from featcache.format.storage import Bytes, Entry, Read, StorageError, Store, Upload
+from featcache.format.scratch import Scratch
+from featcache.format.storage import Bytes, Entry, Read, StorageError, Store, Upload, UploadGone
 
 MOST_BUFFERS = 1024
 ADVICE_BYTES = 128 << 10
@@ -166,8 +167,21 @@ class LocalStore(Store):
         except OSError as error:
             if absent and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
                 raise FileNotFoundError(errno.ENOENT, "No such file", f"{self.url}/{path}") from None
+            if verb == "write" and error.errno in (errno.ENOENT, errno.ESTALE):
+                raise UploadGone(
+                    f"{self.url}/{path} was removed while it was being written. Write its rows again, and give "
+                    "gc a retention period longer than any writer takes between commits."
+                ) from error
             remedy = REMEDIES.get(error.errno or 0, "Check the storage, then try again.")
             raise StorageError(f"Cannot {verb} {self.url}/{path}: {error.strerror}. {remedy}") from error
+
+
+class ScratchStore(LocalStore):
+    """A temporary folder that lasts as long as the store does."""
+
+    def __init__(self) -> None:
+        self._scratch = Scratch()
+        super().__init__(self._scratch.path)
 
 
 class _LocalUpload(Upload):

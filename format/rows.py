@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,39 @@ def counting(counts: Ints) -> Ints:
     """0 to count - 1 for each count, end to end."""
     bounds = bounds_of(counts)
     return np.arange(bounds[-1]) - np.repeat(bounds[:-1], counts)
+
+
+def runs_of(values: Array) -> list[tuple[int, int]]:
+    """The start and stop of each run of equal values."""
+    edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    return list(itertools.pairwise(edges)) if len(values) else []
+
+
+def places_of(values: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each distinct value, in order, with the positions that hold it."""
+    order = np.argsort(values, kind="stable")
+    return ((int(values[order[start]]), order[start:stop]) for start, stop in runs_of(values[order]))
+
+
+def pieces_of(weights: Ints, most: int, most_rows: int) -> Iterator[tuple[int, int]]:
+    """Consecutive ranges of rows that weigh at most `most` each, or are one heavier row."""
+    bounds, start = bounds_of(weights), 0
+    while start < len(weights):
+        stop = int(np.searchsorted(bounds, bounds[start] + most, "right")) - 1
+        stop = min(max(stop, start + 1), start + most_rows)
+        yield start, stop
+        start = stop
+
+
+def codes_of(table: pa.Table) -> Ints:
+    """A number for each row, counted from 0 and equal where the rows are equal. Null equals null."""
+    codes = np.zeros(len(table), np.int64)
+    for at, column in enumerate(table.columns):
+        encoded = whole(column).dictionary_encode(null_encoding="encode")
+        codes = codes * len(encoded.dictionary) + ints_of(encoded.indices)
+        if at:
+            codes = ints_of(pa.array(codes).dictionary_encode().indices)
+    return codes
 
 
 def ints_of(column: pa.Array | pa.ChunkedArray, null: int = 0) -> Ints:
@@ -59,10 +93,12 @@ class Values:
     starts: Ints
     sizes: Ints
     valid: Flags
+    borrowed: bool = False
+    """Whether `data` is someone else's, or more than these rows, so that it must be copied to be kept."""
 
     @staticmethod
-    def packed(data: Buffer, sizes: Ints, valid: Flags) -> Values:
-        return Values(data, bounds_of(sizes)[:-1], sizes, valid)
+    def packed(data: Buffer, sizes: Ints, valid: Flags, *, borrowed: bool = False) -> Values:
+        return Values(data, bounds_of(sizes)[:-1], sizes, valid, borrowed)
 
     @staticmethod
     def joined(parts: Sequence[Values]) -> Values:
@@ -72,7 +108,7 @@ class Values:
         return Values.packed(data, sizes, np.concatenate([part.valid for part in parts]))
 
     def take(self, index: Ints | slice) -> Values:
-        return Values(self.data, self.starts[index], self.sizes[index], self.valid[index])
+        return Values(self.data, self.starts[index], self.sizes[index], self.valid[index], borrowed=True)
 
     def views(self) -> list[memoryview]:
         data = self.data.data
@@ -106,6 +142,10 @@ class Rows:
         return Rows(
             scalars, {name: Values.joined([p.tensors[name] for p in parts]) for name in parts[0].tensors}
         )
+
+    def kept(self) -> Rows:
+        """The same rows, with whatever was borrowed copied."""
+        return Rows(self.scalars, {n: Values.joined([v]) if v.borrowed else v for n, v in self.tensors.items()})
 
     def take(self, index: Ints) -> Rows:
         return Rows(

@@ -21,6 +21,10 @@ class StorageError(CacheError):
     """The file system or object store refused or failed a request."""
 
 
+class UploadGone(StorageError):
+    """A file was removed while it was being written, as gc with a short retention period does."""
+
+
 @dataclass(frozen=True, slots=True)
 class Entry:
     """A stored file. `modified` is in seconds since 1970, on the store's own clock."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections import Counter
@@ -42,6 +43,19 @@ def read_table(source: Any, types: Types | None = None, *, what: str = "the tabl
     return pa.table(columns)
 
 
+def is_text_file(source: Any) -> bool:
+    """Whether `source` is the path of a file whose values have no types of their own."""
+    return isinstance(source, str | os.PathLike) and not _is_parquet(os.path.expanduser(os.fsdecode(source)))
+
+
+def _is_parquet(path: str) -> bool:
+    if path.lower().endswith(".parquet") or not os.path.isfile(path):
+        return os.path.isfile(path)
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(4) == b"PAR1"
+    return False
+
+
 def _typed(column: pa.ChunkedArray, type: pa.DataType | None, where: str) -> Any:
     if type is None or (type == pa.string() and column.type == pa.large_string()):
         return column
@@ -49,13 +63,10 @@ def _typed(column: pa.ChunkedArray, type: pa.DataType | None, where: str) -> Any
 
 
 def _from_file(path: str, types: Types) -> pa.Table:
-    if os.path.isfile(path):
+    if _is_parquet(path):
         try:
-            with open(path, "rb") as file:
-                parquet = file.read(4) == b"PAR1" or path.lower().endswith(".parquet")
-            if parquet:
-                with pq.ParquetFile(pa.OSFile(path)) as reader:
-                    return reader.read()
+            with pq.ParquetFile(pa.OSFile(path)) as reader:
+                return reader.read()
         except (OSError, pa.ArrowInvalid) as error:
             raise SchemaError(f"{path} cannot be read ({error}). Check the file, or write it again.") from None
     return pa.Table.from_batches(stream_text(path, types))
