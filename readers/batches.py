@@ -1,0 +1,83 @@
+"""What `plan.batches` returns: a stream and a position in it."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from featcache.format.errors import PlanError, count, whole_number
+from featcache.readers.position import restored, state_of
+from featcache.readers.stream import Stream
+
+
+class Batches:
+    """One rank's batches of one epoch. Iterating starts at step 0, or once from a restored position."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._order = stream, stream.order(0)
+        self._step, self._restored = 0, False
+        if self.repeated:
+            warnings.warn(
+                f"Short steps leave some ranks without an example, so each epoch repeats "
+                f"{count(self.repeated, 'example')}. Mask the loss with batch['_repeat'], or pass remainder='drop'.",
+                stacklevel=3,
+            )
+        if len(stream.examples) and not len(self):
+            raise PlanError(
+                f"remainder='drop' drops all {count(len(stream.examples), 'example')}: no stage or bucket fills "
+                "a step. Lower batch_size, or keep the remainder."
+            )
+
+    def __len__(self) -> int:
+        """The steps of an epoch, the same on every rank."""
+        return len(self._order)
+
+    @property
+    def dropped(self) -> int:
+        """How many examples an epoch leaves out, over all ranks."""
+        return self._order.dropped()
+
+    @property
+    def repeated(self) -> int:
+        """How many examples an epoch gives a second time, over all ranks."""
+        return self._order.repeated(self._stream.options.world_size)
+
+    def __getitem__(self, step: int) -> Any:
+        """The batch of any step. The position does not move."""
+        if not -len(self) <= operator.index(step) < len(self):
+            raise IndexError(f"An epoch has {count(len(self), 'step')}, so there is no step {step}.")
+        return self._stream.batch(self._order, step % len(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        self._step, self._restored = self._step if self._restored else 0, False
+        return self._counted(self._stream.batches(self._order, range(self._step, len(self))))
+
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for self._step, batch in enumerate(batches, self._step + 1):  # noqa: B020
+            yield batch
+
+    def table(self, start: int = 0, stop: int | None = None) -> pa.Table:
+        """The examples of all ranks in steps `start` to `stop` of this epoch, for `fc.query`.
+
+        It has the plan's scalar columns, `_step`, `_rank`, `_position` and `_repeat`. No tensor is read.
+        """
+        return self._stream.table(self._order, range(len(self))[start:stop])
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of `epoch`. A position just restored in that epoch is kept."""
+        epoch = whole_number(epoch, "epoch", 0, PlanError)
+        if not (self._restored and epoch == self._order.epoch):
+            self._order, self._step, self._restored = self._stream.order(epoch), 0, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """A few JSON values, the same on every rank. It counts the batches that have been handed out."""
+        return state_of(self._stream, self._order.epoch, self._step)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next iteration continue from `state`, with any world size at the same global batch."""
+        self._stream, epoch, self._step = restored(self._stream, state)
+        self._order, self._restored = self._stream.order(epoch), True

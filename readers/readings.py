@@ -1,0 +1,86 @@
+"""Deciding how an output is fetched, and refusing what could not be."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from featcache.format.arrays import converted
+from featcache.format.errors import PlanError, SchemaError, brief, choices
+from featcache.format.plan_file import Part, Reading
+from featcache.format.schema import Names, as_names
+from featcache.format.tensor import DTYPES, dtype_name, named_axes, widens
+from featcache.readers.source import Source
+
+
+def hashed(*values: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
+
+
+def whole_reading(source: Source, number: int, column: str) -> Reading:
+    """The tensor as it is stored."""
+    tensor = source.home.schema.tensors[column]
+    return Reading((Part(number, column),), tensor.dtype, ragged=bool(named_axes(tensor)) or tensor.nullable)
+
+
+def chosen_columns(source: Source, columns: Names) -> tuple[pa.Schema, dict[str, Reading]]:
+    """The scalars and tensors that `columns=` names: by default all that are declared."""
+    schema = source.home.schema
+    names, known = as_names(columns) if columns is not None else schema.columns, [*schema.columns, *schema.axes]
+    for name in names:
+        if name not in known:
+            raise SchemaError(f"{source.home.url} has no column {brief(name)}. {choices(name, known)}")
+    if not names:
+        raise SchemaError("columns= is empty. Name at least one column, or leave it out to get all.")
+    scalars = pa.schema([schema.plain.field(name) for name in names if name not in schema.tensors])
+    readings = {name: whole_reading(source, 0, name) for name in names if name in schema.tensors}
+    return scalars, readings
+
+
+def with_dtype(name: str, reading: Reading, dtype: Any, pad: Any) -> Reading:
+    stored = reading.dtype
+    try:
+        wanted = stored if dtype is None else dtype_name(dtype)
+    except SchemaError as error:
+        raise PlanError(f"The fetch {name!r}: {error}") from None
+    if not widens(DTYPES[stored], DTYPES[wanted]):
+        raise PlanError(
+            f"The fetch {name!r} asks for {wanted}, which cannot hold every {stored} value that is stored. "
+            "Ask for a wider dtype; if the loss is meant, cast the batch yourself."
+        )
+    number = pad.item() if isinstance(pad, np.generic) else pad
+    if not isinstance(number, int | float):
+        raise PlanError(f"The fetch {name!r} has pad={brief(pad)}. Give a number.")
+    exact = converted(np.array([number]), DTYPES[wanted], by_value=True) is not None
+    with np.errstate(all="ignore"):
+        rounds = "float" in wanted and bool(
+            np.isfinite(np.array([number], np.float64).astype(DTYPES[wanted])[0])
+        )
+    if not exact and not rounds:
+        raise PlanError(
+            f"The fetch {name!r} has pad={number}, which {wanted} cannot hold. Give a wider dtype=."
+        )
+    return replace(reading, dtype=wanted, pad=number if "float" in wanted else int(number))
+
+
+def check_names(scalars: Sequence[str], readings: dict[str, Reading]) -> None:
+    """Every entry of a batch must have a name of its own."""
+    seen = dict.fromkeys(("_position", "_repeat"), "featcache's own column")
+    entries = [(name, f"the column {name!r}") for name in scalars]
+    for name, reading in readings.items():
+        entries += [(name, f"the fetch {name!r}")]
+        entries += [(f"{name}_shape", f"the shapes of {name!r}")] * reading.ragged
+        entries += [(f"{name}_lengths", f"the lengths of {name!r}")] * reading.listed
+    for name, meaning in entries:
+        if name in seen or name.startswith(("_row:", "_start:", "_stop:")):
+            raise PlanError(
+                f"A batch would hold both {seen.get(name, 'a reference')} and {meaning} as {name!r}. "
+                "Leave one out, or rename it with AS."
+            )
+        seen[name] = meaning
