@@ -1,0 +1,62 @@
+-- Changes to the key list, on top of ledger.sql's tables. `given` is {key}, _stamp, _group and _partition, and
+-- $next is the number of the version being made. Each change fills `proposed`, and `settle` finishes it.
+
+-- name: known
+-- The key list, and the keys that only stored rows tell of. The first declaration adopts those that are merged.
+CREATE TEMP TABLE known AS
+SELECT {key}, _wanted IS TRUE OR ($adopt AND _merged IS TRUE) AS _wanted, coalesce(_since, 0) AS _since,
+    _stamp, _group, _partition, _merged IS NOT NULL AS _stored
+FROM keys FULL JOIN (
+    SELECT {key}, bool_or(_turn = 0) AS _merged FROM judged JOIN files USING (_file)
+    WHERE _state <> 'dead' GROUP BY ALL
+) USING ({key});
+
+-- name: declare
+-- $floor is the version at which a force took effect, or 0.
+CREATE TEMP TABLE proposed AS
+SELECT {key}, _named IS TRUE OR (_wanted AND NOT $prune) AS _wanted,
+    CASE
+        WHEN given._stamp IS DISTINCT FROM known._stamp AND given._stamp IS NOT NULL THEN $next
+        WHEN _named THEN greatest(coalesce(_since, 0), $floor)
+        WHEN $prune AND (_wanted OR _stored) THEN $next
+        ELSE _since
+    END AS _since,
+    coalesce(given._stamp, known._stamp) AS _stamp,
+    coalesce(given._group, known._group) AS _group,
+    coalesce(given._partition, known._partition) AS _partition
+FROM known FULL JOIN (SELECT *, true AS _named FROM given) AS given USING ({key});
+
+-- name: unknown
+SELECT {key} FROM given ANTI JOIN (FROM known WHERE _wanted OR _stored OR _since > 0) USING ({key}) ORDER BY {key};
+
+-- name: invalidate
+-- A delete leaves its keys unwanted, and a repair leaves them wanted.
+CREATE TEMP TABLE proposed AS
+SELECT {key}, CASE WHEN _named THEN $wanted ELSE _wanted END AS _wanted,
+    CASE WHEN _named AND (_wanted OR _stored OR $wanted) THEN $next ELSE _since END AS _since,
+    known._stamp, known._group, known._partition
+FROM known FULL JOIN (SELECT DISTINCT {key}, true AS _named FROM given) USING ({key});
+
+-- name: settle
+-- What invalidates one key invalidates its group. An unwanted key stays only to keep its old rows dead.
+CREATE TEMP VIEW settled AS
+SELECT {key}, _wanted, CASE WHEN _wanted THEN greatest(_since, _raised) ELSE _since END AS _since,
+    CASE WHEN _wanted THEN _stamp END AS _stamp,
+    CASE WHEN _wanted THEN _group END AS _group,
+    CASE WHEN _wanted THEN _partition END AS _partition
+FROM proposed LEFT JOIN (
+    SELECT proposed._group, max(proposed._since) AS _raised FROM proposed LEFT JOIN keys USING ({key})
+    WHERE proposed._since > coalesce(keys._since, 0) AND proposed._group IS NOT NULL GROUP BY 1
+) USING (_group)
+WHERE _wanted OR _since > 0;
+
+-- name: difference
+SELECT
+    count(*) FILTER ((new._wanted, new._since, new._stamp, new._group, new._partition)
+        IS DISTINCT FROM (old._wanted, old._since, old._stamp, old._group, old._partition)) > 0 AS changed,
+    count(*) FILTER (new._since > old._since OR (old._wanted AND new._group IS DISTINCT FROM old._group)) > 0
+        AS invalidates
+FROM settled AS new LEFT JOIN keys AS old USING ({key});
+
+-- name: settled
+FROM settled ORDER BY {key};

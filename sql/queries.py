@@ -1,0 +1,70 @@
+"""`fc.query`: any SQL over snapshots, tensors included, which DuckDB reads from their Parquet files."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.errors import CorruptError, PlanError
+from featcache.format.file_reader import REPAIR, FileReader
+from featcache.format.lists import reading
+from featcache.sql.engine import Engine, quoted
+from featcache.sql.scope import Scope, Stored
+
+OPTIONS = "hive_partitioning = false, can_have_nan = true"
+"""A folder above the cache may look like a Hive partition, and statistics say nothing of NaN."""
+
+
+def run_query(sql: str, tables: Mapping[str, Stored | pa.Table], params: Mapping[str, Any] | None) -> pa.Table:
+    with Engine(bounded=False) as engine:
+        scope = Scope(engine, sql, params)
+        try:
+            with scope.explaining():
+                for number, (name, table) in enumerate(tables.items()):
+                    if isinstance(table, Stored):
+                        _add_view(scope, name, number, table, table.visible(sql))
+                    else:
+                        scope.add(name, table)
+                relation = engine.connection.sql(sql, params=scope.bound(sql))
+                if relation is None:
+                    raise PlanError("This statement gives no rows. End the SQL with a SELECT.")
+                return relation.to_arrow_table()
+        except PlanError as error:
+            for damage in _damage(tables, str(error)):
+                raise damage from None
+            raise
+
+
+def _add_view(scope: Scope, name: str, number: int, stored: Stored, names: list[str]) -> None:
+    engine, columns, store = scope.engine, ", ".join(map(quoted, names)), stored.home.store
+    if not len(stored.files):
+        scope.add(name, stored.home.schema.stored.empty_table().select(names))
+        return
+    scope.describe(name, names)
+    engine.run(
+        f"SET VARIABLE _files_{number} = $1", [[glob.escape(store.location(p)) for p in stored.files.paths]]
+    )
+    rows = f"read_parquet(getvariable('_files_{number}'), {OPTIONS})"
+    if stored.kept is not None:
+        files = np.searchsorted(stored.files.starts, stored.kept, "right") - 1
+        kept = pa.table({"_file": files, "_row": stored.kept - stored.files.starts[files]})
+        engine.connection.register(f"_kept_{number}", kept)
+        rows += f" SEMI JOIN _kept_{number} ON file_index = _file AND file_row_number = _row"
+    engine.run(f"CREATE TEMP VIEW {quoted(name)} AS SELECT {columns} FROM {rows}")
+
+
+def _damage(tables: Mapping[str, Stored | pa.Table], message: str) -> Iterator[CorruptError]:
+    """An error of DuckDB's that names a data file is the file's fault, not the query's."""
+    for stored in tables.values():
+        for at, path in enumerate(stored.files.paths if isinstance(stored, Stored) else []):
+            if path in message:
+                try:
+                    FileReader(stored.home, stored.files[at])
+                    with reading(stored.home.store, path, REPAIR):
+                        raise ValueError(message.splitlines()[0])
+                except CorruptError as error:
+                    yield error
