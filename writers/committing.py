@@ -1,0 +1,162 @@
+"""Writing behind the encoder: a thread that stores finished rows, and commits by bytes or by time."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from featcache.format.commits import Failure, publish_commit
+from featcache.format.errors import CacheError, count, log, some_rows
+from featcache.format.files import DataFile, FileList
+from featcache.format.rows import Ints
+from featcache.format.state import file_rows
+from featcache.format.storage import UploadGone
+from featcache.writers.encoding import Finished
+from featcache.writers.folding import fold_if_due
+from featcache.writers.intake import key_values
+from featcache.writers.merging import rewritten
+from featcache.writers.output import Output
+from featcache.writers.work_list import WorkList, stamp_of
+
+COMMIT_BYTES = 1 << 30
+QUEUED_BYTES = 256 << 20
+QUEUED_BATCHES = 256
+CHANGED = "The source changed while it was being encoded."
+
+
+class Committer:
+    """Closing it commits what it was given, also on an exception."""
+
+    def __init__(
+        self,
+        work: WorkList,
+        writer: str,
+        base: int,
+        folder: str,
+        seconds: float,
+        stamp: Callable[..., Any] | None,
+    ) -> None:
+        self._work, self._writer, self._base, self._folder = work, writer, base, folder
+        self._seconds, self._stamp, self._output = seconds, stamp, Output(work.home)
+        self._held = Finished()
+        self._inbox: queue.SimpleQueue[Finished | None] = queue.SimpleQueue()
+        self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._queued: deque[int] = deque()
+        self._error: BaseException | None = None
+        self.committed = self.failed = 0
+        self._thread = threading.Thread(target=self._serve, name="featcache-writer", daemon=True)
+        self._thread.start()
+
+    def put(self, finished: Finished) -> None:
+        """Returns once the rows' memory is the caller's again. It waits while too much is queued."""
+        size = sum(int(rows.weights().sum()) for rows in finished.rows)
+        # What is too large to queue is written straight from the encoder's memory.
+        direct = size > QUEUED_BYTES or not self._seconds
+        finished.rows = finished.rows if direct else [rows.kept() for rows in finished.rows]
+        self._queued.append(size)
+        self._inbox.put(finished)
+        while self._queued and (
+            direct
+            or not self._taken.empty()
+            or len(self._queued) > QUEUED_BATCHES
+            or sum(self._queued) > QUEUED_BYTES
+        ):
+            self._taken.get()
+            self._queued.popleft()
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+        if self._error:
+            raise self._error
+
+    def _serve(self) -> None:
+        due: float | None = None
+        idle = Finished()
+        while True:
+            try:
+                finished = self._inbox.get(
+                    timeout=None if due is None else min(3600, max(0, due - time.monotonic()))
+                )
+            except queue.Empty:
+                finished = idle
+            due = time.monotonic() + self._seconds if due is None else due
+            try:
+                if finished is not None and not self._error:
+                    self._store(finished)
+                if finished is None or time.monotonic() >= due or self._output.size >= COMMIT_BYTES:
+                    due = None
+                    self._commit()
+            except BaseException as error:
+                self._output.abort()
+                self._held, due = Finished(), None
+                # gc took a file from under a process that was paused. The next round finds its keys missing.
+                self._error = self._error or (None if isinstance(error, UploadGone) else error)
+            if finished is None:
+                return
+            if finished is not idle:
+                self._taken.put(None)
+
+    def _store(self, finished: Finished) -> None:
+        for rows in finished.rows:
+            self._output.add(rows)
+        finished.rows = []
+        self._held.positions += finished.positions
+        self._held.groups += finished.groups
+        self._held.failures += finished.failures
+
+    def _commit(self) -> None:
+        home, held, self._held = self._work.home, self._held, Finished()
+        files, failures = self._output.finish(), held.failures
+        if self._stamp and files and len(changed := self._changed(held)):
+            keys = self._work.keys(changed)
+            log.warning(
+                "%s: %s not stored (%s). %s Build again.",
+                home.url,
+                count(len(keys), "row"),
+                some_rows(keys),
+                CHANGED,
+            )
+            failures += [Failure(tuple(key.values()), CHANGED, self._base) for key in keys.to_pylist()]
+            files = self._without(files, set(key_values(keys)))
+        if files or failures:
+            publish_commit(home, "build", self._writer, files, failures)
+            self.committed, self.failed = (
+                self.committed + sum(f.rows for f in files),
+                self.failed + len(failures),
+            )
+            # Folding is housekeeping. Whatever is wrong, the next survey meets it too.
+            with contextlib.suppress(CacheError):
+                fold_if_due(home, self._folder)
+
+    def _changed(self, held: Finished) -> Ints:
+        """The positions of the groups in which a source no longer has the stamp that it had at the start."""
+        assert self._stamp is not None
+        positions, groups = np.concatenate(held.positions), np.concatenate(held.groups)
+        rows = (row for batch in self._work.table.take(positions).to_batches(4096) for row in batch.to_pylist())
+        before = self._work.stamps_at(positions).to_pylist()
+        stale = [
+            stamp_of(self._stamp, row, tolerant=True) != was for row, was in zip(rows, before, strict=True)
+        ]
+        changed: Ints = positions[np.isin(groups, groups[stale])]
+        return changed
+
+    def _without(self, files: list[DataFile], keys: set[Any]) -> list[DataFile]:
+        home, kept = self._work.home, list[DataFile]()
+        for file, table in zip(files, file_rows(home, files), strict=True):
+            sound = np.flatnonzero([key not in keys for key in key_values(table.select(home.schema.key))])
+            if len(sound) == file.rows:
+                kept.append(file)
+                continue
+            kept += [piece for _, piece in rewritten(home, FileList.of([file]), [sound])]
+            home.store.delete(file.path)
+        return kept

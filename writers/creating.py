@@ -1,0 +1,89 @@
+"""Opening a cache for writing: creating it, or checking that it is the one declared."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from featcache.format.errors import SHOWN, CacheError, IdentityError, SchemaError, brief, log
+from featcache.format.header import HEADER, Home, create_home, read_home
+from featcache.format.schema import Names, Schema, as_names, declare
+from featcache.format.storage import Store
+from featcache.writers.fingerprint import fingerprint
+from featcache.writers.identity import differences, libraries, plain
+
+MOST_NEIGHBOURS = 200
+
+
+def open_home(
+    store: Store,
+    columns: Mapping[str, Any] | None,
+    key: Names,
+    partition_by: Names,
+    identity: Any,
+    metadata: Any,
+) -> Home:
+    """With `columns` this is a whole declaration. Without, the cache must exist, and what is given must match."""
+    given = plain({} if identity is None else identity, "identity")
+    described = plain({} if metadata is None else metadata, "metadata")
+    if columns is None:
+        home = read_home(store)
+        partition_by = home.schema.partition_by if partition_by is None else as_names(partition_by)
+        schema = Schema(home.schema.columns, as_names(key) or home.schema.key, partition_by)
+    else:
+        schema = declare(columns, key, partition_by)
+        home = create_home(store, schema, given, described, libraries())
+    if (columns is not None or identity is not None) and (found := differences(home.identity, given)):
+        raise IdentityError(
+            f"{home.url} was made with another identity: {_listed(found)}. Use another path, or "
+            "fc.Cache.under(root, ...) to keep both; fc.Cache(path) alone opens it as it is."
+        )
+    if found := list(_schema_differences(home.schema, schema)):
+        raise SchemaError(
+            f"{home.url} was declared otherwise: {_listed(found)}. Use another path; to add a column, make a "
+            "second cache with the same key and join the two in a plan."
+        )
+    if metadata is not None and (found := differences(home.metadata, described)):
+        log.warning("%s keeps the metadata that it was created with: %s.", home.url, _listed(found))
+    return home
+
+
+def folder_under(root: Store, schema: Schema, identity: Any) -> str:
+    """The subfolder for this identity and schema. If it is new, logs how the nearest other one differs."""
+    given, document = plain({} if identity is None else identity, "identity"), schema.to_json()
+    document["columns"] = {column["name"]: column for column in document["columns"]}
+    name, present = fingerprint({"identity": given, "schema": document})[:16], root.names("")
+    if HEADER in present:
+        raise CacheError(
+            f"{root.url} is a cache itself. Give fc.Cache.under a folder of caches, or use fc.Cache."
+        )
+    if name not in present:
+        misses = []
+        for other in sorted(present)[:MOST_NEIGHBOURS]:
+            with contextlib.suppress(CacheError):
+                home = read_home(root.at(f"{root.url}/{other}"))
+                misses.append(
+                    ([*differences(home.identity, given), *_schema_differences(home.schema, schema)], other)
+                )
+        if misses:
+            found, other = min(misses, key=lambda miss: len(miss[0]))
+            log.warning(
+                "%s/%s is a new cache. The nearest, %r, differs: %s.", root.url, name, other, _listed(found)
+            )
+    return name
+
+
+def _schema_differences(stored: Schema, given: Schema) -> Iterator[str]:
+    for role in ("key", "partition_by"):
+        if getattr(stored, role) != getattr(given, role):
+            yield f"{role}: stored {list(getattr(stored, role))}, given {list(getattr(given, role))}"
+    for name in {**stored.columns, **given.columns}:
+        was, now = stored.columns.get(name, "none"), given.columns.get(name, "none")
+        if type(was) is not type(now) or was != now:
+            yield f"column {brief(name)}: stored {was}, given {now}"
+
+
+def _listed(found: list[str]) -> str:
+    most = 4 * SHOWN
+    return "; ".join(found[:most] + [f"and {len(found) - most:,} more"] * (len(found) > most))

@@ -1,0 +1,169 @@
+"""From commits to a snapshot: every wanted key exactly once, or an error that says what stands in the way."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from featcache.format.digest import record_bytes
+from featcache.format.errors import ConflictError, IncompleteError, count, log, some, some_rows
+from featcache.format.files import DataFile, FileList
+from featcache.format.header import Home
+from featcache.format.lists import write_list
+from featcache.format.rows import Ints, ints_of, runs_of, whole
+from featcache.format.state import State, state_at
+from featcache.format.versions import Merged, Version, advance, index_fields, successor
+from featcache.readers.source import Source
+from featcache.sql.ledger import Ledger, open_ledger
+from featcache.writers.folding import absorbing
+from featcache.writers.output import Output
+
+PLACES = pa.schema([("_file", pa.int64()), ("_new", pa.int64())])
+PIECES = pa.schema([("_first", pa.int64()), ("_new", pa.int64())])
+
+
+class IndexHashes:
+    """A snapshot's `content` and `order`, from its key index as it streams by."""
+
+    def __init__(self, home: Home, files: FileList) -> None:
+        self._key, self._starts = home.schema.key, files.starts
+        self._content, self._order = xxhash.xxh3_128(), xxhash.xxh3_128()
+
+    def passing(self, index: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        for table in filter(len, index):
+            self._content.update(record_bytes([whole(table[name]) for name in (*self._key, "_digest")]))
+            self._order.update((self._starts[ints_of(table["_file"])] + ints_of(table["_row"])).data)
+            yield table
+
+    def hashes(self) -> tuple[str, str]:
+        return self._content.hexdigest(), self._order.hexdigest()
+
+
+def merge(home: Home, on_conflict: str = "error") -> Version:
+    def change(head: Version) -> Version:
+        state = state_at(home, head)
+        if is_settled(state):
+            return head
+        with open_ledger(state) as ledger:
+            ledger.check_accounted_for()
+            if ledger.find_missing():
+                raise incomplete(ledger)
+            return merged(ledger, on_conflict)
+
+    return advance(home, change)
+
+
+def is_settled(state: State) -> bool:
+    """Whether the snapshot is complete, whole on disk, and all that there is."""
+    head = state.head
+    return head.complete and not (state.commits or state.unreadable or head.pending or state.lost(state.merged))
+
+
+def incomplete(ledger: Ledger) -> IncompleteError:
+    home, head, missing = ledger.home, ledger.state.head, ledger.keys("missing")
+    counts = ledger.row("counts")
+    if len(missing):
+        message = (
+            f"{home.url} is incomplete: {len(missing):,} of {count(len(missing) + counts['done'], 'key')} "
+            f"{'is' if len(missing) == 1 else 'are'} missing ({some_rows(missing)})"
+            + (f", of which {counts['failed']:,} failed" if counts["failed"] else "")
+            + (
+                f", and {count(counts['unexpected'], 'stored key')} not expected"
+                if counts["unexpected"]
+                else ""
+            )
+            + f".\nRun the build again, or list them with `featcache status {home.url} --missing`."
+        )
+    elif counts["done"] or head.snapshot or ledger.files:
+        message = (
+            f"{home.url} has changes that are not merged yet. Call cache.merge(), or run `featcache merge`."
+        )
+    else:
+        message = f"{home.url} has no rows yet. Build it first."
+    if head.snapshot and not ledger.lost:
+        number = head.snapshot.version
+        message += f" The last complete version is {number}: fc.open(path, version={number}) opens it."
+    return IncompleteError(message, missing)
+
+
+def merged(ledger: Ledger, on_conflict: str) -> Version:
+    """The version that follows the ledger's, in which no key is missing. Only files that lose rows are rewritten."""
+    home, state, head = ledger.home, ledger.state, ledger.state.head
+    _choose(ledger, on_conflict)
+    kept, counted = np.zeros(len(ledger.files), np.int64), ledger.table("kept_by_file")
+    kept[ints_of(counted["_file"])] = ints_of(counted["_rows"])
+    keys, number, old = head.keys.path if head.keys else None, head.version + 1, len(state.merged)
+    if head.snapshot and kept[:old].sum() == state.merged.rows and not kept[old:].any():
+        snapshot = head.snapshot if head.complete else replace(head.snapshot, version=number, keys=keys)
+    else:
+        files = _placed(ledger, kept)
+        snapshot = write_snapshot(home, number, keys, files, ledger.stream("index", index_fields(home.schema)))
+    return successor(head, "merge", snapshot=snapshot, **absorbing(state, [], failures=False))
+
+
+def write_snapshot(
+    home: Home, number: int, keys: str | None, files: FileList, index: Iterable[pa.Table]
+) -> Merged:
+    hashes = IndexHashes(home, files)
+    written = write_list(home.store, index_fields(home.schema), hashes.passing(index))
+    return Merged(number, files.write(home.store), written, keys, *hashes.hashes())
+
+
+def _choose(ledger: Ledger, on_conflict: str) -> None:
+    url = ledger.home.url
+    if len(unexpected := ledger.keys("unexpected")):
+        raise ConflictError(
+            f"{url} has rows for {count(len(unexpected), 'unexpected key')} ({some_rows(unexpected)}). "
+            "Add them with cache.expect, or drop them with cache.delete or prune=True."
+        )
+    ledger.run("choose", prefer=on_conflict)
+    ledger.run("chosen")
+    if on_conflict == "error" and len(found := ledger.keys("conflicts", ("_files", pa.list_(pa.int64())))):
+        writers = [ledger.files[file].writer or "an earlier merge" for file in found["_files"][0].as_py()]
+        raise ConflictError(
+            f"{url} has differing rows for {count(len(found), 'key')} ({some_rows(found.drop_columns('_files'))}); "
+            f"those of the first are from {some(writers)}. Choose with merge(on_conflict='first') or 'last', "
+            "or delete these keys and write them again."
+        )
+    if (duplicates := ledger.row("duplicates"))["differing"]:
+        dropped, differing = count(duplicates["dropped"], "row"), duplicates["differing"]
+        log.warning(
+            "%s: dropped %s written twice; %s differed from the row kept.", url, dropped, f"{differing:,}"
+        )
+
+
+def _placed(ledger: Ledger, kept: Ints) -> FileList:
+    """The snapshot's files: those that stay whole, in their order, each thinned one replaced where it stood."""
+    files, rows = ledger.files, np.diff(ledger.files.starts)
+    intact, thinned = np.flatnonzero(kept == rows), np.flatnonzero((kept > 0) & (kept < rows))
+    addresses = (ints_of(table[0]) for table in ledger.stream("kept_rows", thinned=thinned.tolist()))
+    pieces = rewritten(ledger.home, files, addresses) if len(thinned) else []
+    order = np.argsort(np.array([*intact, *(file for file, _ in pieces)], np.int64), kind="stable")
+    new, added = np.argsort(order), FileList.of(piece for _, piece in pieces)
+    ledger.engine.load("places", PLACES, [pa.table([intact, new[: len(intact)]], schema=PLACES)])
+    ledger.engine.load("pieces", PIECES, [pa.table([added.starts[:-1], new[len(intact) :]], schema=PIECES)])
+    return FileList((FileList(files.table.take(intact)) + added).table.take(order))
+
+
+def rewritten(home: Home, files: FileList, addresses: Iterable[Ints]) -> list[tuple[int, DataFile]]:
+    """Copy some rows, given by ascending address, to new files. Each comes with the number of its original."""
+    source, pieces = Source(home, files), list[tuple[int, DataFile]]()
+
+    def by_file() -> Iterator[tuple[int, Ints]]:
+        for some_addresses in addresses:
+            numbers = np.searchsorted(files.starts, some_addresses, "right") - 1
+            yield from ((int(numbers[start]), some_addresses[start:stop]) for start, stop in runs_of(numbers))
+
+    for number, runs in itertools.groupby(by_file(), lambda run: run[0]):
+        original = files[number]
+        with Output(home, original.partition) as output:
+            for rows in (rows for _, run in runs for rows in source.verified_rows(run)):
+                output.add(rows)
+            origin = {"commit": original.commit, "kind": original.kind, "writer": original.writer}
+            pieces += [(number, replace(file, **origin)) for file in output.finish()]  # type: ignore[arg-type]
+    return pieces

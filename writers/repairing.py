@@ -1,0 +1,80 @@
+"""Turning damage into missing keys, which the next build encodes again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from featcache.format.commits import commit_path
+from featcache.format.errors import CorruptError, log
+from featcache.format.header import Home
+from featcache.format.state import State, state_at
+from featcache.format.versions import Version, advance, successor
+from featcache.sql.ledger import open_ledger
+from featcache.writers.expecting import as_missing
+from featcache.writers.folding import absorbing
+from featcache.writers.verifying import NOTE, Damage, Verification, examine, noted, readable_keys
+
+
+def repair(home: Home, deep: bool) -> Verification:
+    """Returns what was found. No sound row is given up but those of a damaged commit, or of a damaged row's group."""
+    home, found = replace(home, store=home.store.uncached()), list[Verification]()
+
+    def change(head: Version) -> Version:
+        state = state_at(home, head, strict=False)
+        found.append(examine(state, deep, noted(home)))
+        return (
+            _repaired(state, {damage.path: damage for damage in found[-1].damage}) if found[-1].damage else head
+        )
+
+    advance(home, change)
+    home.store.delete(NOTE)
+    for damage in found[-1].damage:
+        log.warning("Repaired %s/%s: %s.", home.url, damage.path, damage.problem)
+    return found[-1]
+
+
+def repairing(home: Home, job: Callable[[], object]) -> None:
+    """Run `job`, after repairing the damage that is known, and again after repairing any that it meets."""
+    if noted(home):
+        repair(home, deep=False)
+    try:
+        job()
+    except CorruptError:
+        if repair(home, deep=True).ok:
+            raise
+        job()
+
+
+def _repaired(state: State, damage: dict[str, Damage]) -> Version:
+    home, head = state.home, state.head
+    index = head.snapshot.index.path if head.snapshot else None
+    for listed in head.lists():
+        if listed.path in damage and listed.path != index:
+            if listed not in (head.failures, head.condemned, head.absorbed):
+                raise CorruptError(
+                    f"{home.url}/{listed.path} is damaged: {damage[listed.path].problem}. It cannot be rebuilt. "
+                    "Restore it from a copy of the cache, or move the versions that name it out of versions/."
+                )
+            spare = {
+                name: None for name in ("failures", "condemned", "absorbed") if getattr(head, name) == listed
+            }
+            return successor(head, "repair", **spare)
+    files, changes = state.unmerged, dict[str, Any]()
+    if index in damage:
+        # The snapshot's files wait to be merged again, each as a commit of its own that comes before all others.
+        files = [replace(f, commit=f"0-{at:09d}", kind="build") for at, f in enumerate(state.merged)] + files
+        changes["snapshot"] = None
+    void = {file.commit for file in files if file.path in damage}
+    pending = [file for file in files if file.commit not in void]
+    discarded = [name for name in state.unreadable if commit_path(name) in damage]
+    wrong = [damage[path].keys for path in state.merged.paths if path in damage and index not in damage]
+    # Where keys were declared, those of a void commit are missing as it is.
+    forgotten = readable_keys(home, [] if head.closed else [file for file in files if file.commit in void])
+    if wrong or len(forgotten):
+        with open_ledger(state, rows=False) as ledger:
+            changes |= as_missing(ledger, pa.concat_tables([*wrong, forgotten]), invalidate=bool(wrong))
+    return successor(head, "repair", **changes, **absorbing(state, pending, failures=True, also=discarded))

@@ -1,0 +1,158 @@
+"""Finding damage: files that are absent or of another size, and if asked, any changed bit."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.commits import commit_path
+from featcache.format.errors import CacheError, CorruptError, count
+from featcache.format.file_reader import FileReader
+from featcache.format.files import DataFile, FileList
+from featcache.format.header import Home
+from featcache.format.lists import ListFile, checksum_of, reading
+from featcache.format.rows import ints_of, runs_of
+from featcache.format.state import State, file_rows, read_state
+from featcache.format.versions import head_number
+from featcache.readers.source import Source
+from featcache.sql.ledger import open_ledger
+from featcache.writers.intake import key_values
+from featcache.writers.progress import Progress
+
+NOTE = "work/damaged.json"
+"""Advisory: the files in which a deep check found damage, for the next build to check again and repair."""
+
+
+@dataclass(frozen=True, slots=True)
+class Damage:
+    """`path` is relative to the cache. `keys` are those affected, as far as they can be known."""
+
+    path: str
+    problem: str
+    keys: pa.Table
+
+
+@dataclass(frozen=True, slots=True)
+class Verification:
+    version: int
+    deep: bool
+    files: int
+    rows: int
+    damage: list[Damage]
+
+    @property
+    def ok(self) -> bool:
+        return not self.damage
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(home: Home, deep: bool) -> Verification:
+    home = replace(home, store=home.store.uncached())
+    while True:
+        state = read_state(home, strict=False)
+        found = examine(state, deep)
+        # What is missing from an old version may simply have been collected.
+        if found.ok or head_number(home) == state.head.version:
+            break
+    if deep and not found.ok:
+        with contextlib.suppress(CacheError):
+            home.store.put(NOTE, json.dumps([damage.path for damage in found.damage]).encode())
+    return found
+
+
+def noted(home: Home) -> set[str]:
+    try:
+        return set(map(str, json.loads(home.store.read(NOTE))))
+    except (FileNotFoundError, TypeError, ValueError):
+        return set()
+
+
+def examine(state: State, deep: bool, suspects: Collection[str] = ()) -> Verification:
+    """`suspects` are checked deeply in any case. Damage to rows that no longer count is not reported."""
+    home, head, nothing = state.home, state.head, state.home.schema.key_fields.empty_table()
+    damage = [Damage(commit_path(name), _cause(error), nothing) for name, error in state.unreadable.items()]
+    index = head.snapshot.index.path if head.snapshot else None
+    for listed in head.lists():
+        if problem := _changed(home, listed, None, deep or listed.path != index or index in suspects):
+            damage.append(Damage(listed.path, problem, nothing))
+    broken = {found.path for found in damage if found.path.startswith("lists/")}
+    if broken - {index}:
+        return Verification(head.version, deep, 0, 0, damage)
+    files, merged = [*state.merged, *state.unmerged], dict[int, Damage]()
+    total = sum(file.size for file in files if deep or file.path in suspects)
+    with Progress(f"Verifying {home.url}", total, unit="bytes") as progress:
+        for number, file in enumerate(files):
+            closely = deep or file.path in suspects
+            found = _file_damage(home, file, state.sizes.get(file.path, -1), closely)
+            if found and number < len(state.merged) and not broken:
+                merged[number] = found
+            elif found:
+                damage.append(replace(found, keys=readable_keys(home, [file])))
+            progress.advance(file.size * closely)
+    return Verification(
+        head.version, deep, len(files), sum(f.rows for f in files), damage + _named(state, merged)
+    )
+
+
+def readable_keys(home: Home, files: Collection[DataFile]) -> pa.Table:
+    """The keys of those files that can still tell them."""
+    tables = [home.schema.key_fields.empty_table()]
+    for file in files:
+        with contextlib.suppress(CorruptError):
+            tables += [table.select(home.schema.key) for table in file_rows(home, [file])]
+    return pa.concat_tables(tables)
+
+
+def _named(state: State, found: dict[int, Damage]) -> list[Damage]:
+    """Damage to merged files, with the keys that still count from the index."""
+    if not found:
+        return []
+    with open_ledger(replace(state, commits=[], head=replace(state.head, pending=None))) as ledger:
+        table = ledger.keys("keys_in_files", ("_file", pa.int64()), files=list(found))
+    numbers, named = ints_of(table["_file"]), []
+    for start, stop in runs_of(numbers):
+        damage, keys = found[int(numbers[start])], table[start:stop].drop_columns("_file")
+        if wrong := set(key_values(damage.keys)):
+            keys = keys.filter(pa.array([key in wrong for key in key_values(keys)]))
+        named += [replace(damage, keys=keys)] * bool(len(keys))
+    return named
+
+
+def _changed(home: Home, file: DataFile | ListFile, size: int | None, deep: bool) -> str | None:
+    """`size` is the file's present size if that is known, and -1 if it is absent."""
+    try:
+        with reading(home.store, file.path):
+            size = home.store.stat(file.path).size if size is None else size
+            if size != file.size:
+                return "it is missing" if size < 0 else f"it has {size:,} bytes, not {file.size:,}"
+            if deep and checksum_of(home.store, file.path, file.size) != file.checksum:
+                return "its checksum is not the one recorded"
+    except CorruptError as error:
+        return _cause(error)
+    return None
+
+
+def _file_damage(home: Home, file: DataFile, size: int, deep: bool) -> Damage | None:
+    """With keys if only those rows are wrong, and with none if the whole file is lost."""
+    wrong, problem = [home.schema.key_fields.empty_table()], _changed(home, file, size, deep)
+    if deep and size == file.size:
+        try:
+            FileReader(home, file)
+            for _, rows, sound in Source(home, FileList.of([file])).rows(np.arange(file.rows)):
+                wrong.append(rows.scalars.select(home.schema.key).filter(pa.array(~sound)))
+        except CorruptError as error:
+            return Damage(file.path, _cause(error), wrong[0])
+    if len(keys := pa.concat_tables(wrong)):
+        problem = f"the digest is wrong in {count(len(keys), 'row')}"
+    return Damage(file.path, problem, keys) if problem else None
+
+
+def _cause(error: CorruptError) -> str:
+    return str(error).partition(" is damaged: ")[2].partition(". ")[0] or "it is missing"
