@@ -1,0 +1,90 @@
+"""`fc.query` and `fc.plan`: SQL over snapshots, plans and any other tables."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from featcache._cache import Cache
+from featcache._fetch import Fetch
+from featcache._plan import Plan
+from featcache._planning import plan_of_query, stored
+from featcache._snapshot import Snapshot
+from featcache.format.errors import PlanError, brief
+from featcache.format.schema import as_names
+from featcache.format.tables import is_text_file, read_table
+from featcache.readers.source import Source
+from featcache.sql.queries import run_query
+
+
+def query(
+    sql: str, *, tables: Mapping[str, Any] | None = None, params: Mapping[str, Any] | None = None
+) -> pa.Table:
+    """Run DuckDB SQL. `tables` names snapshots, plans, tables and files; `params` are bound as `$name`.
+
+    A snapshot's tensors are flat lists, or bytes. A plan has its scalar columns and `_position`.
+    """
+    found = _tables(sql, tables, {})
+    return run_query(
+        sql, {name: stored(t) if isinstance(t, Source) else t for name, t in found.items()}, params
+    )
+
+
+def plan(
+    sql: str,
+    *,
+    tables: Mapping[str, Any] | None = None,
+    fetch: Mapping[str, Fetch] | None = None,
+    require: str | Sequence[str] = (),
+    params: Mapping[str, Any] | None = None,
+    allow_partial: bool = False,
+) -> Plan:
+    """One example for each row of a SELECT, in its order. The same rows always give the same plan.
+
+    Tensors in the SELECT list and in `fetch` are read when an example is. Each rule in `require` is SQL that must
+    be true of every example. Rules, references and spans are all checked now.
+    """
+    rules = [require] if isinstance(require, str) else list(require or ())
+    if not isinstance(fetch or {}, Mapping) or not all(isinstance(rule, str) for rule in rules):
+        raise PlanError("fetch is a dict from names to fc.Fetch, and require is a list of SQL conditions.")
+    return Plan(
+        plan_of_query(sql, _tables(sql, tables, fetch or {}), fetch or {}, rules, params, allow_partial)
+    )
+
+
+def _tables(
+    sql: str, tables: Mapping[str, Any] | None, fetch: Mapping[str, Fetch]
+) -> dict[str, Source | pa.Table]:
+    if not isinstance(sql, str) or not sql.strip():
+        raise PlanError(f"The query is {brief(sql)}. Give SQL text.")
+    if not isinstance(tables or {}, Mapping):
+        raise PlanError(f"tables is {brief(tables)}. Give a dict from names to snapshots and tables.")
+    tables = tables or {}
+    sources = {name: table._source for name, table in tables.items() if isinstance(table, Snapshot)}
+    # In a text file, a column that holds keys is read as the key is declared: 007 is not 7.
+    types = {
+        field.name.lower(): field.type for s in reversed(sources.values()) for field in s.home.schema.key_fields
+    }
+    for given in fetch.values():
+        if isinstance(given, Fetch) and given.table in sources:
+            kinds = sources[given.table].home.schema.key_fields.types
+            types |= dict(zip(map(str.lower, as_names(given.on)), kinds, strict=False))
+    return {name: sources[name] if name in sources else _table(name, t, types) for name, t in tables.items()}
+
+
+def _table(name: str, table: Any, types: Mapping[str, pa.DataType]) -> pa.Table:
+    if isinstance(table, Plan):
+        return table._examples.scalars()
+    if isinstance(table, Cache) or (isinstance(table, str | os.PathLike) and os.path.isdir(table)):
+        raise PlanError(
+            f"The table {brief(name)} is a cache or a folder. Give fc.open(path) or fc.Plan.load(path)."
+        )
+    if not is_text_file(table):
+        return read_table(table, what=f"the table {brief(name)}")
+    found = read_table(table)
+    declared = {column: types[column.lower()] for column in found.column_names if column.lower() in types}
+    wrong = any(found[column].type != kind for column, kind in declared.items())
+    return read_table(table, declared) if wrong else found

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import COLUMNS, encode, todo
+
+import featcache as fc
+
+os.environ.setdefault("FEATCACHE_PROGRESS", "0")
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    """An empty cache for the rows of `support.row`."""
+    return fc.Cache(tmp_path / "cache", key="id", columns=COLUMNS, partition_by="domain")
+
+
+@pytest.fixture(scope="session")
+def snapshot(tmp_path_factory):
+    """101 rows of `support.row` in several files. Shared, so it must not be changed."""
+    cache = fc.Cache(
+        tmp_path_factory.mktemp("shared") / "cache", key="id", columns=COLUMNS, partition_by="domain"
+    )
+    return cache.build(todo(101), encode, batch_size=16, commit_seconds=0).snapshot

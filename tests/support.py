@@ -1,0 +1,73 @@
+"""Rows that are a function of their key, so that any process can write them and any test can check them."""
+
+import contextlib
+
+import numpy as np
+
+import featcache as fc
+from featcache.format.local import LocalStore
+
+COLUMNS = {
+    "id": int,
+    "domain": str,
+    "pooled": fc.Tensor("float16", [4]),
+    "frames": fc.Tensor("float32", ["T", 3]),
+}
+DOMAINS = ("read", "talk", "song")
+
+
+def length(key):
+    return 1 + key * 7 % 20
+
+
+def row(key, salt=0):
+    frames = np.arange(3 * length(key), dtype=np.float32).reshape(-1, 3) + 100 * key + salt
+    pooled = np.array([key % 1000, key // 1000, salt, 1], np.float16)
+    return {"id": key, "domain": DOMAINS[key % 3], "pooled": pooled, "frames": frames}
+
+
+def todo(keys):
+    return [{"id": key, "domain": DOMAINS[key % 3]} for key in (range(keys) if isinstance(keys, int) else keys)]
+
+
+def encode(items):
+    return [row(item["id"]) for item in items]
+
+
+def write(cache, keys, salt=0):
+    with cache.writer() as writer:
+        writer.add_batch([row(key, salt) for key in keys])
+
+
+def assert_holds(snapshot, keys, salt=0):
+    """The snapshot has exactly these keys, once each, with the right values."""
+    examples = list(snapshot.plan())
+    assert sorted(example["id"] for example in examples) == sorted(keys)
+    for example in examples:
+        for name, value in row(example["id"], salt).items():
+            np.testing.assert_array_equal(example[name], value)
+
+
+def ids(batches):
+    return [batch["id"].tolist() for batch in batches]
+
+
+@contextlib.contextmanager
+def counting_reads(monkeypatch):
+    """The bytes read from each file, by its path in the cache. Memory maps are off, so that all reads are seen."""
+    seen, read, read_into = {}, LocalStore.read, LocalStore.read_into
+
+    def counted_read(store, path):
+        content = read(store, path)
+        seen[path] = seen.get(path, 0) + len(content)
+        return content
+
+    def counted_read_into(store, path, reads):
+        seen[path] = seen.get(path, 0) + sum(len(part) for _, parts in reads for part in parts)
+        read_into(store, path, reads)
+
+    with monkeypatch.context() as patch:
+        patch.setenv("FEATCACHE_IO", "pread")
+        patch.setattr(LocalStore, "read", counted_read)
+        patch.setattr(LocalStore, "read_into", counted_read_into)
+        yield seen
