@@ -1,6 +1,7 @@
 """featcache as users get it: in an empty environment, away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -67,3 +68,10 @@ def test_an_install_holds_every_source_file(python, repository, tmp_path):
         for package, folder in folders.items()
         for path in files(repository / folder)
     }
+
+
+def test_an_install_runs_the_first_example_of_the_readme(python, tmp_path):
+    example = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.M | re.S)
+    assert example, "README.md has no Python example"
+    (tmp_path / "example.py").write_text(example[1], "utf-8")
+    run(python, "example.py", cwd=tmp_path)
