@@ -15,6 +15,7 @@ from featcache._planning import plan_of_query, stored
 from featcache._snapshot import Snapshot
 from featcache.format.errors import PlanError, brief
 from featcache.format.schema import as_names
+from featcache.format.storage import Store
 from featcache.format.tables import is_text_file, read_table
 from featcache.readers.source import Source
 from featcache.sql.queries import run_query
@@ -72,10 +73,13 @@ def _tables(
         if isinstance(given, Fetch) and given.table in sources:
             kinds = sources[given.table].home.schema.key_fields.types
             types |= dict(zip(map(str.lower, as_names(given.on)), kinds, strict=False))
-    return {name: sources[name] if name in sources else _table(name, t, types) for name, t in tables.items()}
+    near = [source.home.store for source in sources.values()]
+    return {
+        name: sources[name] if name in sources else _table(name, t, types, near) for name, t in tables.items()
+    }
 
 
-def _table(name: str, table: Any, types: Mapping[str, pa.DataType]) -> pa.Table:
+def _table(name: str, table: Any, types: Mapping[str, pa.DataType], near: list[Store]) -> pa.Table:
     if isinstance(table, Plan):
         return table._examples.scalars()
     if isinstance(table, Cache) or (isinstance(table, str | os.PathLike) and os.path.isdir(table)):
@@ -83,8 +87,8 @@ def _table(name: str, table: Any, types: Mapping[str, pa.DataType]) -> pa.Table:
             f"The table {brief(name)} is a cache or a folder. Give fc.open(path) or fc.Plan.load(path)."
         )
     if not is_text_file(table):
-        return read_table(table, what=f"the table {brief(name)}")
-    found = read_table(table)
+        return read_table(table, what=f"the table {brief(name)}", near=near)
+    found = read_table(table, near=near)
     declared = {column: types[column.lower()] for column in found.column_names if column.lower() in types}
     wrong = any(found[column].type != kind for column, kind in declared.items())
-    return read_table(table, declared) if wrong else found
+    return read_table(table, declared, near=near) if wrong else found

@@ -75,11 +75,17 @@ class FileReader:
             raise ValueError("a row group is short")
         return table
 
+    def columns(self, group: int, names: Sequence[str]) -> pa.Table:
+        """Any stored columns of a row group, through pyarrow's decoder."""
+        return self._typed(group, pa.schema([self._schema.stored.field(name) for name in names]))
+
     def scalars(self, group: int, names: Sequence[str]) -> pa.Table:
         """Some columns of a row group, other than tensors, with their declared types."""
-        schema = pa.schema([self._schema.stored_scalars.field(name) for name in names])
+        return self._typed(group, pa.schema([self._schema.stored_scalars.field(name) for name in names]))
+
+    def _typed(self, group: int, schema: pa.Schema) -> pa.Table:
         with self.reading():
-            table = self._decode(group, names).select(names)
+            table = self._decode(group, schema.names).select(schema.names)
             return table if table.schema.equals(schema) else table.cast(schema)
 
     def statistics(self, group: int, name: str) -> tuple[Any, Any] | None:

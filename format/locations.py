@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from featcache.format.bucket import CLIENTS
-from featcache.format.errors import CacheError, brief
+from featcache.format.errors import CacheError, SchemaError, brief
 from featcache.format.local import LocalStore
 from featcache.format.objects import ObjectStore
+from featcache.format.scratch import Scratch, no_room
 from featcache.format.storage import Store
 
 Location = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
+DOWNLOAD_BYTES = 64 << 20
+
+
+def is_url(location: Location) -> bool:
+    # `pathlib` turns s3://bucket into s3:/bucket, which would quietly become a local folder named "s3:".
+    return bool(re.search(rf"://|^({'|'.join(CLIENTS)}):/", os.fsdecode(location)))
 
 
 def open_store(location: Location | Store, options: Options = None) -> Store:
@@ -26,13 +34,39 @@ def open_store(location: Location | Store, options: Options = None) -> Store:
     path = os.fspath(location)
     if options is not None and not isinstance(options, Mapping):
         raise CacheError(f"storage_options is a {type(options).__name__}. Give a dict.")
-    # `pathlib` turns s3://bucket into s3:/bucket, which would quietly become a local folder named "s3:".
-    if "://" not in path and not re.match(rf"({'|'.join(CLIENTS)}):/", path):
+    if not is_url(path):
         return LocalStore(os.path.expanduser(path))
-    if not re.fullmatch(rf"({'|'.join(CLIENTS)})://[\w.$-]+(/[^?]*)?", path):
+    return ObjectStore(_checked(path), options or {})
+
+
+@contextlib.contextmanager
+def downloaded(url: str, near: Iterable[Store]) -> Iterator[str]:
+    """A temporary copy of a file in a bucket, reached with the options of a store `near` it, if there is one."""
+    scheme, _, rest = _checked(url).partition("://")
+    folder, _, name = rest.rpartition("/")
+    alike = next((store for store in near if store.url.startswith(f"{scheme}://")), None)
+    scratch = Scratch()
+    try:
+        if not (folder and name):
+            raise FileNotFoundError
+        store = (alike.at if alike else open_store)(f"{scheme}://{folder}").uncached()
+        size = store.stat(name).size
+        with open(f"{scratch.path}/{name}", "wb") as file:
+            for offset in range(0, size, DOWNLOAD_BYTES):
+                file.write(store.read_range(name, offset, min(DOWNLOAD_BYTES, size - offset)))
+    except (FileNotFoundError, EOFError):
+        raise SchemaError(f"There is no file {brief(url, 400)}. Give the URL of one file.") from None
+    except OSError as error:
+        raise no_room(error) from error
+    with contextlib.closing(scratch):
+        yield file.name
+
+
+def _checked(url: str) -> str:
+    if not re.fullmatch(rf"({'|'.join(CLIENTS)})://[\w.$-]+(/[^?]*)?", url):
         # Not shown, since what is wrong with it may be a password or a signature.
         raise CacheError(
-            "This URL is not that of a folder in a bucket. Give s3://, gs:// or az://, the bucket and the "
-            "folder, as a string (not a Path), with credentials and other settings in storage_options."
+            "This URL is not that of a place in a bucket. Give s3://, gs:// or az://, the bucket and the "
+            "path, as a string (not a Path), with credentials and other settings in storage_options."
         )
-    return ObjectStore(path, options or {})
+    return url

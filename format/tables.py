@@ -14,6 +14,8 @@ import pyarrow.parquet as pq
 
 from featcache.format.casts import REFUSALS, Types, cast, plain_column, to_array
 from featcache.format.errors import SchemaError, brief, count
+from featcache.format.locations import downloaded, is_url
+from featcache.format.storage import Store
 from featcache.format.text import stream_text
 
 _FORMS = (
@@ -22,13 +24,21 @@ _FORMS = (
 )
 
 
-def read_table(source: Any, types: Types | None = None, *, what: str = "the table") -> pa.Table:
+def read_table(
+    source: Any, types: Types | None = None, *, what: str = "the table", near: Iterable[Store] = ()
+) -> pa.Table:
     """All of `source`, in memory, with plain column types. Messages call it `what`.
 
     A column named in `types` gets that type: text files are parsed as it, and other tables are cast if no
-    value changes. A name in `types` that the table lacks is ignored.
+    value changes. A name in `types` that the table lacks is ignored. A URL is reached as the stores `near` it are.
     """
     types = types or {}
+    if isinstance(source, str | os.PathLike) and is_url(source):
+        with downloaded(url := os.fsdecode(source), near) as copy:
+            try:
+                return read_table(copy, types)
+            except SchemaError as error:
+                raise SchemaError(str(error).replace(copy, url)) from None
     if isinstance(source, str | os.PathLike):
         what = os.path.expanduser(os.fsdecode(source))
         table = _from_file(what, types)
@@ -49,6 +59,8 @@ def is_text_file(source: Any) -> bool:
 
 
 def _is_parquet(path: str) -> bool:
+    if is_url(path):
+        return path.lower().endswith(".parquet")
     if path.lower().endswith(".parquet") or not os.path.isfile(path):
         return os.path.isfile(path)
     with contextlib.suppress(OSError), open(path, "rb") as file:

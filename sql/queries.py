@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import glob
+import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,18 +16,21 @@ from featcache.format.lists import reading
 from featcache.sql.engine import Engine, quoted
 from featcache.sql.scope import Scope, Stored
 
+if TYPE_CHECKING:
+    from featcache.sql.bucket_files import BucketFiles
+
 OPTIONS = "hive_partitioning = false, can_have_nan = true"
 """A folder above the cache may look like a Hive partition, and statistics say nothing of NaN."""
 
 
 def run_query(sql: str, tables: Mapping[str, Stored | pa.Table], params: Mapping[str, Any] | None) -> pa.Table:
     with Engine(bounded=False) as engine:
-        scope = Scope(engine, sql, params)
+        scope, buckets = Scope(engine, sql, params), _serve_buckets(engine, tables)
         try:
             with scope.explaining():
                 for number, (name, table) in enumerate(tables.items()):
                     if isinstance(table, Stored):
-                        _add_view(scope, name, number, table, table.visible(sql))
+                        _add_view(scope, name, number, table, table.visible(sql), buckets)
                     else:
                         scope.add(name, table)
                 relation = engine.connection.sql(sql, params=scope.bound(sql))
@@ -34,20 +38,33 @@ def run_query(sql: str, tables: Mapping[str, Stored | pa.Table], params: Mapping
                     raise PlanError("This statement gives no rows. End the SQL with a SELECT.")
                 return relation.to_arrow_table()
         except PlanError as error:
-            for damage in _damage(tables, str(error)):
-                raise damage from None
+            for cause in itertools.chain(buckets.failures if buckets else [], _damage(tables, str(error))):
+                raise cause from None
             raise
 
 
-def _add_view(scope: Scope, name: str, number: int, stored: Stored, names: list[str]) -> None:
+def _serve_buckets(engine: Engine, tables: Mapping[str, Stored | pa.Table]) -> BucketFiles | None:
+    if not any(isinstance(table, Stored) and table.home.store.remote for table in tables.values()):
+        return None
+    from featcache.sql.bucket_files import BucketFiles  # Late, since it needs an extra.
+
+    engine.connection.register_filesystem(buckets := BucketFiles())
+    return buckets
+
+
+def _add_view(
+    scope: Scope, name: str, number: int, stored: Stored, names: list[str], buckets: BucketFiles | None
+) -> None:
     engine, columns, store = scope.engine, ", ".join(map(quoted, names)), stored.home.store
     if not len(stored.files):
         scope.add(name, stored.home.schema.stored.empty_table().select(names))
         return
     scope.describe(name, names)
-    engine.run(
-        f"SET VARIABLE _files_{number} = $1", [[glob.escape(store.location(p)) for p in stored.files.paths]]
-    )
+    if buckets and store.remote:
+        paths = buckets.add(store, stored.files)
+    else:
+        paths = [glob.escape(store.location(path)) for path in stored.files.paths]
+    engine.run(f"SET VARIABLE _files_{number} = $1", [paths])
     rows = f"read_parquet(getvariable('_files_{number}'), {OPTIONS})"
     if stored.kept is not None:
         files = np.searchsorted(stored.files.starts, stored.kept, "right") - 1

@@ -6,6 +6,7 @@ from support import COLUMNS, encode, todo
 
 import featcache as fc
 
+pytest_plugins = ["object_servers"]
 os.environ.setdefault("FEATCACHE_PROGRESS", "0")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

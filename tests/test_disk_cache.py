@@ -7,7 +7,6 @@ import pytest
 from featcache.format.disk_cache import BLOCK_BYTES
 from featcache.format.locations import open_store
 
-pytest_plugins = ["object_servers"]
 NOISE = random.Random(0).randbytes(2 * BLOCK_BYTES + 1000)
 PATH = "data/a.parquet"
 FORK = multiprocessing.get_context("fork")

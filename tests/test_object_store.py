@@ -17,7 +17,6 @@ from featcache.format.locations import open_store
 from featcache.format.objects import JOBS
 from featcache.format.storage import StorageError
 
-pytest_plugins = ["object_servers"]
 NOISE = random.Random(0).randbytes(9_000_000)
 
 

@@ -14,7 +14,6 @@ from object_servers import BUCKET, SERVERS, on_both_servers, options_for, signed
 
 from featcache.format.locations import open_store
 
-pytest_plugins = ["object_servers"]
 NOISE = random.Random(0).randbytes(9_000_000)
 RACERS = 8
 

@@ -107,7 +107,7 @@ def read_keys(home: Home, source: Any, what: str) -> pa.Table:
     names = [*schema.key, *schema.partition_by]
     if is_text_file(source):
         names += [name for name, kind in schema.scalars.items() if kind == pa.string()]
-    table = read_table(source, {name: schema.scalars[name] for name in names}, what=what)
+    table = read_table(source, {name: schema.scalars[name] for name in names}, what=what, near=[home.store])
     if not table.num_columns:
         return schema.key_fields.empty_table()
     for name in schema.key:
