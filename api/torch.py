@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from featcache._plan import Plan
-from featcache._snapshot import Snapshot, open
-from featcache.format.errors import PlanError, brief, import_extra, whole_number
-from featcache.format.locations import Location, Options, open_store
-from featcache.format.plan_file import MANIFEST
+from featcache._snapshot import Snapshot
+from featcache._sources import plan_of
+from featcache.format.errors import PlanError, import_extra, whole_number
+from featcache.format.locations import Location, Options
 from featcache.format.schema import Names
 from featcache.format.tensor import EXTENDED_DTYPES
 from featcache.readers.position import restored, state_of
@@ -38,7 +37,7 @@ class Dataset(torch.utils.data.IterableDataset[Any]):
         storage_options: Options = None,
         **options: Any,
     ) -> None:
-        plan = _plan_of(source, {"columns": columns, "where": where, "order_by": order_by}, storage_options)
+        plan = plan_of(source, {"columns": columns, "where": where, "order_by": order_by}, storage_options)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             options = {
                 "rank": torch.distributed.get_rank(),
@@ -85,21 +84,6 @@ class Loader(torch.utils.data.DataLoader[Any]):
         for batch in super().__iter__():
             self._step += 1
             yield batch
-
-
-def _plan_of(source: Any, choices: dict[str, Any], options: Options) -> Plan:
-    if isinstance(source, str | os.PathLike):
-        saved = MANIFEST in open_store(source, options).names("")
-        source = (Plan.load if saved else open)(source, storage_options=options)
-    if isinstance(source, Snapshot):
-        return source.plan(**choices)
-    if not isinstance(source, Plan):
-        raise PlanError(f"{brief(source)} is not a plan, a snapshot or the path of one.")
-    if given := [name for name, value in choices.items() if value is not None]:
-        raise PlanError(
-            f"A plan has chosen its rows and columns already. Leave out {given[0]}=, or make another plan."
-        )
-    return source
 
 
 def _unchanged(batch: Any) -> Any:
