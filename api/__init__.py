@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from featcache._cache import Cache
+    from featcache._convert import convert
     from featcache._fetch import Fetch
     from featcache._mixing import mix, stages
     from featcache._plan import Plan
@@ -37,6 +38,7 @@ __all__ = [
     "SchemaError",
     "Snapshot",
     "Tensor",
+    "convert",
     "fingerprint",
     "mix",
     "open",
@@ -52,6 +54,7 @@ _HOMES = {
     "Plan": "_plan",
     "Snapshot": "_snapshot",
     "Tensor": "format.tensor",
+    "convert": "_convert",
     "fingerprint": "writers.fingerprint",
     "mix": "_mixing",
     "open": "_snapshot",

@@ -51,7 +51,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-_STRICT = json.JSONDecoder(object_pairs_hook=_unique)
+STRICT = json.JSONDecoder(object_pairs_hook=_unique)
 _VERBATIM = json.JSONDecoder(parse_int=str, parse_float=str)
 
 
@@ -62,7 +62,7 @@ def _row(number: int, line: str, path: str) -> dict[str, Any]:
             "line; `jq -c '.[]'` converts an array of objects."
         )
     try:
-        row = _STRICT.decode(line)
+        row = STRICT.decode(line)
         if isinstance(row, dict):
             return row
         problem = "it is a bare value"

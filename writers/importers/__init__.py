@@ -1,0 +1,1 @@
+"""Reading what other tools wrote, one format a module, behind the interface in `source`."""

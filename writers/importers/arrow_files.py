@@ -1,0 +1,100 @@
+"""Parquet and Arrow files, which is also how Hugging Face datasets are stored."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from featcache.format.casts import plain_column
+from featcache.format.errors import SchemaError, brief
+from featcache.format.rows import whole
+from featcache.writers.importers.inputs import Input
+from featcache.writers.importers.source import Batch, Format, Request, rows_per_batch
+
+READ_BUFFER = 1 << 20
+
+
+def _open(source: Input) -> Any:
+    # A native file, because pyarrow's threads can hang on a Python one while the interpreter exits.
+    return pa.OSFile(source.location) if source.store is None else source.open()
+
+
+def _read_parquet(source: Input, request: Request) -> Iterator[Batch]:
+    options = {"pre_buffer": False, "buffer_size": READ_BUFFER, "page_checksum_verification": True}
+    with _open(source) as stream, pq.ParquetFile(stream, **options) as file:
+        _describe(file.schema_arrow, source, request)
+        start = 0
+        for number in range(file.num_row_groups):
+            group = file.metadata.row_group(number)
+            if group.num_rows and not request.skips(start, group.num_rows):
+                # Encoded sizes can be far smaller than decoded ones.
+                values = sum(group.column(at).num_values for at in range(group.num_columns))
+                step = rows_per_batch(max(group.total_byte_size, 8 * values) / group.num_rows)
+                yield from _batches(file.iter_batches(step, [number], use_threads=False), start, source)
+            start += group.num_rows
+
+
+def _read_arrow(source: Input, request: Request) -> Iterator[Batch]:
+    indexed = source.read(6) == b"ARROW1"
+    with _open(source) as stream:
+        reader = pa.ipc.open_file(stream) if indexed else pa.ipc.open_stream(stream)
+        _describe(reader.schema, source, request)
+        yield from _batches(
+            map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader, 0, source
+        )
+
+
+def _describe(schema: pa.Schema, source: Input, request: Request) -> None:
+    for name, times in Counter(schema.names).items():
+        if times > 1:
+            raise SchemaError(f"{source.location} has {times} columns named {brief(name)}. Rename all but one.")
+    for name, content in (schema.metadata or {}).items():
+        with contextlib.suppress(ValueError):
+            request.metadata.setdefault(name.decode(), content.decode())
+            if name == b"huggingface" and isinstance(request.metadata["huggingface"], str):
+                request.metadata["huggingface"] = json.loads(content, parse_constant=str)
+
+
+def _batches(batches: Any, start: int, source: Input) -> Iterator[Batch]:
+    for batch in batches:
+        batch.validate(full=True)
+        step = rows_per_batch(batch.nbytes / max(1, len(batch)))
+        for at in range(0, len(batch), step):
+            part = batch.slice(at, step)
+            columns = zip(part.schema, part.columns, strict=True)
+            yield Batch(start + at, len(part), {f.name: _plain(f, column, source) for f, column in columns})
+        start += len(batch)
+
+
+def _plain(field: pa.Field, column: pa.Array, source: Input) -> pa.Array:
+    """Without extension types. Those for tensors, Arrow's and Ray's, hold the shape, which is put back."""
+    shape, extension = None, (field.metadata or {})
+    if isinstance(field.type, pa.FixedShapeTensorType):
+        if (order := field.type.permutation) and order != sorted(order):
+            raise SchemaError(
+                f"Column {brief(field.name)} of {source.location} holds tensors with permuted axes. "
+                "Write them in C order."
+            )
+        shape = field.type.shape
+    elif extension.get(b"ARROW:extension:name") in (b"ray.data.arrow_tensor", b"ray.data.arrow_tensor_v2"):
+        with contextlib.suppress(ValueError):  # Some releases of Ray pickle the shape.
+            shape = json.loads(extension[b"ARROW:extension:metadata"])
+    column = column.storage if isinstance(column, pa.ExtensionArray) else column
+    if shape and len(shape) > 1 and 0 not in shape:
+        mask, filled = column.is_null(), column.drop_null().flatten()
+        for size in reversed(shape[1:]):
+            filled = pa.FixedSizeListArray.from_arrays(filled, size)
+        present = pa.FixedSizeListArray.from_arrays(filled, shape[0])
+        valid = ~mask.to_numpy(zero_copy_only=False)
+        column = present.take(pa.array(valid.cumsum() - 1, mask=~valid)) if column.null_count else present
+    return whole(plain_column(pa.chunked_array([column])))
+
+
+PARQUET = Format((".parquet", ".pq"), _read_parquet)
+ARROW = Format((".arrow", ".feather", ".ipc", ".arrows"), _read_arrow)

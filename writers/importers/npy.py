@@ -1,0 +1,131 @@
+"""NumPy's .npy and .npz, read without pickle; and one large .npy with a row for each index."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from featcache.format.casts import to_array
+from featcache.format.errors import SchemaError, brief
+from featcache.format.rows import Array
+from featcache.format.tensor import DTYPES, MOST_VALUE_BYTES
+from featcache.writers.importers.inputs import Input
+from featcache.writers.importers.source import VALUE, Batch, Format, Request, decoding, rows_per_batch
+
+PIECE = 16 << 20
+_HEADERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
+
+
+def fill(file: IO[bytes], array: Array) -> Array:
+    """Read the bytes of a C-ordered `array`, in pieces so that a decompressor never holds a second copy."""
+    view = array.reshape(-1).view(np.uint8)
+    for start in range(0, len(view), PIECE):
+        piece = view[start : start + PIECE]
+        if file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
+            raise EOFError("it is cut short")
+    return array
+
+
+def check_size(size: int, place: str) -> None:
+    if size > MOST_VALUE_BYTES:
+        raise SchemaError(
+            f"{place} has {size:,} bytes, and one value may have {MOST_VALUE_BYTES:,}. Split it into several."
+        )
+
+
+def read_npy(file: IO[bytes], size: int, place: str) -> Any:
+    """The array in a .npy file of `size` bytes; text comes as Python strings."""
+    with decoding(place):
+        shape, fortran, dtype = _header(file, size, place)
+        _check_dtype(dtype, place, "US")
+        check_size(math.prod(shape) * dtype.itemsize, place)
+        array = fill(file, np.empty(shape[::-1] if fortran else shape, dtype))
+    return array.tolist() if dtype.kind in "US" else _native(array.T if fortran else array)
+
+
+def read_npz(file: IO[bytes], place: str) -> dict[str, Any]:
+    arrays = {}
+    with decoding(place), zipfile.ZipFile(file) as archive:
+        for entry in archive.infolist():
+            name = entry.filename.removesuffix(".npy")
+            if name in arrays or entry.flag_bits & 1:
+                raise ValueError(f"{brief(name)} {'occurs twice' if name in arrays else 'is encrypted'}")
+            with archive.open(entry) as member:
+                arrays[name] = read_npy(member, entry.file_size, f"Column {brief(name)} of {place}")
+    return arrays
+
+
+def _header(file: IO[bytes], size: int, place: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    version = np.lib.format.read_magic(file)
+    if version not in _HEADERS:
+        raise ValueError(f"it is in version {version[0]} of the .npy format")
+    try:
+        shape, fortran, dtype = _HEADERS[version](file)
+    except Exception as error:  # NumPy lets the errors of Python's tokenizer and parser through.
+        raise ValueError(f"its header is damaged ({error})") from None
+    if dtype.hasobject:
+        raise SchemaError(
+            f"{place} holds pickled Python objects, which could run code and are never loaded. "
+            "Save each as an array of numbers or text."
+        )
+    # np.save can be called twice on one open file, and np.load would return only the first array.
+    if (described := file.tell() + math.prod(shape) * dtype.itemsize) != size or min(shape, default=0) < 0:
+        raise ValueError(f"it has {size:,} bytes, but its header describes {described:,}")
+    return shape, fortran, dtype
+
+
+def _check_dtype(dtype: np.dtype[Any], place: str, kinds: str) -> None:
+    if dtype.name not in DTYPES and dtype.kind not in kinds:
+        remedy = (
+            "NumPy does not record bfloat16 and float8: save those as .safetensors or .pt."
+            if dtype.kind == "V" and not dtype.names
+            else "Save it as arrays of real numbers or text."
+        )
+        raise SchemaError(f"{place} has the dtype {brief(str(dtype))}, which a cache cannot hold. {remedy}")
+
+
+def _native(array: Array) -> Array:
+    return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+
+
+def _read(source: Input, request: Request) -> Iterator[Batch]:
+    with source.open() as file:
+        shape, fortran, dtype = _header(file, source.size, source.location)
+        if not shape:
+            raise SchemaError(
+                f'{source.location} holds one value and no rows. Import it with format="tensors".'
+            )
+        places = {name: f"Column {brief(name)} of {source.location}" for name in dtype.names or [VALUE]}
+        for name, place in places.items():
+            _check_dtype(dtype[name].base if dtype.names else dtype, place, "USM")
+        first, values = file.tell(), math.prod(shape[1:])
+        check_size(values * dtype.itemsize, f"A row of {source.location}")
+        step = rows_per_batch(values * dtype.itemsize)
+        for start in range(0, shape[0], step):
+            rows = min(step, shape[0] - start)
+            if request.skips(start, rows):
+                continue
+            if request.wanted is None and len(shape) > 1 and dtype.name in DTYPES:
+                block = np.empty((rows, *shape[1:]), dtype.name)
+            elif fortran:
+                block = np.empty((values, rows), dtype)
+                for at, line in enumerate(block):
+                    file.seek(first + (at * shape[0] + start) * dtype.itemsize)
+                    fill(file, line)
+                block = block.reshape(*shape[:0:-1], rows).T
+            else:
+                file.seek(first + start * values * dtype.itemsize)
+                block = fill(file, np.empty((rows, *shape[1:]), dtype))
+            arrays = {name: _native(block[name] if dtype.names else block) for name in places}
+            yield Batch(
+                start,
+                rows,
+                {n: a if a.dtype.name in DTYPES else to_array(a, places[n]) for n, a in arrays.items()},
+            )
+
+
+ARRAY = Format((".npy",), _read)

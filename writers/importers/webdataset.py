@@ -1,0 +1,133 @@
+"""WebDataset: tar archives in which neighbouring files that share a name up to the first dot are one row."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import tarfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import zstandard
+
+from featcache.format.errors import SchemaError, brief
+from featcache.format.json_lines import STRICT
+from featcache.writers.importers.inputs import Input
+from featcache.writers.importers.npy import check_size, read_npy, read_npz
+from featcache.writers.importers.source import NAME, Batch, Format, Request, batched, decoding
+
+TEXT = ("txt", "text", "transcript", "caption")
+_MEMBER = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
+_PACKED: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
+}
+
+
+def _members(source: Input) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
+    """Each file of an archive, or of several joined with `cat`."""
+    ended = False
+
+    class Header(tarfile.TarInfo):
+        """tarfile takes a damaged or missing header for the end, and would drop the rest silently."""
+
+        @classmethod
+        def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+            nonlocal ended
+            try:
+                header = super().fromtarfile(archive)
+            except tarfile.HeaderError as error:
+                kind = type(error).__name__
+                ended |= kind == "EOFHeaderError"
+                if ended and kind in ("EOFHeaderError", "EmptyHeaderError"):
+                    raise
+                problem = "has no valid tar header" if kind == "InvalidHeaderError" else "is cut short"
+                raise ValueError(f"it {problem} at byte {archive.offset:,}") from None
+            ended = False
+            return header
+
+    with source.open() as file:
+        head = file.read(512)
+        file.seek(0)
+        packed = [] if head[257:262] == b"ustar" else [_PACKED[m] for m in _PACKED if head.startswith(m)]
+        stream = packed[0](file) if packed else file
+        with tarfile.TarFile(fileobj=stream, tarinfo=Header, ignore_zeros=True, encoding="utf-8") as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # It would remember every header.
+                if member.isdir():
+                    continue
+                place = f"{brief(member.name, 200)} in {source.location}"
+                if not member.isreg() or member.issparse():
+                    raise SchemaError(
+                        f"{place} is a link or a special file. "
+                        "Make the archive again with `tar --dereference --hard-dereference --sort=name`."
+                    )
+                check_size(member.size, place)
+                if len(content := stream.read(member.size)) != member.size:
+                    raise EOFError(f"it is cut short in {brief(member.name)}")
+                yield member, content
+
+
+def _samples(source: Input, request: Request) -> Iterator[dict[str, Any]]:
+    row: dict[str, Any] = {}
+    seen, number = set[str](), 0
+    for member, content in _members(source):
+        match = _MEMBER.fullmatch(member.name.removeprefix("./"))
+        if not match or re.match(r"__[^/]*__/", match[1]):
+            request.left_out.append(f"{source.name}:{member.name}")
+            continue
+        name, field = match.groups()
+        if row and name != row[NAME]:
+            yield row
+            row, seen, number = {}, set(), number + 1
+        row[NAME] = name
+        if request.skips(number, 1):
+            continue
+        place = f"{brief(member.name, 200)} in {source.location}"
+        with decoding(place):
+            values = _decode(field, content, place)
+        if field in seen or row.keys() & values.keys():
+            raise SchemaError(f"{place} occurs twice. Make the archive again with one of them.")
+        seen.add(field)
+        row |= values
+    if row:
+        yield row
+
+
+def _decode(field: str, content: bytes, place: str) -> dict[str, Any]:
+    """The values in one member. Those inside a container are called `<field>/<name>`."""
+    suffix = field.rpartition(".")[2].lower()
+    value: Any = content
+    if suffix == "npy":
+        value = read_npy(io.BytesIO(content), len(content), place)
+    elif suffix == "npz":
+        value = read_npz(io.BytesIO(content), place)
+    elif suffix == "json":
+        value = STRICT.decode(content.decode("utf-8-sig"))
+    elif suffix == "cls" and re.fullmatch(rb"\s*-?[0-9]{1,18}\s*", content):
+        value = int(content)
+    elif suffix in (*TEXT, "cls"):
+        value = content.decode()
+    if isinstance(value, dict):
+        return {f"{field}/{name}": item for name, item in value.items()}
+    return {field: value}
+
+
+def _column_name(field: str) -> str:
+    member, inside, name = field.partition("/")
+    stem, _, suffix = member.rpartition(".")
+    if suffix.lower() not in ("npy", "npz", "json", "cls", *TEXT):
+        return field
+    return (f"{stem}.{name}" if stem else name) if inside else stem or suffix
+
+
+def _read(source: Input, request: Request) -> Iterator[Batch]:
+    return batched(_samples(source, request))
+
+
+WEBDATASET = Format((".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst"), _read, _column_name)
