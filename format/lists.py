@@ -48,7 +48,7 @@ def reading(store: Store, path: str, remedy: str = RESTORE) -> Iterator[None]:
         raise CorruptError(f"{store.url}/{path} is damaged: {cause}. {remedy}") from error
 
 
-class _Sink(io.RawIOBase):
+class Sink(io.RawIOBase):
     """What pyarrow writes to: it hashes, and hands the store a few large pieces."""
 
     def __init__(self, store: Store, path: str) -> None:
@@ -92,7 +92,7 @@ def write_list(
 ) -> ListFile:
     """Stream rows into a new, durable list."""
     path, rows = f"{folder}/{new_id()}.parquet", 0
-    sink = _Sink(store, path)
+    sink = Sink(store, path)
     # Sorted integers and runs of addresses shrink to almost nothing as differences.
     deltas = {f.name: "DELTA_BINARY_PACKED" for f in schema if pa.types.is_integer(f.type) and f.name[0] == "_"}
     options = {"use_dictionary": False, "column_encoding": deltas, "write_page_checksum": True}

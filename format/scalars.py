@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import typing
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,17 @@ def is_text(kind: pa.DataType) -> bool:
 
 def is_binary(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
+
+
+def with_leaves(type: pa.DataType, leaf: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """`type` with `leaf` applied to what its lists and structs hold. Lists become plain, and maps lists of pairs."""
+    if pa.types.is_map(type):
+        return pa.list_(with_leaves(pa.struct([type.key_field, type.item_field]), leaf))
+    if is_list(type):
+        return pa.list_(with_leaves(type.value_type, leaf))
+    if pa.types.is_struct(type):
+        return pa.struct([(inner.name, with_leaves(inner.type, leaf)) for inner in type])
+    return leaf(type)
 
 
 def scalar_type(declared: Any) -> pa.DataType:

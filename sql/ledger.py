@@ -68,7 +68,9 @@ class Keyed:
         return dict(self.table(name, **params).to_pylist()[0])
 
     def _sql(self, name: str) -> str:
-        return (statements("ledger") | statements("keys"))[name].replace("{key}", ", ".join(self._aliases))
+        return (statements("ledger") | statements("keys") | statements("diff"))[name].replace(
+            "{key}", ", ".join(self._aliases)
+        )
 
 
 class Ledger(Keyed):

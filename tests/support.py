@@ -1,10 +1,14 @@
 """Rows that are a function of their key, so that any process can write them and any test can check them."""
 
 import contextlib
+import json
+import shlex
 
 import numpy as np
+from click.testing import CliRunner
 
 import featcache as fc
+from featcache.cli.main import main
 from featcache.format.local import LocalStore
 
 COLUMNS = {
@@ -46,6 +50,19 @@ def assert_holds(snapshot, keys, salt=0):
     for example in examples:
         for name, value in row(example["id"], salt).items():
             np.testing.assert_array_equal(example[name], value)
+
+
+def run(line, *more, code=0, input=None):
+    """A `featcache` command line, in this process. An exception that escapes it fails the test."""
+    result = CliRunner().invoke(
+        main, [*shlex.split(line), *map(str, more)], input=input, catch_exceptions=False
+    )
+    assert result.exit_code == code, result.output
+    return result
+
+
+def run_json(line, *more, code=0):
+    return json.loads(run(line, *more, "--json", code=code).stdout)
 
 
 def ids(batches):

@@ -39,7 +39,7 @@ def open_home(
             f"{home.url} was made with another identity: {_listed(found)}. Use another path, or "
             "fc.Cache.under(root, ...) to keep both; fc.Cache(path) alone opens it as it is."
         )
-    if found := list(_schema_differences(home.schema, schema)):
+    if found := list(schema_differences(home.schema, schema)):
         raise SchemaError(
             f"{home.url} was declared otherwise: {_listed(found)}. Use another path; to add a column, make a "
             "second cache with the same key and join the two in a plan."
@@ -64,7 +64,7 @@ def folder_under(root: Store, schema: Schema, identity: Any) -> str:
             with contextlib.suppress(CacheError):
                 home = read_home(root.at(f"{root.url}/{other}"))
                 misses.append(
-                    ([*differences(home.identity, given), *_schema_differences(home.schema, schema)], other)
+                    ([*differences(home.identity, given), *schema_differences(home.schema, schema)], other)
                 )
         if misses:
             found, other = min(misses, key=lambda miss: len(miss[0]))
@@ -74,7 +74,7 @@ def folder_under(root: Store, schema: Schema, identity: Any) -> str:
     return name
 
 
-def _schema_differences(stored: Schema, given: Schema) -> Iterator[str]:
+def schema_differences(stored: Schema, given: Schema) -> Iterator[str]:
     for role in ("key", "partition_by"):
         if getattr(stored, role) != getattr(given, role):
             yield f"{role}: stored {list(getattr(stored, role))}, given {list(getattr(given, role))}"

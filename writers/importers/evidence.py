@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from featcache.format.casts import REFUSALS, cast, to_array
 from featcache.format.errors import SchemaError, brief
 from featcache.format.rows import Array, ints_of
-from featcache.format.scalars import SIMPLE, is_list, scalar_type
+from featcache.format.scalars import SIMPLE, is_list, scalar_type, with_leaves
 from featcache.format.tensor import MOST_AXES, Tensor
 
 Where = Callable[[int], str]
@@ -191,19 +191,9 @@ def _strict_array(values: list[Any], name: str) -> pa.Array:
     return array
 
 
-def _mapped(type: pa.DataType, leaf: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
-    if pa.types.is_map(type):
-        return pa.list_(_mapped(pa.struct([type.key_field, type.item_field]), leaf))
-    if is_list(type):
-        return pa.list_(_mapped(type.value_type, leaf))
-    if pa.types.is_struct(type):
-        return pa.struct([(inner.name, _mapped(inner.type, leaf)) for inner in type])
-    return leaf(type)
-
-
 def _unsized(type: pa.DataType) -> pa.DataType:
     """With one kind of list, so that files can be compared."""
-    return _mapped(type, lambda leaf: leaf)
+    return with_leaves(type, lambda leaf: leaf)
 
 
 def _has_map(type: pa.DataType) -> bool:
@@ -212,4 +202,6 @@ def _has_map(type: pa.DataType) -> bool:
 
 def _storable(type: pa.DataType) -> pa.DataType:
     wider = {pa.null(): pa.string(), pa.float16(): pa.float32(), pa.date64(): pa.date32()}
-    return _mapped(type, lambda leaf: leaf if isinstance(leaf, pa.BaseExtensionType) else wider.get(leaf, leaf))
+    return with_leaves(
+        type, lambda leaf: leaf if isinstance(leaf, pa.BaseExtensionType) else wider.get(leaf, leaf)
+    )

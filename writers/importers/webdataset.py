@@ -20,6 +20,7 @@ from featcache.writers.importers.npy import check_size, read_npy, read_npz
 from featcache.writers.importers.source import NAME, Batch, Format, Request, batched, decoding
 
 TEXT = ("txt", "text", "transcript", "caption")
+DECODED = ("npy", "npz", "json", "cls", *TEXT)
 _MEMBER = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _PACKED: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -121,7 +122,7 @@ def _decode(field: str, content: bytes, place: str) -> dict[str, Any]:
 def _column_name(field: str) -> str:
     member, inside, name = field.partition("/")
     stem, _, suffix = member.rpartition(".")
-    if suffix.lower() not in ("npy", "npz", "json", "cls", *TEXT):
+    if suffix.lower() not in DECODED:
         return field
     return (f"{stem}.{name}" if stem else name) if inside else stem or suffix
 
