@@ -9,8 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from featcache.format.errors import PlanError, count, whole_number
-from featcache.readers.position import restored, state_of
+from featcache.format.errors import PlanError, count
+from featcache.readers.cursor import Cursor
+from featcache.readers.order import Order
 from featcache.readers.stream import Stream
 
 
@@ -18,8 +19,7 @@ class Batches:
     """One rank's batches of one epoch. Iterating starts at step 0, or once from a restored position."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._order = stream, stream.order(0)
-        self._step, self._restored = 0, False
+        self._cursor, self._last_order = Cursor(stream), stream.order(0)
         if self.repeated:
             warnings.warn(
                 f"Short steps leave some ranks without an example, so each epoch repeats "
@@ -32,9 +32,20 @@ class Batches:
                 "a step. Lower batch_size, or keep the remainder."
             )
 
+    @property
+    def _stream(self) -> Stream:
+        return self._cursor.stream
+
+    @property
+    def _order(self) -> Order:
+        """Kept between calls, since the order of buckets takes a sort to work out."""
+        if self._last_order.epoch != self._cursor.epoch:
+            self._last_order = self._stream.order(self._cursor.epoch)
+        return self._last_order
+
     def __len__(self) -> int:
         """The steps of an epoch, the same on every rank."""
-        return len(self._order)
+        return self._stream.steps
 
     @property
     def dropped(self) -> int:
@@ -48,17 +59,14 @@ class Batches:
 
     def __getitem__(self, step: int) -> Any:
         """The batch of any step. The position does not move."""
-        if not -len(self) <= operator.index(step) < len(self):
+        step = operator.index(step)
+        if not -len(self) <= step < len(self):
             raise IndexError(f"An epoch has {count(len(self), 'step')}, so there is no step {step}.")
         return self._stream.batch(self._order, step % len(self))
 
     def __iter__(self) -> Iterator[Any]:
-        self._step, self._restored = self._step if self._restored else 0, False
-        return self._counted(self._stream.batches(self._order, range(self._step, len(self))))
-
-    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
-        for self._step, batch in enumerate(batches, self._step + 1):  # noqa: B020
-            yield batch
+        steps, order = self._cursor.begin(), self._order
+        yield from self._cursor.counted(self._stream.batches(order, steps), order.epoch, steps)
 
     def table(self, start: int = 0, stop: int | None = None) -> pa.Table:
         """The examples of all ranks in steps `start` to `stop` of this epoch, for `fc.query`.
@@ -69,15 +77,13 @@ class Batches:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. A position just restored in that epoch is kept."""
-        epoch = whole_number(epoch, "epoch", 0, PlanError)
-        if not (self._restored and epoch == self._order.epoch):
-            self._order, self._step, self._restored = self._stream.order(epoch), 0, False
+        self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """A few JSON values, the same on every rank. It counts the batches that have been handed out."""
-        return state_of(self._stream, self._order.epoch, self._step)
+        return self._cursor.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next iteration continue from `state`, with any world size at the same global batch."""
-        self._stream, epoch, self._step = restored(self._stream, state)
-        self._order, self._restored = self._stream.order(epoch), True
+        self._cursor.restore(state)
+        self._last_order = self._stream.order(self._cursor.epoch)

@@ -6,6 +6,7 @@ A segment is one stage, or one bucket of a stage. The layout is the same in ever
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,14 @@ from featcache.readers.selection import Selection
 
 SHORTEST_SHARE = 0.9
 """A length bucket goes down to this share of its longest example, and on to the end of a step."""
+
+
+class Budget(NamedTuple):
+    """On each of `ranks` ranks, a batch's rows times its greatest value of `column` stay within `total`."""
+
+    column: str
+    total: int
+    ranks: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,10 +52,10 @@ def lay_out(
     *,
     global_batch: int | None,
     bucket_by: tuple[str, ...],
-    budget: tuple[str, int, int] | None,
+    budget: Budget | None,
     by_address: bool,
 ) -> Layout:
-    """`budget` is a column, a padded total and a number of ranks. Buckets and budgets sort the plan once."""
+    """Buckets and budgets sort the plan once. `by_address` puts each segment's members in storage order."""
     rows = np.array([stage.rows for stage in examples.outline.stages])
     addresses = _addresses(examples) if by_address else None
     if not len(examples) or not (bucket_by or budget or addresses is not None):
@@ -59,9 +68,7 @@ def lay_out(
         columns = [pa.array(stage), *(_bucket_column(examples, name) for name in bucket_by)]
         group = codes_of(pa.table(columns, list(map(str, range(len(columns))))))
     if budget:
-        group, batch, longest = _length_buckets(
-            group, _lengths(examples, *budget[:2]), global_batch, *budget[1:]
-        )
+        group, batch, longest = _length_buckets(group, _lengths(examples, budget), global_batch, budget)
     members = np.argsort(group, kind="stable") if addresses is None else np.lexsort((addresses, group))
     sizes = np.bincount(group)
     bounds = bounds_of(sizes[sizes > 0])
@@ -90,7 +97,8 @@ def _bucket_column(examples: Examples, name: str) -> pa.Array:
     return column
 
 
-def _lengths(examples: Examples, name: str, total: int) -> Ints:
+def _lengths(examples: Examples, budget: Budget) -> Ints:
+    name, total, _ = budget
     column = examples.column(name)
     if not pa.types.is_integer(column.type):
         raise PlanError(f"budget names {name!r}, which is {column.type}. Name a column of whole numbers.")
@@ -103,9 +111,7 @@ def _lengths(examples: Examples, name: str, total: int) -> Ints:
     return lengths
 
 
-def _length_buckets(
-    group: Ints, lengths: Ints, cap: int | None, total: int, ranks: int
-) -> tuple[Ints, Ints, Ints]:
+def _length_buckets(group: Ints, lengths: Ints, cap: int | None, budget: Budget) -> tuple[Ints, Ints, Ints]:
     """Each example's bucket, and each bucket's global batch and greatest length.
 
     Buckets are cut from the longest example down, in whole steps, so only a group's last has a short step.
@@ -117,7 +123,8 @@ def _length_buckets(
     for start, stop in runs_of(group[order]):
         while start < stop:
             top = int(-falling[start])
-            batch = min(total // top * ranks, cap or total * ranks)
+            fitting = budget.total // top * budget.ranks
+            batch = min(fitting, cap or fitting)
             near = int(np.searchsorted(falling[start:stop], -int(np.ceil(SHORTEST_SHARE * top)), "right"))
             end = min(stop, start + -(-near // batch) * batch)
             bucket[order[start:end]] = len(batches)

@@ -6,6 +6,7 @@ import itertools
 import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from featcache.readers.ahead import ahead
 from featcache.readers.collate import collated
 from featcache.readers.column import Access
 from featcache.readers.examples import Examples, Run
-from featcache.readers.layout import Layout, lay_out
+from featcache.readers.layout import Budget, Layout, lay_out
 from featcache.readers.options import Options
 from featcache.readers.order import Dealt, Order, block_rows
 
@@ -34,12 +35,13 @@ class Stream:
     options: Options
     layout: Layout
     block: int
-    budget: tuple[str, int, int] | None
-    """The column, total and world size that the layout was made for: a restored run keeps those it began with."""
+    budget: Budget | None
+    """The one that the layout was made for: a restored run keeps the budget and ranks that it began with."""
 
     @staticmethod
-    def of(examples: Examples, options: Options, budget: tuple[str, int, int] | None = None) -> Stream:
-        budget = budget or (options.budget and (*options.budget, options.world_size))
+    def of(examples: Examples, options: Options, budget: Budget | None = None) -> Stream:
+        if budget is None and options.budget:
+            budget = Budget(*options.budget, options.world_size)
         layout = lay_out(
             examples,
             global_batch=options.global_batch,
@@ -49,6 +51,11 @@ class Stream:
         )
         block = block_rows(examples.row_bytes(), int(layout.batch[:1].sum()))
         return Stream(examples, options, layout, block, budget)
+
+    @cached_property
+    def steps(self) -> int:
+        """Of an epoch, on every rank."""
+        return len(self.order(0))
 
     def order(self, epoch: int) -> Order:
         options = self.options

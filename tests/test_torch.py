@@ -1,0 +1,378 @@
+"""`Dataset` and `Loader` on one rank, with real worker processes."""
+
+import copy
+import itertools
+import json
+import os
+import pickle
+import threading
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from support import ids, row
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import featcache as fc
+from featcache.torch import Dataset, Loader
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated"
+)
+OPTIONS = {"batch_size": 8, "shuffle": "full", "seed": 3}
+STEPS = 13
+WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+each_kind_of_workers = pytest.mark.parametrize("workers", WORKERS, ids=["none", "fresh", "persistent"])
+
+
+@pytest.fixture(scope="module")
+def plan(snapshot):
+    return snapshot.plan()
+
+
+@pytest.fixture(scope="module")
+def epochs(plan):
+    """The keys of each step of four epochs, as read without torch."""
+    batches = plan.batches(**OPTIONS)
+    return [batches.set_epoch(epoch) or ids(batches) for epoch in range(4)]
+
+
+def loader_of(plan, **workers):
+    return Loader(Dataset(plan, **OPTIONS), **workers)
+
+
+def take(batches, steps):
+    return ids(itertools.islice(batches, steps))
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def state_at(plan, epoch, step):
+    return plan.batches(**OPTIONS).state_dict() | {"epoch": epoch, "step": step}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [Loader, DataLoader])
+def test_batches_are_plain_dicts_of_tensors_with_the_stored_values(plan, kind, workers):
+    loader = kind(Dataset(plan, **OPTIONS), batch_size=None, num_workers=workers)
+    assert len(loader) == STEPS
+    for batch, expected in zip(loader, plan.batches(**OPTIONS), strict=True):
+        assert type(batch) is dict
+        assert list(batch) == list(expected)
+        assert batch.pop("domain") == expected["domain"]
+        for name, tensor in batch.items():
+            np.testing.assert_array_equal(tensor.numpy(), expected[name], strict=True)
+            tensor.zero_()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_every_dtype_arrives_as_itself_whether_small_or_large(tmp_path, workers):
+    names = ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float16", "uint16", "uint64", "int8", "bool"]
+    values = {name: (np.arange(8) % 4).astype(getattr(ml_dtypes, name, name)).reshape(4, 2) for name in names}
+    values["large"] = np.resize(values["bfloat16"], (4, 100_000))
+    columns = {name: fc.Tensor(array.dtype.name, array.shape[1:]) for name, array in values.items()}
+    cache = fc.Cache(tmp_path / "cache", key="id", columns={"id": int, **columns})
+    with cache.writer() as writer:
+        writer.add_batch({"id": [0, 1, 2, 3], **values})
+    (batch,) = Loader(Dataset(cache.merge(), batch_size=4), num_workers=workers)
+    for name, array in values.items():
+        assert batch[name].dtype == getattr(torch, array.dtype.name)
+        np.testing.assert_array_equal(batch[name].float().numpy(), array.astype(np.float32))
+    assert [name for name in values if batch[name].is_shared()] == ["large"] * workers
+
+
+def test_arrays_that_collate_returns_become_tensors_wherever_they_are(plan):
+    def collate(examples):
+        frames = examples[0]["frames"]
+        return frames[::-1], {"all": [frames, "text"]}, np.array(["a"])
+
+    flipped, nested, text = next(iter(Loader(Dataset(plan, batch_size=2, collate=collate))))
+    assert torch.equal(flipped.flip(0), nested["all"][0])
+    assert (nested["all"][1], text.tolist()) == ("text", ["a"])
+
+
+def test_a_source_is_a_plan_a_snapshot_or_the_path_of_either(cache, tmp_path):
+    with cache.writer() as writer:
+        writer.add_batch([row(key) for key in range(6)])
+    snapshot = cache.merge()
+    snapshot.plan(where="id < 3", order_by="id").save(tmp_path / "plan")
+    for source in (snapshot, cache.path):
+        assert ids(Dataset(source, where="id < 3", order_by="id", batch_size=4)) == [[0, 1, 2]]
+    assert ids(Dataset(tmp_path / "plan", batch_size=4)) == [[0, 1, 2]]
+    with pytest.raises(fc.PlanError, match="Leave out where="):
+        Dataset(tmp_path / "plan", where="id < 2", batch_size=4)
+    with pytest.raises(fc.PlanError, match="not a plan"):
+        Dataset(cache, batch_size=4)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_plan_is_a_map_style_dataset(snapshot, workers):
+    loader = DataLoader(
+        snapshot.plan(columns=["id", "pooled"]), batch_size=16, shuffle=True, num_workers=workers
+    )
+    batches = list(loader)
+    assert sorted(itertools.chain(*ids(batches))) == list(range(101))
+    assert all(batch["pooled"][:, 0].tolist() == batch["id"].tolist() for batch in batches)
+
+
+@pytest.mark.filterwarnings("ignore:Short steps")
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("rows", [101, 97, 2])
+def test_three_ranks_see_each_row_once_apart_from_flagged_repeats(snapshot, rows, workers):
+    plan, seen = snapshot.plan(where=f"id < {rows}"), []
+    for rank in range(3):
+        loader = Loader(Dataset(plan, **OPTIONS, rank=rank, world_size=3), num_workers=workers)
+        batches = list(loader)
+        assert len(batches) == len(loader) == -(-rows // 24)
+        seen += [key for batch in batches for key in batch["id"][~batch["_repeat"]].tolist()]
+    assert sorted(seen) == list(range(rows))
+
+
+@each_kind_of_workers
+def test_a_loader_moves_to_the_next_epoch_after_each_complete_pass(plan, epochs, workers):
+    loader = loader_of(plan, **workers)
+    assert take(loader, 2) == epochs[0][:2]
+    assert [ids(loader) for _ in range(3)] == epochs[:3]
+    loader.set_epoch(2)
+    assert ids(loader) == epochs[2]
+    loader.dataset.set_epoch(1)
+    assert [ids(loader), ids(loader)] == epochs[1:3]
+
+
+@each_kind_of_workers
+@pytest.mark.parametrize("copied", [lambda d: d, copy.deepcopy, lambda d: pickle.loads(pickle.dumps(d))])
+def test_a_dataset_and_its_copies_change_epoch_only_through_set_epoch(plan, epochs, workers, copied):
+    original = Dataset(plan, **OPTIONS)
+    original.set_epoch(1)
+    dataset = copied(original)
+    loader = DataLoader(dataset, batch_size=None, **workers)
+    assert ids(loader) == ids(loader) == epochs[1]
+    dataset.set_epoch(2)
+    assert ids(loader) == epochs[2]
+    assert ids(original) == epochs[2 if dataset is original else 1]
+
+
+def test_loaders_over_one_dataset_keep_their_own_positions(plan, epochs):
+    dataset = Dataset(plan, **OPTIONS)
+    assert ids(Loader(dataset)) == ids(Loader(dataset, num_workers=1)) == ids(dataset) == epochs[0]
+
+
+def test_a_loader_in_use_can_be_copied(plan, epochs):
+    loader = loader_of(plan, **WORKERS[2])
+    ids(loader)
+    assert ids(copy.deepcopy(loader)) == ids(pickle.loads(pickle.dumps(loader))) == ids(loader) == epochs[1]
+
+
+@each_kind_of_workers
+@pytest.mark.parametrize("step", [0, 3, STEPS - 1, STEPS])
+def test_a_position_counts_batches_consumed_and_later_epochs_are_full(plan, epochs, workers, step):
+    first = loader_of(plan, num_workers=3, prefetch_factor=4)
+    first.set_epoch(1)
+    take(first, step)
+    assert saved(first)["step"] == step
+    second = loader_of(plan, **workers)
+    second.load_state_dict(saved(first))
+    assert [ids(second), ids(second)] == [epochs[1][step:], epochs[2]]
+
+
+@each_kind_of_workers
+def test_three_restores_one_with_no_step_between_equal_an_unbroken_run(plan, epochs, workers):
+    loader, seen = loader_of(plan, **workers), []
+    for steps in (3, 0, 4):
+        seen += take(loader, steps)
+        state, loader = saved(loader), loader_of(plan, **workers)
+        loader.load_state_dict(state)
+        loader.set_epoch(0)
+    assert seen + ids(loader) == epochs[0]
+
+
+@each_kind_of_workers
+def test_running_workers_can_be_sent_back_to_an_earlier_position(plan, epochs, workers):
+    loader = loader_of(plan, **workers)
+    take(loader, 1)
+    loader.load_state_dict(state_at(plan, 2, 5))
+    assert [ids(loader), ids(loader)] == [epochs[2][5:], epochs[3]]
+
+
+def test_a_state_saved_after_the_loop_resumes_with_the_next_epoch_unless_its_own_is_named(plan, epochs):
+    first = loader_of(plan)
+    ids(first)
+    for named, expected in [(None, epochs[1:3]), (1, epochs[1:3]), (0, [[], epochs[1]])]:
+        second = loader_of(plan)
+        second.load_state_dict(saved(first))
+        assert saved(second) == saved(first)
+        if named is not None:
+            second.set_epoch(named)
+        assert [ids(second), ids(second)] == expected
+
+
+def test_persistent_workers_follow_a_restored_budget_of_another_world_size(plan):
+    options = {"budget": ("T", 60), "shuffle": "full"}
+    pair = plan.batches(**options, world_size=2)
+    loader = Loader(Dataset(plan, **options | {"budget": ("T", 130)}), **WORKERS[2])
+    ids(loader)
+    loader.load_state_dict(pair.state_dict() | {"step": 2})
+    assert len(loader) == len(pair)
+    assert list(itertools.chain(*ids(loader))) == pair.table(2)["id"].to_pylist()
+
+
+def test_a_look_at_the_first_batch_inside_the_loop_does_not_disturb_it(plan, epochs):
+    loader, seen = loader_of(plan), []
+    for batch in loader:
+        seen += ids([batch])
+        assert saved(loader)["step"] == len(seen)
+        assert take(loader, 1) == epochs[0][:1]
+    assert seen == epochs[0]
+
+
+def test_two_loops_cannot_share_persistent_workers(plan):
+    loader = loader_of(plan, **WORKERS[2])
+    with pytest.raises(fc.PlanError, match="Another loop"):
+        for _ in loader:
+            take(loader, 1)
+
+
+@each_kind_of_workers
+def test_a_dataset_restored_under_a_plain_dataloader_resumes_once(plan, epochs, workers):
+    dataset = Dataset(plan, **OPTIONS)
+    loader = DataLoader(dataset, batch_size=None, **workers)
+    for _ in range(2):
+        dataset.load_state_dict(state_at(plan, 1, STEPS - 3))
+        dataset.set_epoch(1)
+        assert [ids(loader), ids(loader)] == [epochs[1][-3:], epochs[1]]
+    dataset.set_epoch(1)
+    assert ids(loader) == epochs[1]
+
+
+def test_a_loader_obeys_a_state_given_to_its_dataset(plan, epochs):
+    loader = loader_of(plan)
+    ids(loader)
+    loader.dataset.load_state_dict(state_at(plan, 2, 4))
+    assert [ids(loader), ids(loader)] == [epochs[2][4:], epochs[3]]
+
+
+@pytest.mark.parametrize("kind", [Loader, DataLoader])
+def test_a_dataset_does_not_guess_the_position_of_its_loader(plan, kind):
+    dataset = Dataset(plan, **OPTIONS)
+    take(kind(dataset, batch_size=None, num_workers=1), 3)
+    with pytest.raises(fc.PlanError, match="cannot tell how many"):
+        dataset.state_dict()
+
+
+@each_kind_of_workers
+@pytest.mark.parametrize(
+    ("steps", "named"), [(0, 1), (3, None), (3, 1), (STEPS - 1, 1), (STEPS, 1), (STEPS, 2), (None, 2)]
+)
+def test_torchdata_resumes_a_dataset(plan, epochs, workers, steps, named):
+    first, second = (StatefulDataLoader(Dataset(plan, **OPTIONS), batch_size=None, **workers) for _ in range(2))
+    first.dataset.set_epoch(1)
+    take(first, steps)
+    second.load_state_dict(pickle.loads(pickle.dumps(first.state_dict())))
+    if named:
+        second.dataset.set_epoch(named)
+    if named == 2:
+        # torchdata goes on with the worker whose turn it was, unless the loop had ended.
+        assert sorted(ids(second)) == sorted(epochs[2])
+    else:
+        assert ids(second) == epochs[1][steps:]
+    assert ids(second) == epochs[named or 1]
+    second.dataset.set_epoch(3)
+    assert ids(second) == epochs[3]
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("options", [{}, {"batch_size": 4, "collate_fn": list}, {"num_workers": 1}])
+def test_a_forgotten_batch_size_none_is_caught(plan, kind, options):
+    with pytest.raises(fc.PlanError, match="batch_size=None"):
+        next(iter(kind(Dataset(plan, **OPTIONS), **options)))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"in_order": False},
+        {"batch_size": 4},
+        {"shuffle": True},
+        {"drop_last": True},
+        {"sampler": [0]},
+        {"batch_sampler": [[0]]},
+    ],
+)
+def test_options_that_would_break_the_position_are_refused(plan, option):
+    with pytest.raises(fc.PlanError, match=f"cannot take {next(iter(option))}="):
+        loader_of(plan, **option)
+
+
+@pytest.mark.parametrize("option", [{"rank": 1}, {"world_size": 2}])
+def test_a_rank_needs_its_world_size(plan, option):
+    with pytest.raises(fc.PlanError, match="both rank= and world_size="):
+        Dataset(plan, **OPTIONS, **option)
+
+
+@pytest.mark.parametrize("kind", [Loader, DataLoader])
+def test_without_workers_a_thread_reads_ahead_and_ends_with_the_loop(plan, kind):
+    readers, third = [], threading.Event()
+
+    def collate(examples):
+        readers.append(threading.current_thread())
+        if len(readers) == 3:
+            third.set()
+
+    batches = iter(kind(Dataset(plan, batch_size=8, collate=collate), batch_size=None))
+    next(batches)
+    assert third.wait(60)
+    del batches
+    readers[0].join(60)
+    assert not readers[0].is_alive()
+    assert len(readers) == 3
+
+
+def test_memory_is_pinned_by_the_reading_thread_through_the_callers_device(plan, monkeypatch):
+    """With a stand-in for the accelerator, so that it runs anywhere."""
+    devices, pinned = {}, []
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 5)
+    monkeypatch.setattr(
+        torch.accelerator, "set_device_index", lambda n: devices.update({threading.get_ident(): n})
+    )
+    monkeypatch.setattr(
+        torch.Tensor, "pin_memory", lambda t: pinned.append(devices[threading.get_ident()]) or t
+    )
+    tensors = sum(
+        torch.is_tensor(value) for batch in loader_of(plan, pin_memory=True) for value in batch.values()
+    )
+    assert pinned == [5] * tensors
+    assert threading.get_ident() not in devices
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_failure_arrives_at_its_step_and_leaves_the_position_there(plan, epochs, workers):
+    def transform(example, rng):
+        if example["id"] == epochs[0][4][0]:
+            raise ValueError("bad example")
+        return example
+
+    loader = Loader(Dataset(plan, **OPTIONS, transform=transform), num_workers=workers)
+    with pytest.raises(ValueError, match="bad example"):
+        ids(loader)
+    assert saved(loader)["step"] == 4
+
+
+def test_a_transforms_generator_is_the_same_for_any_workers(plan):
+    def transform(example, rng):
+        return {"draw": rng.random(), "process": os.getpid()}
+
+    dataset = Dataset(plan, **OPTIONS, transform=transform)
+    alone, shared = (list(Loader(dataset, num_workers=workers)) for workers in (0, 2))
+    assert [batch["draw"].tolist() for batch in alone] == [batch["draw"].tolist() for batch in shared]
+    assert len({int(batch["process"][0]) for batch in alone + shared}) == 3
+
+
+def test_a_pass_draws_nothing_from_torchs_global_generator(plan):
+    before = torch.get_rng_state()
+    ids(loader_of(plan, num_workers=1))
+    assert torch.equal(torch.get_rng_state(), before)
