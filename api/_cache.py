@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import pyarrow as pa
 
 from featcache._snapshot import Snapshot
-from featcache.format.errors import CacheError, ConflictError, IncompleteError, brief, one_of, whole_number
+from featcache.format.errors import CacheError, brief, one_of, whole_number
 from featcache.format.header import create_home
 from featcache.format.local import ScratchStore
 from featcache.format.locations import Location, Options, open_store
 from featcache.format.schema import Names, declare
-from featcache.format.versions import Version, advance, read_head
+from featcache.format.versions import Version, advance
 from featcache.sql.selections import Ordering
 from featcache.writers import building, collecting, compacting, expecting, merging, repairing, status, verifying
 from featcache.writers.creating import folder_under, open_home
@@ -151,8 +150,8 @@ class Cache:
     def expect(self, table: Any, *, keep_together: Names = None, prune: bool = False) -> None:
         """Add the keys of `table` to those that the cache must hold; with `prune`, make them all that it holds."""
         work = read_work_list(self._home, table, keep_together)
-        with self._staying_open():
-            advance(self._home, lambda head: expecting.declared(head, work, prune=bool(prune)))
+        advance(self._home, lambda head: expecting.declared(head, work, prune=bool(prune)))
+        merging.keep_open(self._home)
 
     def missing(self, *, shard: tuple[int, int] = (0, 1)) -> pa.Table:
         """The keys to write: those with no row, and the rest of their groups.
@@ -184,14 +183,15 @@ class Cache:
 
     def repair(self, *, deep: bool = True) -> verifying.Verification:
         """Mark the keys of damaged rows as missing, and return what was found."""
-        with self._staying_open():
-            return repairing.repair(self._home, bool(deep))
+        found = repairing.repair(self._home, bool(deep))
+        merging.keep_open(self._home)
+        return found
 
     def delete(self, keys: Any) -> None:
         """Stop wanting these keys (a list or a table), and drop their rows. The rest of a group becomes missing."""
-        with self._staying_open():
-            if len(table := given_keys(self._home, keys)):
-                expecting.delete(self._home, table)
+        if len(table := given_keys(self._home, keys)):
+            expecting.delete(self._home, table)
+            merging.keep_open(self._home)
 
     def compact(self, *, order_by: Ordering = None) -> Snapshot:
         """Join small files. `order_by` is SQL that sorts each partition: `"T"`, or `"rand(0, id)"` to shuffle."""
@@ -211,15 +211,6 @@ class Cache:
 
     def _at(self, version: Version) -> Snapshot:
         return Snapshot(source_of(self._home, version))
-
-    @contextlib.contextmanager
-    def _staying_open(self) -> Iterator[None]:
-        """A cache that `fc.open` served before a change still does after it, unless keys are missing now."""
-        before = read_head(self._home)
-        yield
-        if before.complete and not read_head(self._home).complete:
-            with contextlib.suppress(IncompleteError, ConflictError):
-                merging.merge(self._home)
 
 
 def _amount(value: Any, name: str) -> float:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from featcache.format.commits import Failure
 from featcache.format.errors import CacheError, brief, count, log
 from featcache.format.state import read_state
 from featcache.format.storage import StorageError
@@ -18,17 +18,17 @@ from featcache.format.versions import Version, advance, read_version
 from featcache.readers.ahead import ahead
 from featcache.writers.committing import Committer
 from featcache.writers.encoding import Batch, Encode, Encoder, Finished, Load, batches_of
-from featcache.writers.expecting import declaration, declared
+from featcache.writers.expecting import declaration, declared, may_hold_strays
 from featcache.writers.progress import Progress, duration, say
 from featcache.writers.repairing import repairing
 from featcache.writers.rounds import Rounds, pauses
 from featcache.writers.signals import exiting_on_sigterm, sigterm_deferred
-from featcache.writers.survey import Round, survey
+from featcache.writers.survey import Round, completed, survey
 from featcache.writers.team import member_name, takeover_seconds
-from featcache.writers.verifying import noted
 from featcache.writers.work_list import Stamp, WorkList
 
 MOST_FAILURES_IN_A_ROW = 64
+MOST_FRUITLESS_ROUNDS = 5
 FIRST_BATCH_SECONDS = 600
 STUCK_FACTOR = 10
 """A process is stuck once a batch has taken this many times its slowest, and longer than a takeover."""
@@ -77,102 +77,138 @@ class _Build:
     def __init__(self, work: WorkList, settings: Settings) -> None:
         self._work, self._home, self._settings, self._name = work, work.home, settings, member_name()
         self._job = declaration(work, settings.prune, settings.token)
-        self._declared, self._company = False, {self._name}
+        self._declared = -1
+        """The version at which this build last made sure that its keys are wanted."""
+        self._company = {self._name}
         self._encoded = self._committed = self._failed = self._in_round = self._failing = 0
+        self._reused: int | None = None
+        """Known from the first round that this process takes part in."""
+        self._solo: list[tuple[int, int]] = []
+        """The version and the size of each round that this process went through alone."""
         self._began: float | None = None
         self._batch_began: float | None = None
         self._slowest: float | None = None
         self._committer: Committer | None = None
 
     def run(self) -> Outcome:
-        home, settings = self._home, self._settings
-        if settings.force:
+        if self._settings.force:
             self._declare(force=True)
-        state = read_state(home, strict=False)
-        head, reused = state.head, None
-        whole = head.complete and not (state.unreadable or state.lost(state.merged) or noted(home))
-        if whole and head.work_list == self._job:
-            return self._hit(head)
+        start, whole = repairing(self._home, self._look)
+        hit = whole and self._is_hit(start)
+        return self._outcome(completed(start, self._work) if hit else self._work_from(start))
+
+    def _look(self) -> tuple[Version, bool]:
+        """The head, and whether it is complete, with no damage in sight and no stray rows to prune."""
+        state = read_state(self._home, strict=False)
+        if not state.head.complete or state.unreadable or state.lost(state.merged):
+            return state.head, False
+        return state.head, not (self._settings.prune and may_hold_strays(state))
+
+    def _is_hit(self, head: Version) -> bool:
+        if head.work_list == self._job:
+            return True
         try:
-            home.store.put(f"work/{self._job}/.probe", b"")
+            self._home.store.put("work/probe", b"")
+            self._home.store.delete("work/probe")
         except StorageError:
-            # A cache that cannot be written to can still be a hit.
-            if whole and declared(head, self._work, prune=settings.prune, token=settings.token) is head:
-                return self._hit(head)
-        rounds, worked = Rounds(home, self._job, self._name, head), False
+            # No leader can be chosen in a cache that cannot be written to, so each process compares for itself.
+            return declared(head, self._work, prune=self._settings.prune, token=self._settings.token) is head
+        return False
+
+    def _work_from(self, start: Version) -> Round | None:
+        """Go through rounds, and return the last. None if this process is not to wait for it."""
+        rounds = Rounds(self._home, self._job, self._name)
         while True:
+            wait = self._settings.wait or self._reused is None
             with rounds.attending(self._report):
-                found = rounds.begin(lambda: self._lead(rounds), wait=settings.wait or not worked)
+                found = rounds.begin(lambda: self._lead(rounds, start), wait=wait)
+                if found is None and not wait and not rounds.is_superseded():
+                    return None
+                # Its rows might be dead on arrival, or it might leave out keys that were deleted before this call.
+                if found and found.declared < start.invalidated:
+                    found = None
                 if found and found.work:
-                    reused = len(self._work) - found.work.rows - found.failed if reused is None else reused
-                    self._declared = worked = True
                     self._take_part(rounds, found)
-            if found and not found.work and found.version >= head.version:
-                rounds.leave()
-                complete = read_version(home, found.version) if found.complete else None
-                reused = len(self._work) - found.failed if reused is None else reused
-                return self._outcome(reused, found.failed, found.unnamed, complete)
-            if not settings.wait and worked and (found is None or not rounds.is_over()):
-                return self._outcome(reused or 0, self._failed, 0, None)
             if found and found.work:
+                if not self._settings.wait and not rounds.is_over():
+                    return None
                 self._await(rounds, found)
+            elif found and found.version >= start.version:
+                rounds.leave(self._company)
+                return found
             rounds.go_on()
 
-    def _hit(self, head: Version) -> Outcome:
-        rows = head.snapshot.index.rows if head.snapshot else 0
-        return Outcome(0, len(self._work), 0, rows - len(self._work), head)
-
-    def _outcome(self, reused: int, failed: int, unnamed: int, complete: Version | None) -> Outcome:
+    def _outcome(self, last: Round | None) -> Outcome:
+        failed = last.failed if last else self._failed
+        reused = len(self._work) - failed if self._reused is None else self._reused
         if self._began is not None:
             took, done = duration(time.monotonic() - self._began), count(self._committed, "row")
             say(f"{self._home.url}: encoded {done} in {took}, reused {reused:,}, failed {failed:,}")
-        return Outcome(self._committed, reused, failed, unnamed, complete)
+        complete = read_version(self._home, last.version) if last and last.complete else None
+        return Outcome(self._committed, reused, failed, last.unnamed if last else 0, complete)
 
     def _declare(self, force: bool = False) -> None:
-        options: dict[str, Any] = {"prune": self._settings.prune, "token": self._settings.token, "force": force}
-        repairing(self._home, lambda: advance(self._home, lambda head: declared(head, self._work, **options)))
-        self._declared = True
+        def change(head: Version) -> Version:
+            return declared(
+                head, self._work, prune=self._settings.prune, token=self._settings.token, force=force
+            )
 
-    def _lead(self, rounds: Rounds) -> Round:
+        self._declared = repairing(self._home, lambda: advance(self._home, change)).version
+
+    def _lead(self, rounds: Rounds, start: Version) -> Round:
         # Once only: what others delete or restamp while this build runs is not undone by it.
-        if not self._declared:
+        if self._declared < start.invalidated:
             self._declare()
-        return survey(self._work, rounds.folder, self._settings.batch_size, self._company)
+        found = survey(self._work, rounds.folder, self._settings.batch_size, self._company)
+        return replace(found, declared=self._declared)
 
     def _take_part(self, rounds: Rounds, found: Round) -> None:
+        assert found.work is not None
         settings, work = self._settings, self._work
+        self._declared, self._in_round = max(self._declared, found.declared), 0
+        if self._reused is None:
+            self._reused = len(work) - found.work.rows - found.failed
         encoder = Encoder(work, settings.encode, self._name, found.version, record=settings.record)
-        stamp = settings.stamp if callable(settings.stamp) else None
-        pool = ThreadPoolExecutor(settings.load_threads, "featcache-load")
-        depth = 1 if settings.load is None else 1 + -(-settings.load_threads // settings.batch_size)
-        batches = ahead(
-            batches_of(work, rounds.units(found), settings.batch_size, found.fresh, settings.load, pool), depth
-        )
-        committer = self._committer = Committer(
-            work, self._name, found.version, rounds.folder, settings.commit_seconds, stamp
-        )
-        self._in_round = 0
+        with (
+            self._showing(rounds, found) as progress,
+            self._loading(rounds, found) as batches,
+            self._committing(rounds, found) as committer,
+        ):
+            for batch in batches:
+                if (finished := self._timed(encoder, batch)) is not None:
+                    committer.put(finished)
+                    self._encoded += len(finished)
+                    self._in_round += len(finished)
+                    progress.advance(len(finished))
+                    self._check_failures(finished, batch.fresh)
+
+    @contextlib.contextmanager
+    def _loading(self, rounds: Rounds, found: Round) -> Iterator[Iterator[Batch]]:
+        """Batches, claimed and loaded just far enough ahead to keep every loading thread busy."""
+        size, load, threads = self._settings.batch_size, self._settings.load, self._settings.load_threads
+        pool = ThreadPoolExecutor(threads, "featcache-load")
+        depth = 1 if load is None else 1 + math.ceil(threads / size)
+        batches = ahead(batches_of(self._work, rounds.units(found), size, found.fresh, load, pool), depth)
         try:
-            with self._showing(rounds, found) as progress:
-                for batch in batches:
-                    if (finished := self._timed(encoder, batch)) is not None:
-                        rows, failures = len(finished), list(finished.failures)
-                        committer.put(finished)
-                        self._encoded, self._in_round = self._encoded + rows, self._in_round + rows
-                        progress.advance(rows)
-                        self._check_failures(rows, failures if batch.fresh else [])
+            yield batches
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            batches.close()
+
+    @contextlib.contextmanager
+    def _committing(self, rounds: Rounds, found: Round) -> Iterator[Committer]:
+        seconds, stamp = self._settings.commit_seconds, self._settings.stamp
+        committer = self._committer = Committer(
+            self._work, self._name, found.version, rounds.folder, seconds, stamp if callable(stamp) else None
+        )
+        try:
+            yield committer
         finally:
             with sigterm_deferred():
-                pool.shutdown(wait=False, cancel_futures=True)
-                try:
-                    committer.close()
-                finally:
-                    batches.close()
-                    self._committer = None
-                    self._committed, self._failed = (
-                        self._committed + committer.committed,
-                        self._failed + committer.failed,
-                    )
+                committer.close()
+        self._committer = None
+        self._committed += committer.committed
+        self._failed += committer.failed
 
     def _timed(self, encoder: Encoder, batch: Batch) -> Finished | None:
         self._batch_began = began = time.monotonic()
@@ -181,21 +217,35 @@ class _Build:
         self._batch_began, self._slowest = None, max(self._slowest or 0, time.monotonic() - began)
         return finished
 
-    def _check_failures(self, rows: int, failures: list[Failure]) -> None:
-        self._failing = 0 if rows else self._failing + len(failures)
+    def _check_failures(self, finished: Finished, fresh: bool) -> None:
+        """Keys that have failed in an earlier build are expected to fail again, and do not count."""
+        if len(finished):
+            self._failing = 0
+        elif fresh:
+            self._failing += len(finished.causes)
         if self._failing >= MOST_FAILURES_IN_A_ROW:
+            what = "groups" if self._work.keep_together else "keys"
             raise CacheError(
-                f"The build of {self._home.url} stopped, since {self._failing:,} keys in a row failed; the last with "
-                f"{brief(failures[-1].error, 400)}. Correct that, then build again. If these keys are really bad, "
-                "the next build goes on past them."
+                f"The build of {self._home.url} stopped, since {self._failing:,} {what} in a row failed; the last "
+                f"with {brief(finished.causes[-1], 400)}. Correct that, then build again. If these {what} are "
+                "really bad, the next build goes on past them."
             )
 
     def _await(self, rounds: Rounds, found: Round) -> None:
-        with self._showing(rounds, found):
-            for _ in pauses():
-                if rounds.is_over():
-                    break
-        self._company |= {*found.company, *rounds.members()}
+        assert found.work is not None
+        members = set(rounds.members())
+        if not rounds.is_over():
+            with self._showing(rounds, found):
+                next(True for _ in pauses() if rounds.is_over())
+            members.update(rounds.members())
+        self._company |= {*found.company, *members}
+        if members <= {self._name}:
+            self._solo.append((found.version, found.work.rows))
+            if self._solo.count(self._solo[-1]) >= MOST_FRUITLESS_ROUNDS:
+                raise StorageError(
+                    f"The build of {self._home.url} stopped, since the files that it writes keep disappearing. "
+                    "Stop whatever deletes them, such as gc with a short retention period, then build again."
+                )
 
     @contextlib.contextmanager
     def _showing(self, rounds: Rounds, found: Round) -> Iterator[Progress]:

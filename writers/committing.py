@@ -23,7 +23,7 @@ from featcache.writers.folding import fold_if_due
 from featcache.writers.intake import key_values
 from featcache.writers.merging import rewritten
 from featcache.writers.output import Output
-from featcache.writers.work_list import WorkList, stamp_of
+from featcache.writers.work_list import WorkList, stamps_of
 
 COMMIT_BYTES = 1 << 30
 QUEUED_BYTES = 256 << 20
@@ -142,11 +142,8 @@ class Committer:
         """The positions of the groups in which a source no longer has the stamp that it had at the start."""
         assert self._stamp is not None
         positions, groups = np.concatenate(held.positions), np.concatenate(held.groups)
-        rows = (row for batch in self._work.table.take(positions).to_batches(4096) for row in batch.to_pylist())
-        before = self._work.stamps_at(positions).to_pylist()
-        stale = [
-            stamp_of(self._stamp, row, tolerant=True) != was for row, was in zip(rows, before, strict=True)
-        ]
+        now = stamps_of(self._stamp, self._work.table.take(positions), tolerant=True)
+        stale = np.array(now, object) != self._work.stamps_at(positions).to_numpy(zero_copy_only=False)
         changed: Ints = positions[np.isin(groups, groups[stale])]
         return changed
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from featcache.format.commits import Failure
 from featcache.format.errors import SchemaError, some_rows
-from featcache.format.rows import Flags, Ints, Rows, runs_of
+from featcache.format.rows import Flags, Ints, Rows, pieces_of, runs_of
 from featcache.writers.intake import as_columns, length_of, rows_of, with_origin
 from featcache.writers.work_list import WorkList
 
@@ -41,6 +41,8 @@ class Finished:
     positions: list[Ints] = field(default_factory=list)
     groups: list[Ints] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
+    """One error for each group that failed. A key outside any group is a group of its own."""
 
     def __len__(self) -> int:
         return sum(map(len, self.positions))
@@ -57,69 +59,94 @@ def batches_of(
     """Cut units into batches, and start loading each."""
     for first, ranks, begins in units:
         positions, groups = work.positions(ranks), first + np.cumsum(begins)
-        edges, start = np.append(np.flatnonzero(begins), len(ranks)), 0
-        while start < len(ranks):
-            edge = int(edges[np.searchsorted(edges, start + size, "right") - 1])
-            stop = start + size if edge <= start else edge if begins[start] else int(edges[edges > start][0])
+        for start, stop in _spans(begins, size):
             rows = work.table.take(positions[start:stop]).to_pylist()
             items = rows if load is None else [pool.submit(load, row) for row in rows]
-            yield Batch(positions[start:stop], groups[start:stop], items, edge > start, first + start < fresh)
-            start = stop
+            ends_group = stop == len(begins) or bool(begins[stop])
+            yield Batch(positions[start:stop], groups[start:stop], items, ends_group, first + start < fresh)
+
+
+def _spans(begins: Flags, size: int) -> Iterator[tuple[int, int]]:
+    """As many whole groups as fit in `size` rows. A larger group is cut up, and shares no span with another."""
+    edges = np.append(np.flatnonzero(begins), len(begins))
+    for first, last in pieces_of(np.diff(edges), size, size):
+        stop = int(edges[last])
+        yield from ((start, min(start + size, stop)) for start in range(edges[first], stop, size))
 
 
 class Encoder:
     def __init__(self, work: WorkList, encode: Encode, writer: str, base: int, *, record: bool) -> None:
         self._work, self._encode, self._writer, self._base, self._record = work, encode, writer, base, record
         self._open = Finished()
+        self._parts: list[tuple[Ints, Ints]] = []
+        """The positions and groups of the batches since the last one that ended a group."""
+        self._errors: dict[int, str] = {}
+        """By position."""
 
     def finish(self, batch: Batch) -> Finished | None:
         """None while a group goes on in the next batch. The rows may be the encoder's own memory."""
-        found = self._open
-        if not found.failures:
-            self._attempt(batch, found)
+        self._parts.append((batch.positions, batch.groups))
+        if not self._errors:
+            self._attempt(batch)
         if not batch.ends_group:
-            found.rows = [rows.kept() for rows in found.rows]
             return None
-        self._open = Finished()
+        # Several batches hold a single group, and nothing of a failed group is kept.
+        found = Finished() if self._errors and len(self._parts) > 1 else self._open
+        if self._errors:
+            self._add_failures(found)
+        self._open, self._parts, self._errors = Finished(), [], {}
         return found
 
-    def _attempt(self, batch: Batch, found: Finished) -> None:
-        items, errors = list(batch.items), dict[int, str]()
+    def _attempt(self, batch: Batch) -> None:
+        """Encode the groups that loaded: all at once, and if that fails, one by one."""
+        items, sound = self._loaded(batch)
+        tries = [sound] if len(sound) else []
+        for some in tries:
+            positions, groups = batch.positions[some], batch.groups[some]
+            try:
+                rows = self._encoded([items[at] for at in some], positions)
+            except Exception as error:
+                message = self._message(error, "encode", positions)
+                if groups[0] == groups[-1]:
+                    self._errors |= dict.fromkeys(positions.tolist(), message)
+                else:
+                    # Tried again outside this block, where the traceback no longer holds the GPU's memory.
+                    tries += [some[start:stop] for start, stop in runs_of(groups)]
+                continue
+            last_call = len(tries) == 1 and batch.ends_group
+            self._open.rows.append(rows if last_call else rows.kept())
+            self._open.positions.append(positions)
+            self._open.groups.append(groups)
+
+    def _loaded(self, batch: Batch) -> tuple[list[Any], Ints]:
+        """The items, and the places of those whose whole group loaded."""
+        items, failed = list(batch.items), list[int]()
         for at, item in enumerate(items):
             if isinstance(item, Future):
                 try:
                     items[at] = item.result()
                 except Exception as error:
-                    errors[at] = self._message(error, "load", batch.positions[at : at + 1])
-        sound = (
-            np.flatnonzero(~np.isin(batch.groups, batch.groups[list(errors)]))
-            if errors
-            else np.arange(len(items))
-        )
-        begun, tries = len(found.rows), [sound] if len(sound) else []
-        for some in tries:
-            try:
-                rows = self._encoded([items[at] for at in some], batch.positions[some])
-            except Exception as error:
-                message, groups = (
-                    self._message(error, "encode", batch.positions[some]),
-                    runs_of(batch.groups[some]),
-                )
-                if len(groups) > 1:
-                    # Tried again outside this block, where the traceback no longer holds the GPU's memory.
-                    tries += [some[start:stop] for start, stop in groups]
-                else:
-                    errors |= dict.fromkeys(some.tolist(), message)
-                continue
-            found.rows.append(rows if len(tries) == 1 else rows.kept())
-            found.positions.append(batch.positions[some])
-            found.groups.append(batch.groups[some])
-        if errors:
-            keys = self._work.keys(batch.positions[list(errors)]).to_pylist()
-            found.failures += [
-                Failure(tuple(k.values()), m, self._base) for k, m in zip(keys, errors.values(), strict=True)
-            ]
-            del found.rows[:begun], found.positions[:begun], found.groups[:begun]
+                    position = batch.positions[at : at + 1]
+                    self._errors[int(position[0])] = self._message(error, "load", position)
+                    failed.append(at)
+        return items, np.flatnonzero(~np.isin(batch.groups, batch.groups[failed]))
+
+    def _add_failures(self, found: Finished) -> None:
+        """Every key of a failed group fails: the one at fault may have an older row, and so not be missing."""
+        positions, groups = (np.concatenate(column).tolist() for column in zip(*self._parts, strict=True))
+        members = list(zip(positions, groups, strict=True))
+        causes = {group: self._errors[position] for position, group in members if position in self._errors}
+        errors = {
+            position: self._errors.get(position, f"Another key of its group failed: {causes[group]}")
+            for position, group in members
+            if group in causes
+        }
+        keys = self._work.keys(np.array(list(errors))).to_pylist()
+        found.causes = list(causes.values())
+        found.failures = [
+            Failure(tuple(key.values()), error, self._base)
+            for key, error in zip(keys, errors.values(), strict=True)
+        ]
 
     def _message(self, error: Exception, step: str, positions: Ints) -> str:
         if not self._record:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from featcache.format.errors import UnknownKey, count, some_rows
 from featcache.format.header import Home
 from featcache.format.lists import write_list
-from featcache.format.state import state_at
+from featcache.format.state import State, state_at
 from featcache.format.versions import Version, advance, key_list_fields, successor
 from featcache.readers.readings import hashed
 from featcache.sql.ledger import Ledger, open_ledger
@@ -29,11 +29,14 @@ def declared(
     `force` invalidates their rows. So does a `token`, but only rows from before its first use.
     """
     name, following = declaration(work, prune, token), head.version + 1
-    if head.work_list == name and not force:
+    repeated = head.work_list == name and not force
+    if repeated and not prune:
+        return head
+    state = state_at(work.home, head, strict=False)
+    if repeated and not may_hold_strays(state):
         return head
     forced = head.forced if token is None else {token: following} | head.forced
     floor = following if force else 0 if token is None else forced[token]
-    state = state_at(work.home, head, strict=False)
     with open_ledger(state, rows=prune or not head.closed) as ledger:
         ledger.load("given", work.fields, work.declared())
         ledger.run("known", adopt=not head.closed)
@@ -42,6 +45,11 @@ def declared(
     if not changes and head.closed and forced == head.forced:
         return head
     return successor(head, "expect", closed=True, work_list=name, forced=forced, **changes)
+
+
+def may_hold_strays(state: State) -> bool:
+    """Whether there can be rows whose keys were never declared. Only `writer()` stores such rows."""
+    return any(file.kind == "writer" for file in state.unmerged)
 
 
 def delete(home: Home, keys: pa.Table) -> Version:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -17,7 +18,7 @@ from featcache.format.header import Home
 from featcache.format.lists import write_list
 from featcache.format.rows import Ints, ints_of, runs_of, whole
 from featcache.format.state import State, state_at
-from featcache.format.versions import Merged, Version, advance, index_fields, successor
+from featcache.format.versions import Merged, Version, advance, index_fields, read_head, read_version, successor
 from featcache.readers.source import Source
 from featcache.sql.ledger import Ledger, open_ledger
 from featcache.writers.folding import absorbing
@@ -44,18 +45,37 @@ class IndexHashes:
         return self._content.hexdigest(), self._order.hexdigest()
 
 
-def merge(home: Home, on_conflict: str = "error") -> Version:
+def merge(home: Home, on_conflict: str = "error", *, if_complete: bool = False) -> Version:
+    """With `if_complete`, missing keys are no error, and the head is returned as it is."""
+
     def change(head: Version) -> Version:
         state = state_at(home, head)
         if is_settled(state):
             return head
         with open_ledger(state) as ledger:
             ledger.check_accounted_for()
-            if ledger.find_missing():
-                raise incomplete(ledger)
-            return merged(ledger, on_conflict)
+            if not ledger.find_missing():
+                return merged(ledger, on_conflict)
+            if if_complete:
+                return head
+            raise incomplete(ledger)
 
     return advance(home, change)
+
+
+def keep_open(home: Home) -> None:
+    """After the wanted keys have changed: make a snapshot, so that `fc.open` goes on working, if no key is missing.
+
+    It rests on the head alone, so running a change again makes up for a crash just after it.
+    """
+    head = read_head(home)
+    if head.complete or not head.version:
+        return
+    # A repair may have dropped the snapshot. Of an open cache that never had one, only its writers know the end.
+    had_snapshot = head.snapshot or read_version(home, head.version - 1).snapshot
+    if had_snapshot or (head.closed and head.operation == "delete"):
+        with contextlib.suppress(ConflictError):
+            merge(home, if_complete=True)
 
 
 def is_settled(state: State) -> bool:

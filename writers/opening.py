@@ -5,7 +5,7 @@ from __future__ import annotations
 import pyarrow as pa
 
 from featcache.format.commits import commit_ids
-from featcache.format.errors import CacheError, IncompleteError, count, log
+from featcache.format.errors import CacheError, IncompleteError, log
 from featcache.format.header import Home
 from featcache.format.mapped import Mapped
 from featcache.format.state import State, read_state
@@ -21,10 +21,8 @@ def open_source(home: Home, version: int | None, partial: bool) -> Source:
             raise CacheError("partial=True shows the cache as it is now. Leave out version=, or partial=.")
         return source_of(home, read_version(home, version))
     if not partial and (head := read_head(home)).complete:
-        if not head.closed and (fresh := set(commit_ids(home)) - read_names(home, head.absorbed)):
-            log.warning(
-                "%s has %s that this snapshot lacks: call cache.merge().", home.url, count(len(fresh), "commit")
-            )
+        if not head.closed and (head.pending or set(commit_ids(home)) - read_names(home, head.absorbed)):
+            log.warning("%s has committed rows that this snapshot lacks: call cache.merge().", home.url)
         return source_of(home, head)
     state = read_state(home)
     if is_settled(state) if partial else state.head.complete:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from featcache.format.commits import commit_path
 from featcache.format.errors import CorruptError, log
 from featcache.format.header import Home
-from featcache.format.state import State, state_at
+from featcache.format.state import State
 from featcache.format.versions import Version, advance, successor
 from featcache.sql.ledger import open_ledger
 from featcache.writers.expecting import as_missing
 from featcache.writers.folding import absorbing
 from featcache.writers.verifying import NOTE, Damage, Verification, examine, noted, readable_keys
+
+T = TypeVar("T")
 
 
 def repair(home: Home, deep: bool) -> Verification:
@@ -24,11 +26,9 @@ def repair(home: Home, deep: bool) -> Verification:
     home, found = replace(home, store=home.store.uncached()), list[Verification]()
 
     def change(head: Version) -> Version:
-        state = state_at(home, head, strict=False)
-        found.append(examine(state, deep, noted(home)))
-        return (
-            _repaired(state, {damage.path: damage for damage in found[-1].damage}) if found[-1].damage else head
-        )
+        state, verification = examine(home, head, deep, noted(home))
+        found.append(verification)
+        return _repaired(state, {d.path: d for d in verification.damage}) if verification.damage else head
 
     advance(home, change)
     home.store.delete(NOTE)
@@ -37,16 +37,16 @@ def repair(home: Home, deep: bool) -> Verification:
     return found[-1]
 
 
-def repairing(home: Home, job: Callable[[], object]) -> None:
+def repairing(home: Home, job: Callable[[], T]) -> T:
     """Run `job`, after repairing the damage that is known, and again after repairing any that it meets."""
     if noted(home):
         repair(home, deep=False)
     try:
-        job()
+        return job()
     except CorruptError:
-        if repair(home, deep=True).ok:
-            raise
-        job()
+        # If this finds nothing, another process may have repaired it just now.
+        repair(home, deep=True)
+    return job()
 
 
 def _repaired(state: State, damage: dict[str, Damage]) -> Version:
@@ -54,15 +54,10 @@ def _repaired(state: State, damage: dict[str, Damage]) -> Version:
     index = head.snapshot.index.path if head.snapshot else None
     for listed in head.lists():
         if listed.path in damage and listed.path != index:
-            if listed not in (head.failures, head.condemned, head.absorbed):
-                raise CorruptError(
-                    f"{home.url}/{listed.path} is damaged: {damage[listed.path].problem}. It cannot be rebuilt. "
-                    "Restore it from a copy of the cache, or move the versions that name it out of versions/."
-                )
-            spare = {
-                name: None for name in ("failures", "condemned", "absorbed") if getattr(head, name) == listed
-            }
-            return successor(head, "repair", **spare)
+            raise CorruptError(
+                f"{home.url}/{listed.path} is damaged: {damage[listed.path].problem}. It cannot be rebuilt. "
+                "Restore it from a copy of the cache, or move the versions that name it out of versions/."
+            )
     files, changes = state.unmerged, dict[str, Any]()
     if index in damage:
         # The snapshot's files wait to be merged again, each as a commit of its own that comes before all others.

@@ -11,7 +11,7 @@ import contextlib
 import json
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -21,12 +21,12 @@ from featcache.format.errors import CorruptError
 from featcache.format.header import Home
 from featcache.format.lists import ListFile, ListReader
 from featcache.format.rows import Flags, Ints, ints_of
-from featcache.format.storage import StorageError
-from featcache.format.versions import Version
+from featcache.format.storage import StorageError, UploadGone
 from featcache.readers.grouped import GroupedTable
 from featcache.writers.survey import WORK, Round
 from featcache.writers.team import Watch, heartbeat
 
+ROUND = "round.json"
 CHECK_SECONDS = 0.5
 LONGEST_PAUSE = 2.0
 
@@ -42,13 +42,14 @@ def pauses() -> Iterator[None]:
 class Rounds:
     """One process's view of the rounds of one job."""
 
-    def __init__(self, home: Home, job: str, name: str, head: Version) -> None:
+    def __init__(self, home: Home, job: str, name: str) -> None:
+        """Starts in the newest round if that is going on or being prepared, and else in the one after."""
         self._store, self._job, self._name, self._watch = home.store, f"work/{job}", name, Watch(home.store)
         self._random = random.Random(name)
         self._led = False
         self.number = self._newest() or 1
         found = self._published()
-        if found and not (found.work and found.invalidated == head.invalidated and self._is_alive()):
+        if found and not (found.work and self._is_alive()):
             self.number += 1
 
     @property
@@ -72,68 +73,78 @@ class Rounds:
         self._led = False
         for _ in pauses():
             names = self._store.names(self.folder)
-            if "round.json" in names:
+            if ROUND in names:
                 return self._published()
-            if self._newest() > self.number:
+            if self.is_superseded():
                 break
             attempts = sum(name.startswith("lead-") for name in names)
-            leader = self._watch.report(f"{self.folder}/lead-{attempts - 1}").get("name") if attempts else None
-            if leader and leader != self._name and any(self._watch.busy(f"{self.folder}/members", leader)):
-                if wait:
-                    continue
-                break
-            if self._claim(f"lead-{attempts}") and "round.json" not in self._store.names(self.folder):
-                found, self._led = lead(), True
-                with contextlib.suppress(StorageError):
-                    self._store.publish(
-                        f"{self.folder}/round.json", json.dumps(asdict(found)).encode(), durable=False
-                    )
-                for name in self._store.names(self._job):
-                    if name.isdigit() and int(name) < self.number - bool(found.work):
-                        self._store.clear(f"{self._job}/{name}")
-                return self._published() or found
+            if attempts and self._is_leading(attempts - 1):
+                if not wait:
+                    break
+            # A leader that is no longer busy may have published since the folder was listed.
+            elif self._claim(f"lead-{attempts}") and ROUND not in self._store.names(self.folder):
+                return self._lead(lead)
         return None
 
     def units(self, found: Round) -> Iterator[tuple[int, Ints, Flags]]:
         """Claim units while there are any: each one's first row, its keys' ranks, and where its groups begin."""
         assert found.work is not None
-        total, checked = len(found.units) - 1, time.monotonic()
-        unit = 0 if self._led else self._random.randrange(total)
+        checked = time.monotonic()
+        # The work file goes when the round's folder is cleared, and the round is then over.
         with contextlib.suppress(CorruptError, FileNotFoundError):
             table = GroupedTable.of_list(self._store, ListReader(self._store, found.work, WORK))
-            while True:
+            for unit in self._claims(len(found.units) - 1):
                 if time.monotonic() - checked > CHECK_SECONDS:
                     self._store.stat(found.work.path)
-                    if self._newest() > self.number:
+                    if self.is_superseded():
                         return
                     checked = time.monotonic()
-                if unit < total and self._claim(f"units/{unit}"):
-                    rows = table.take(np.arange(*found.units[unit : unit + 2]))
-                    yield found.units[unit], ints_of(rows["_at"]), np.array(rows["_first"])
-                    unit += 1
-                    continue
-                free = np.ones(total, bool)
-                free[
-                    [
-                        int(n)
-                        for n in self._store.names(f"{self.folder}/units")
-                        if n.isdigit() and int(n) < total
-                    ]
-                ] = False
-                if not free.any():
-                    return
-                unit, checked = int(self._random.choice(np.flatnonzero(free))), 0
+                rows = table.take(np.arange(*found.units[unit : unit + 2]))
+                yield found.units[unit], ints_of(rows["_at"]), np.array(rows["_first"])
+
+    def is_superseded(self) -> bool:
+        return self._newest() > self.number
 
     def is_over(self) -> bool:
-        return self._newest() > self.number or not any(self._watch.busy(f"{self.folder}/members"))
+        return self.is_superseded() or not any(self._watch.busy(f"{self.folder}/members"))
 
     def go_on(self) -> None:
         self.number = max(self.number + 1, self._newest())
 
-    def leave(self) -> None:
-        """After the last round. Its outcome stays for as long as anyone else may look for it."""
-        if set(self.members()) <= {self._name}:
+    def leave(self, company: Collection[str]) -> None:
+        """After the last round. Its outcome stays if anyone else, such as the `company`, may look for it."""
+        if {*company, *self.members()} <= {self._name} and not self.is_superseded():
             self._store.clear(self._job)
+
+    def _is_leading(self, attempt: int) -> bool:
+        leader = self._watch.report(f"{self.folder}/lead-{attempt}").get("name")
+        return leader not in (None, self._name) and any(self._watch.busy(f"{self.folder}/members", leader))
+
+    def _lead(self, lead: Callable[[], Round]) -> Round | None:
+        try:
+            found, self._led = lead(), True
+        except UploadGone:
+            # Others took this process for gone, and have cleared its round.
+            return None
+        with contextlib.suppress(StorageError):
+            self._store.publish(f"{self.folder}/{ROUND}", json.dumps(asdict(found)).encode(), durable=False)
+        # While there is work, the round before stays, for its members to learn who else was in it.
+        oldest = self.number - 1 if found.work else self.number
+        for name in self._store.names(self._job):
+            if name.isdigit() and int(name) < oldest:
+                self._store.clear(f"{self._job}/{name}")
+        return self._published() or found
+
+    def _claims(self, total: int) -> Iterator[int]:
+        """Take consecutive units, and on meeting another's claim go on from a random free one."""
+        free = [0] if self._led else list(range(total))
+        while free:
+            unit = self._random.choice(free)
+            while unit < total and self._claim(f"units/{unit}"):
+                yield unit
+                unit += 1
+            taken = set(self._store.names(f"{self.folder}/units"))
+            free = [unit for unit in range(total) if str(unit) not in taken]
 
     def _newest(self) -> int:
         return max((int(name) for name in self._store.names(self._job) if name.isdigit()), default=0)
@@ -153,11 +164,11 @@ class Rounds:
     def _published(self) -> Round | None:
         """None if there is none. One that a crash has emptied counts as the outcome of a build long ago."""
         try:
-            document = json.loads(self._store.read(f"{self.folder}/round.json"))
+            document = json.loads(self._store.read(f"{self.folder}/{ROUND}"))
             return Round(
                 **document | {"work": document["work"] and ListFile.from_json(document["work"], "work")}
             )
         except FileNotFoundError:
             return None
         except (KeyError, TypeError, ValueError):
-            return Round(-1, -1, 0)
+            return Round(version=-1)

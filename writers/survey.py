@@ -27,8 +27,7 @@ class Round:
     """With no `work`, the build is over, and `version` is complete unless keys failed or are other builds'."""
 
     version: int
-    invalidated: int
-    unnamed: int
+    unnamed: int = 0
     failed: int = 0
     complete: bool = False
     work: ListFile | None = None
@@ -38,6 +37,8 @@ class Round:
     """Unit i is rows `units[i]` to `units[i + 1]` of `work`."""
     company: list[str] = field(default_factory=list)
     """The writers of this build's earlier rounds, whose failures are not tried again."""
+    declared: int = -1
+    """The version at which this build last made sure that its keys are wanted."""
 
 
 def survey(work: WorkList, folder: str, batch_size: int, company: Collection[str]) -> Round:
@@ -45,23 +46,23 @@ def survey(work: WorkList, folder: str, batch_size: int, company: Collection[str
     home, found = work.home, list[Round]()
 
     def change(head: Version) -> Version:
-        state = state_at(home, head)
-        if is_settled(state) and head.snapshot:
-            found.append(
-                Round(head.version, head.invalidated, max(0, head.snapshot.index.rows - len(work)), 0, True)
-            )
-            return head
-        with open_ledger(state) as ledger:
-            if ledger.find_missing():
-                found.append(_dealt(ledger, work, folder, batch_size, company))
-                return head
-            following = merged(ledger, "error")
-        rows = following.snapshot.index.rows if following.snapshot else 0
-        found.append(Round(following.version, following.invalidated, max(0, rows - len(work)), 0, True))
+        state, following = state_at(home, head), head
+        if not is_settled(state):
+            with open_ledger(state) as ledger:
+                if ledger.find_missing():
+                    found.append(_dealt(ledger, work, folder, batch_size, company))
+                    return head
+                following = merged(ledger, "error")
+        found.append(completed(following, work))
         return following
 
     repairing(home, lambda: advance(home, change))
     return found[-1]
+
+
+def completed(version: Version, work: WorkList) -> Round:
+    rows = version.snapshot.index.rows if version.snapshot else 0
+    return Round(version.version, unnamed=max(0, rows - len(work)), complete=True)
 
 
 def _dealt(ledger: Ledger, work: WorkList, folder: str, batch_size: int, company: Collection[str]) -> Round:
@@ -75,7 +76,7 @@ def _dealt(ledger: Ledger, work: WorkList, folder: str, batch_size: int, company
     ledger.load("todo", fields, todo)
     ledger.run("find_work", company=sorted(company))
     counts, head = ledger.row("work_counts"), ledger.state.head
-    found = Round(head.version, head.invalidated, counts["unnamed"], counts["failed"], company=sorted(company))
+    found = Round(head.version, counts["unnamed"], counts["failed"], company=sorted(company))
     if not counts["rows"]:
         return found
     size = batch_size * max(1, min(counts["rows"] // UNITS, MOST_UNIT_ROWS) // batch_size)
@@ -86,11 +87,12 @@ def _dealt(ledger: Ledger, work: WorkList, folder: str, batch_size: int, company
 
 def _cut(tables: Iterable[pa.Table], size: int, units: list[int]) -> Iterator[pa.Table]:
     """Pass `tables` on, and add to `units` where each begins: whole groups, of at most `size` rows if they allow."""
-    offset, previous = 0, 0
+    rows, newest = 0, 0
     for table in tables:
-        starts = np.append(previous, np.flatnonzero(np.array(table["_first"])) + offset)
-        offset, previous = offset + len(table), int(starts[-1])
-        while units[-1] + size < offset and previous > units[-1]:
-            at = int(np.searchsorted(starts, units[-1] + size, "right")) - 1
-            units.append(int(starts[at] if at >= 0 and starts[at] > units[-1] else starts[at + 1]))
+        # Where groups begin. The last group of the tables before may go on in this one.
+        starts = np.append(newest, rows + np.flatnonzero(np.array(table["_first"])))
+        rows, newest = rows + len(table), int(starts[-1])
+        while rows - units[-1] > size and newest > units[-1]:
+            following, farthest = np.searchsorted(starts, [units[-1], units[-1] + size], "right") - [0, 1]
+            units.append(int(starts[max(following, farthest)]))
         yield table

@@ -6,6 +6,7 @@ import contextlib
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +18,8 @@ from featcache.format.files import DataFile, FileList
 from featcache.format.header import Home
 from featcache.format.lists import ListFile, checksum_of, reading
 from featcache.format.rows import ints_of, runs_of
-from featcache.format.state import State, file_rows, read_state
-from featcache.format.versions import head_number
+from featcache.format.state import State, file_rows, state_at
+from featcache.format.versions import Version, head_number, read_head
 from featcache.readers.source import Source
 from featcache.sql.ledger import open_ledger
 from featcache.writers.intake import key_values
@@ -26,6 +27,8 @@ from featcache.writers.progress import Progress
 
 NOTE = "work/damaged.json"
 """Advisory: the files in which a deep check found damage, for the next build to check again and repair."""
+SPARE_LISTS = ("absorbed", "condemned", "failures")
+"""A version can do without these."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +59,16 @@ class Verification:
 def verify(home: Home, deep: bool) -> Verification:
     home = replace(home, store=home.store.uncached())
     while True:
-        state = read_state(home, strict=False)
-        found = examine(state, deep)
+        head = read_head(home)
         # What is missing from an old version may simply have been collected.
-        if found.ok or head_number(home) == state.head.version:
-            break
+        try:
+            found = examine(home, head, deep)[1]
+        except CorruptError:
+            if head_number(home) == head.version:
+                raise
+        else:
+            if found.ok or head_number(home) == head.version:
+                break
     if deep and not found.ok:
         with contextlib.suppress(CacheError):
             home.store.put(NOTE, json.dumps([damage.path for damage in found.damage]).encode())
@@ -74,17 +82,27 @@ def noted(home: Home) -> set[str]:
         return set()
 
 
-def examine(state: State, deep: bool, suspects: Collection[str] = ()) -> Verification:
-    """`suspects` are checked deeply in any case. Damage to rows that no longer count is not reported."""
-    home, head, nothing = state.home, state.head, state.home.schema.key_fields.empty_table()
-    damage = [Damage(commit_path(name), _cause(error), nothing) for name, error in state.unreadable.items()]
+def examine(
+    home: Home, head: Version, deep: bool, suspects: Collection[str] = ()
+) -> tuple[State, Verification]:
+    """The state, without those spare lists that are damaged, and all the damage.
+
+    `suspects` are checked deeply in any case. Damage to rows that no longer count is not reported.
+    """
+    nothing, damage = home.schema.key_fields.empty_table(), list[Damage]()
     index = head.snapshot.index.path if head.snapshot else None
     for listed in head.lists():
         if problem := _changed(home, listed, None, deep or listed.path != index or index in suspects):
             damage.append(Damage(listed.path, problem, nothing))
-    broken = {found.path for found in damage if found.path.startswith("lists/")}
+    paths = {found.path for found in damage}
+    spared: dict[str, Any] = {
+        name: None for name in SPARE_LISTS if (spare := getattr(head, name)) and spare.path in paths
+    }
+    state = state_at(home, replace(head, **spared), strict=False)
+    damage += [Damage(commit_path(name), _cause(error), nothing) for name, error in state.unreadable.items()]
+    broken = paths & {listed.path for listed in state.head.lists()}
     if broken - {index}:
-        return Verification(head.version, deep, 0, 0, damage)
+        return state, Verification(head.version, deep, 0, 0, damage)
     files, merged = [*state.merged, *state.unmerged], dict[int, Damage]()
     total = sum(file.size for file in files if deep or file.path in suspects)
     with Progress(f"Verifying {home.url}", total, unit="bytes") as progress:
@@ -96,9 +114,8 @@ def examine(state: State, deep: bool, suspects: Collection[str] = ()) -> Verific
             elif found:
                 damage.append(replace(found, keys=readable_keys(home, [file])))
             progress.advance(file.size * closely)
-    return Verification(
-        head.version, deep, len(files), sum(f.rows for f in files), damage + _named(state, merged)
-    )
+    rows = sum(file.rows for file in files)
+    return state, Verification(head.version, deep, len(files), rows, damage + _named(state, merged))
 
 
 def readable_keys(home: Home, files: Collection[DataFile]) -> pa.Table:

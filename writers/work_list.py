@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from featcache.format.digest import record_bytes
-from featcache.format.errors import SchemaError, brief, choices, count, some_rows
+from featcache.format.errors import SchemaError, brief, choices, count, log, some_rows
 from featcache.format.header import Home
 from featcache.format.mapped import CHUNK_ROWS
 from featcache.format.rows import Ints, codes_of, places_of, whole
@@ -196,13 +196,21 @@ def stamped(work: WorkList, stamp: Stamp, *, tolerant: bool) -> WorkList:
         return replace(
             work, stamps=whole(_texts(work.table[stamp]).fill_null(UNREADABLE).cast(pa.large_string()))
         )
-    rows = (row for batch in work.table.to_batches(4096) for row in batch.to_pylist())
-    return replace(
-        work, stamps=pa.array([stamp_of(stamp, row, tolerant=tolerant) for row in rows], pa.large_string())
-    )
+    stamps = stamps_of(stamp, work.table, tolerant=tolerant)
+    if unreadable := stamps.count(UNREADABLE):
+        # If no row can be stamped, the function or the mount is at fault, and going on would invalidate every row.
+        if unreadable == len(work) > 1:
+            stamps_of(stamp, work.table[:1], tolerant=False)
+        keys = some_rows(work.keys(np.array([stamps.index(UNREADABLE)])), unreadable)
+        log.warning("%s: stamp failed for %s (%s).", work.home.url, count(unreadable, "key"), keys)
+    return replace(work, stamps=pa.array(stamps, pa.large_string()))
 
 
-def stamp_of(stamp: Callable[[dict[str, Any]], Any], row: dict[str, Any], *, tolerant: bool) -> str:
+def stamps_of(stamp: Callable[[dict[str, Any]], Any], table: pa.Table, *, tolerant: bool) -> list[str]:
+    return [_stamp_of(stamp, row, tolerant) for batch in table.to_batches(4096) for row in batch.to_pylist()]
+
+
+def _stamp_of(stamp: Callable[[dict[str, Any]], Any], row: dict[str, Any], tolerant: bool) -> str:
     try:
         value = stamp(row)
         if type(value) in (int, float):
@@ -210,7 +218,7 @@ def stamp_of(stamp: Callable[[dict[str, Any]], Any], row: dict[str, Any], *, tol
         short = isinstance(value, str) and len(value) <= LONGEST_STAMP and value.isprintable()
         return str(value) if short else fingerprint(value)
     except Exception as error:
-        if tolerant and not isinstance(error, SchemaError):
+        if tolerant:
             return UNREADABLE
         error.add_note(f"This happened in stamp, for the row {brief(row, 200)}.")
         raise
