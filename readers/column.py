@@ -43,11 +43,11 @@ class Column:
             load = functools.partial(shelf.layout, name)
             self._layout = GroupedTable(shelf.home.store, fields, shelf.bounds, load)
 
-    def prepare(self) -> None:
-        """Do now, and once for all workers, what reading in any order would need."""
+    def prepare(self, groups: Flags) -> None:
+        """Do now, and once for all workers, what reading these row groups in any order would need."""
         if self._layout is not None:
-            self._layout.mapped()
-        self._chunk_ends(np.arange(len(self._ends)))
+            self._layout.mapped(groups)
+        self._chunk_ends(np.flatnonzero(groups))
 
     def shapes(self, addresses: Ints) -> tuple[Ints, Flags]:
         """The shapes of whole values, and which are not null. No tensor is read."""

@@ -45,9 +45,18 @@ class Examples:
     def prepare(self) -> None:
         """Do now, and once for all workers, what reading in any order would need."""
         self.table.mapped()
+        used = [np.zeros(len(source.shelf.file_of), bool) for source in self.sources]
+        if isinstance(self.table, Selection):
+            used = [self.table.groups()]
+        elif self.outline.readings:
+            for table in self.table.scan():
+                for number, addresses in self.referenced(table).items():
+                    used[number][np.searchsorted(self.sources[number].shelf.bounds, addresses, "right") - 1] = (
+                        True
+                    )
         for reading in self.outline.readings.values():
             for part in reading.parts:
-                self.sources[part.source].column(part.column).prepare()
+                self.sources[part.source].column(part.column).prepare(used[part.source])
 
     def referenced(self, table: pa.Table) -> dict[int, Ints]:
         """The addresses that some rows of `self.table` fetch, by source."""

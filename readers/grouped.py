@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from featcache.format.lists import ListReader
 from featcache.format.mapped import Mapped
-from featcache.format.rows import Ints, bounds_of, places_of
+from featcache.format.rows import Flags, Ints, bounds_of, places_of
 from featcache.format.storage import Store
 from featcache.readers.recent import Recent
 
@@ -34,14 +35,24 @@ class Table(Protocol):
         """Prepare for access in any order, in a form that worker processes share."""
 
 
+@dataclass(frozen=True, slots=True)
+class _Held:
+    """Some row groups, mapped end to end. A row of group g lies `shifts[g]` before its position."""
+
+    table: Mapped
+    groups: Flags
+    shifts: Ints
+
+
 class GroupedTable:
-    """Reads only the row groups asked for, until that has cost as much as mapping them all. Then it maps."""
+    """Reads only the row groups asked for. Once coming back to them has cost as much as mapping them, it does."""
 
     def __init__(self, store: Store, schema: pa.Schema, bounds: Ints, load: Callable[[int], pa.Table]) -> None:
         self._store, self.schema, self.bounds, self.load = store, schema, bounds, load
         self._recent: Recent[pa.Table] = Recent(HELD_BYTES)
-        self._mapped: Mapped | None = None
-        self._waste = 0
+        self._held: _Held | None = None
+        self._visited = np.zeros(len(bounds) - 1, bool)
+        self._waste = self._visited_rows = 0
 
     @staticmethod
     def of_list(store: Store, reader: ListReader) -> GroupedTable:
@@ -51,15 +62,23 @@ class GroupedTable:
         return int(self.bounds[-1])
 
     def take(self, index: Ints) -> pa.Table:
-        if self._mapped is not None or self._waste > len(self) + VISIT_ROWS:
-            return self.mapped().take(index)
+        if self._waste > self._visited_rows + VISIT_ROWS:
+            self.mapped(self._visited)
+        held = self._held
+        if held is not None and len(held.table) == len(self):
+            return held.table.take(index)
         if not len(index):
             return self.schema.empty_table()
-        places = list(places_of(np.searchsorted(self.bounds, index, "right") - 1))
-        self._waste += VISIT_ROWS * max(0, len(places) - 2) - len(index)
+        groups = np.searchsorted(self.bounds, index, "right") - 1
+        if held is not None and held.groups[groups].all():
+            return held.table.take(index - held.shifts[groups])
+        places = list(places_of(groups if held is None else np.where(held.groups[groups], -1, groups)))
+        self._waste += VISIT_ROWS * max(0, sum(self._visited[g] for g, _ in places if g >= 0) - 2)
 
         def part(place: tuple[int, Ints]) -> pa.Table:
             group, at = place
+            if held is not None and group < 0:
+                return held.table.take(index[at] - held.shifts[groups[at]]).cast(self.schema)
             table = self._recent.get(group, lambda: self._read(group), lambda table: table.nbytes)
             return table.take(index[at] - self.bounds[group])
 
@@ -69,13 +88,30 @@ class GroupedTable:
         return table.take(np.argsort(np.concatenate([at for _, at in places]), kind="stable"))
 
     def _read(self, group: int) -> pa.Table:
-        self._waste += int(self.bounds[group + 1] - self.bounds[group])
+        rows = int(self.bounds[group + 1] - self.bounds[group])
+        if self._visited[group]:
+            self._waste += rows
+        else:
+            self._visited[group], self._visited_rows = True, self._visited_rows + rows
         return self.load(group)
 
     def scan(self) -> Iterator[pa.Table]:
         return self._store.each(self.load, range(len(self.bounds) - 1))
 
-    def mapped(self) -> Mapped:
-        if self._mapped is None:
-            self._mapped, self._recent = Mapped.of(self.schema, self.scan()), Recent(HELD_BYTES)
-        return self._mapped
+    def mapped(self, groups: Flags | None = None) -> None:
+        """Map these row groups, by default all, and those that are mapped already."""
+        wanted, held = np.ones_like(self._visited) if groups is None else groups.copy(), self._held
+        self._waste = 0
+        if held is not None:
+            if not (wanted & ~held.groups).any():
+                return
+            wanted |= held.groups
+
+        def load(group: int) -> pa.Table:
+            return self._recent.peek(group) or self.load(group)
+
+        table = Mapped.of(self.schema, self._store.each(load, np.flatnonzero(wanted).tolist()))
+        skipped = bounds_of(np.diff(self.bounds) * ~wanted)
+        self._held, self._recent = _Held(table, wanted, skipped[:-1]), Recent(HELD_BYTES)
+        self._visited |= wanted
+        self._visited_rows = int(np.diff(self.bounds)[self._visited].sum())

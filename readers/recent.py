@@ -21,6 +21,10 @@ class Recent(Generic[V]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Recent, (self._room,)
 
+    def peek(self, key: Hashable) -> V | None:
+        entry = self._values.get(key)
+        return None if entry is None else entry[0]
+
     def get(self, key: Hashable, load: Callable[[], V], weigh: Callable[[V], int] = lambda _: 1) -> V:
         with contextlib.suppress(KeyError):
             self._values.move_to_end(key)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.format.mapped import CHUNK_ROWS, Mapped
-from featcache.format.rows import Ints
+from featcache.format.rows import Flags, Ints
 from featcache.readers.source import Source
 
 RUNS = pa.schema([("position", pa.int64()), ("address", pa.int64())])
@@ -63,6 +63,14 @@ class Selection:
             self.take(np.arange(at, min(at + CHUNK_ROWS, len(self)))) for at in range(0, len(self), CHUNK_ROWS)
         )
 
+    def groups(self) -> Flags:
+        """Which of the snapshot's row groups hold a selected row."""
+        bounds, starts = self.source.shelf.bounds, self.runs.ints("address")
+        stops = starts + np.diff(self.runs.ints("position"), append=len(self))
+        begun = np.bincount(np.searchsorted(bounds, starts, "right") - 1, minlength=len(bounds))
+        ended = np.bincount(np.searchsorted(bounds, stops), minlength=len(bounds))
+        return np.cumsum(begun - ended)[:-1] > 0
+
     def mapped(self) -> None:
         if self._scalars:
-            self.source.scalars(self._scalars).mapped()
+            self.source.scalars(self._scalars).mapped(self.groups())
