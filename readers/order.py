@@ -17,10 +17,28 @@ MIXED_BLOCKS = 64
 """A window mixes at least this many blocks."""
 WINDOW_BYTES = 128 << 20
 SMALLEST_BLOCK_BYTES = 512 << 10
+STRANDS = 8
+PLACES = np.array([0, 4, 2, 6, 1, 5, 3, 7]) ^ np.arange(STRANDS)[:, None]
+"""By flip and strand: with its bits reversed, a strand lies next to those that are 4, then 2 steps away."""
+LONGER_BEFORE = (PLACES[:, None, :] < PLACES[:, :, None]) @ np.triu(np.ones((STRANDS, STRANDS), np.int64), 1)
+"""By flip, strand and n: how many of the first n strands, which have one more row, lie before it."""
 
 
 def block_rows(row_bytes: int, global_batch: int) -> int:
     return max(1, max(SMALLEST_BLOCK_BYTES, WINDOW_BYTES // max(MIXED_BLOCKS, global_batch)) // row_bytes)
+
+
+def _in_strands(steps: Ints, lengths: Ints, keys: Words) -> Ints:
+    """A keyed permutation under which every second, fourth or eighth step falls in one stretch.
+
+    Loader workers take steps in turn, so 2, 4 or 8 of them each read a stretch of a block, and not all of it.
+    """
+    turn, strand = np.divmod(steps, STRANDS)
+    rows, longer = np.divmod(lengths, STRANDS)
+    flip = (keys % STRANDS).view(np.int64)
+    start = PLACES[flip, strand] * rows + LONGER_BEFORE[flip, strand, longer]
+    within: Ints = start + permute(turn, rows + (strand < longer), key_of(keys.view(np.int64), strand))
+    return within
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +129,7 @@ class Order:
         step, lane = np.divmod(slots, batch)
         first = step // window * window
         length = np.clip(sizes // batch - first, 1, window)
-        within = permute((step - first) % length, length, self._key(LANES, segments, first, lane))
+        within = _in_strands((step - first) % length, length, self._key(LANES, segments, first, lane))
         place = np.where(step < sizes // batch, first * batch + lane * length + within, slots)
         blocks = sizes // block
         number, offset = np.divmod(place, block)
