@@ -117,7 +117,7 @@ class _Build:
 
     def _work_from(self, start: Version) -> Round | None:
         """Go through rounds, and return the last. None if this process is not to wait for it."""
-        rounds = Rounds(self._home, self._job, self._name)
+        rounds, straggled = Rounds(self._home, self._job, self._name), False
         while True:
             wait = self._settings.wait or self._reused is None
             with rounds.attending(self._report):
@@ -129,10 +129,14 @@ class _Build:
                     found = None
                 if found and found.work:
                     self._take_part(rounds, found)
+                    straggled = rounds.is_superseded()
             if found and found.work:
                 if not self._settings.wait and not rounds.is_over():
                     return None
                 self._await(rounds, found)
+            elif found and straggled:
+                # The others may have ended before this process's last commit. One more round absorbs it.
+                self._company, straggled = self._company | set(found.company), False
             elif found and found.version >= start.version:
                 rounds.leave(self._company)
                 return found

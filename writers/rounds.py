@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import json
 import random
+import secrets
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
@@ -157,9 +158,9 @@ class Rounds:
         return False
 
     def _claim(self, name: str) -> bool:
-        return self._store.publish(
-            f"{self.folder}/{name}", json.dumps({"name": self._name}).encode(), durable=False
-        )
+        # Without a nonce, this process would take one of its own earlier claims for a new one.
+        claim = {"name": self._name, "nonce": secrets.token_hex(8)}
+        return self._store.publish(f"{self.folder}/{name}", json.dumps(claim).encode(), durable=False)
 
     def _published(self) -> Round | None:
         """None if there is none. One that a crash has emptied counts as the outcome of a build long ago."""
