@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import pyarrow as pa
 
+from featcache._check import check
 from featcache.format.errors import count
 from featcache.format.locations import Location, Options, open_store
 from featcache.format.schema import Names
@@ -103,6 +104,25 @@ class Plan:
         """
         options = {name: value for name, value in locals().items() if name != "self"}
         return Batches(Stream.of(self._examples, checked_options(**options)))
+
+    def check(
+        self,
+        *,
+        report: Location | None = None,
+        examples: int = 32,
+        steps: int = 4,
+        num_workers: int = 0,
+        storage_options: Options = None,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """Compare examples and batches with what pyarrow decodes from the caches, and time the batches.
+
+        It takes the first, the last and `examples` random examples, then the first `steps` batches and the last.
+        `options` are those of `batches`; `transform` and `collate` apply only to the timed pass. `num_workers`
+        spawns that many torch workers. It returns a report, or raises `CorruptError` at a difference; either way
+        it replaces the JSON file `report`.
+        """
+        return check(self, examples, steps, num_workers, report, storage_options, options)
 
     def stats(self, name: str) -> dict[str, Any]:
         """`count`, `mean`, `std`, `min` and `max` of a column or fetch, over the plan's examples, in one pass.
