@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from featcache.format.arrays import is_array, to_numpy
 from featcache.format.errors import PlanError, brief, some
-from featcache.format.plan_file import Reading
+from featcache.format.plan_file import Outline, Reading
+from featcache.format.tensor import EXTENDED_DTYPES
 from featcache.readers.gather import padded
 
-NUMBERS = (int, float, np.number, np.bool_)
 
-
-def collated(examples: Sequence[Any], readings: Mapping[str, Reading]) -> dict[str, Any]:
+def collated(examples: Sequence[Any], outline: Outline) -> dict[str, Any]:
     """Numbers become an array and arrays are padded, with `<name>_shape`; anything else stays a list."""
     for example in examples:
         if not isinstance(example, Mapping):
@@ -24,16 +25,34 @@ def collated(examples: Sequence[Any], readings: Mapping[str, Reading]) -> dict[s
             odd = sorted(example.keys() ^ examples[0].keys(), key=str)
             raise PlanError(f"transform returned {some(odd)} for only some examples. Give the others None.")
     batch: dict[str, Any] = {}
+    kinds = {field.name: field.type for field in outline.scalars}
     for name in examples[0]:
-        values, reading = [example[name] for example in examples], readings.get(name)
+        values = [example[name] for example in examples]
         present = [value for value in values if value is not None]
-        if all(isinstance(value, NUMBERS) for value in values):
-            batch[name] = np.array(values)
+        if all(map(_is_number, values)):
+            batch[name] = _numbers(values, kinds.get(name))
         elif present and all(is_array(value) and not isinstance(value, np.generic) for value in present):
-            batch = _stacked(name, values, reading) | batch
+            batch = _stacked(name, values, outline.readings.get(name)) | batch
         else:
             batch[name] = values
     return batch
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, int | float | np.number | np.bool_):
+        return True
+    return isinstance(value, np.generic) and value.dtype.name in EXTENDED_DTYPES
+
+
+def _numbers(values: Sequence[Any], stored: pa.DataType | None) -> Any:
+    """A column of the plan that is still Python numbers of its kind gets the dtype that it has without a transform."""
+    kinds = set(map(type, values))
+    if stored is not None and kinds == {float} and pa.types.is_floating(stored):
+        return np.array(values, stored.to_pandas_dtype())
+    if stored is not None and kinds == {int} and pa.types.is_integer(stored):
+        with contextlib.suppress(OverflowError):
+            return np.array(values, stored.to_pandas_dtype())
+    return np.array(values)
 
 
 def _stacked(name: str, values: Sequence[Any], reading: Reading | None) -> dict[str, Any]:

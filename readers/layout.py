@@ -19,6 +19,7 @@ from featcache.format.scalars import is_list
 from featcache.readers.examples import Examples
 from featcache.readers.selection import Selection
 
+MOST_IN_A_STEP = 1 << 60
 SHORTEST_SHARE = 0.9
 """A length bucket goes down to this share of its longest example, and on to the end of a step."""
 
@@ -56,6 +57,8 @@ def lay_out(
     by_address: bool,
 ) -> Layout:
     """Buckets and budgets sort the plan once. `by_address` puts each segment's members in storage order."""
+    if (size := max(global_batch or 0, budget.total * budget.ranks if budget else 0)) > MOST_IN_A_STEP:
+        raise PlanError(f"A step of {size:,} over all ranks is too large. Lower batch_size or the budget.")
     rows = np.array([stage.rows for stage in examples.outline.stages])
     addresses = _addresses(examples) if by_address else None
     if not len(examples) or not (bucket_by or budget or addresses is not None):

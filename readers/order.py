@@ -12,7 +12,9 @@ from featcache.readers.layout import Layout
 from featcache.readers.permutation import Words, key_of, permute
 
 SHUFFLES = ("none", "blocks", "full")
+# Saved positions rest on every number and rule here. Changing one changes the batches that they resume with.
 ROWS, BLOCKS, ROTATION, LANES, TURNS = range(5)
+"""What a key is for."""
 MIXED_BLOCKS = 64
 """A window mixes at least this many blocks."""
 WINDOW_BYTES = 128 << 20
@@ -25,6 +27,7 @@ LONGER_BEFORE = (PLACES[:, None, :] < PLACES[:, :, None]) @ np.triu(np.ones((STR
 
 
 def block_rows(row_bytes: int, global_batch: int) -> int:
+    """As many as let a window fit `WINDOW_BYTES`, unless that would make reads too small."""
     return max(1, max(SMALLEST_BLOCK_BYTES, WINDOW_BYTES // max(MIXED_BLOCKS, global_batch)) // row_bytes)
 
 
@@ -77,25 +80,32 @@ class Order:
         return 0 if self.keep else int((self._sizes % self.layout.batch).sum())
 
     def repeated(self, ranks: int) -> int:
-        last = self._sizes % self.layout.batch if self.keep else np.zeros(1, np.int64)
-        return int(np.maximum(ranks - last[last > 0], 0).sum())
+        """Whole steps can be too small as well, under a budget that was laid out for fewer ranks."""
+        whole, last = np.divmod(self._sizes, self.layout.batch)
+        in_whole = whole * np.maximum(ranks - self.layout.batch, 0)
+        in_last = np.maximum(ranks - last, 0) * (last > 0) * self.keep
+        return int((in_whole + in_last).sum())
 
     def window(self) -> int:
         """For how many steps the same blocks are read."""
         return int(self._window(self.layout.batch, self._sizes)[1].max(initial=1))
 
     def deal(self, steps: Ints, rank: int, ranks: int) -> Dealt:
+        """A segment's steps take its slots in turn, each rank gets a run of those, and the shuffle fills them."""
         steps = steps if self._turns is None else self._turns[steps]
         segments = np.searchsorted(self._steps, steps, "right") - 1
         batch = self.layout.batch[segments]
         first = (steps - self._steps[segments]) * batch
         rows = np.minimum(batch, self._sizes[segments] - first)
+
         share, extra = np.divmod(rows, ranks)
         counts = share + (rank < extra)
         repeats = counts == 0
         first += np.where(repeats, rank % rows, rank * share + np.minimum(rank, extra))
         counts += repeats
         slots = np.repeat(first, counts) + counting(counts)
+
+        # One segment stands for all slots where it can, so that its key is worked out once.
         segments = segments[:1] if (segments == segments[:1]).all() else np.repeat(segments, counts)
         index = self.layout.bounds[segments] + self._shuffled(slots, segments)
         return Dealt(self.layout.positions(index), bounds_of(counts), repeats)
@@ -110,6 +120,7 @@ class Order:
         if self.shuffle == "none":
             first = self.layout.bounds[segments] + within * self.layout.batch[segments]
             return np.argsort(self.layout.positions(first), kind="stable")
+        # Each segment's steps are spread evenly over the stage, at a random point of their own share of it.
         jitter = (self._key(TURNS, segments, within) >> 11) / float(1 << 53)
         return np.lexsort(((within + jitter) / counts[segments], stage[segments]))
 
@@ -117,26 +128,39 @@ class Order:
         return key_of(self.seed, self.epoch, *values)
 
     def _shuffled(self, slots: Ints, segments: Ints) -> Ints:
-        sizes = self._sizes[segments]
+        """Which member of its segment fills each slot."""
         if self.shuffle == "none" or not len(slots):
             return slots
         if self.shuffle == "full":
-            return permute(slots, sizes, self._key(ROWS, segments))
-        # The segment is cut into blocks, in a random order. Each place in the global batch is a lane that reads
-        # blocks of its own for a window of steps, so ranks never read each other's.
-        batch = self.layout.batch[segments]
-        block, window = self._window(batch, sizes)
+            return permute(slots, self._sizes[segments], self._key(ROWS, segments))
+        return self._in_shuffled_blocks(self._in_lanes(slots, segments), segments)
+
+    def _in_lanes(self, slots: Ints, segments: Ints) -> Ints:
+        """Where each slot reads in the line of shuffled blocks.
+
+        Each place in the global batch is a lane. For a window of steps a lane reads a stretch of that line of its
+        own, in a random order, so ranks never read each other's blocks. A short last step reads the line's end.
+        """
+        batch, sizes = self.layout.batch[segments], self._sizes[segments]
+        window, whole_steps = self._window(batch, sizes)[1], sizes // batch
         step, lane = np.divmod(slots, batch)
         first = step // window * window
-        length = np.clip(sizes // batch - first, 1, window)
-        within = _in_strands((step - first) % length, length, self._key(LANES, segments, first, lane))
-        place = np.where(step < sizes // batch, first * batch + lane * length + within, slots)
-        blocks = sizes // block
-        number, offset = np.divmod(place, block)
+        stretch = np.clip(whole_steps - first, 1, window)
+        within = permute((step - first) % stretch, stretch, self._key(LANES, segments, first, lane))
+        return np.where(step < whole_steps, first * batch + lane * stretch + within, slots)
+
+    def _in_shuffled_blocks(self, places: Ints, segments: Ints) -> Ints:
+        """The members at these places of the line: whole blocks in a random order, then what is left over.
+
+        The segment is first rotated by a random amount, so that blocks and leftovers differ between epochs.
+        """
+        sizes = self._sizes[segments]
+        block = self._window(self.layout.batch[segments], sizes)[0]
+        blocks, (number, offset) = sizes // block, np.divmod(places, block)
         moved = permute(np.minimum(number, blocks - 1), blocks, self._key(BLOCKS, segments))
         rotation = (self._key(ROTATION, segments) >> 1).view(np.int64) % sizes
-        rows: Ints = (np.where(number < blocks, moved, number) * block + offset + rotation) % sizes
-        return rows
+        members: Ints = (np.where(number < blocks, moved, number) * block + offset + rotation) % sizes
+        return members
 
     def _window(self, batch: Ints, sizes: Ints) -> tuple[Ints, Ints]:
         """The rows of a block and the steps of a window. A small segment gets small blocks."""

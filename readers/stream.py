@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import resource
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.format.mapped import CHUNK_ROWS, Mapped
-from featcache.format.rows import Ints
+from featcache.format.rows import Ints, ints_of
 from featcache.readers.ahead import ahead
 from featcache.readers.collate import collated
 from featcache.readers.column import Access
@@ -72,7 +73,8 @@ class Stream:
                 yield self._batch(dealt, run, at, order.epoch)
 
     def _early(self, runs: Iterator[tuple[Dealt, Run]]) -> Iterator[tuple[Dealt, Run]]:
-        if not all(source.shelf.mappable for source in self.examples.sources):
+        """Each run is located while the one before is in use. A failure there waits its turn."""
+        if not self._mappable:
             yield from ahead(runs, 1)
             return
         # Locating only advises the kernel, which reads by itself, so no thread is needed.
@@ -86,14 +88,14 @@ class Stream:
             yield current
 
     def _runs(self, order: Order, steps: range) -> Iterator[tuple[Dealt, Run]]:
+        """`steps` in runs that start with one step and grow until they reach a limit in bytes or rows."""
         window = order.window() if self.options.shuffle == "blocks" else 0
         most_bytes, most_rows = (WINDOW_RUN_BYTES, WINDOW_RUN_ROWS) if window else (RUN_BYTES, RUN_ROWS)
-        shared = all(source.shelf.mappable for source in self.examples.sources)
-        length, read = 1, [-1, -1]
+        length, disk_reads = 1, deque([-1, -1], maxlen=3)
         while steps:
-            # Advice costs a system call for each range, so it stops when nothing has come from disk lately.
-            read = [*read[-2:], resource.getrusage(resource.RUSAGE_SELF).ru_inblock]
-            access: Access = "warm" if shared and read[0] == read[-1] else "cold"
+            # Advice costs a system call for each range, so it stops when the last two runs read nothing from disk.
+            disk_reads.append(resource.getrusage(resource.RUSAGE_SELF).ru_inblock)
+            access: Access = "warm" if self._mappable and disk_reads[0] == disk_reads[-1] else "cold"
             some, steps = steps[:length], steps[length:]
             dealt, run = self._run(order, np.arange(some.start, some.stop, some.step), access)
             yield dealt, run
@@ -101,9 +103,14 @@ class Stream:
             wanted = len(some) * GROWTH
             if window and steps:
                 # To the end of a window, whose blocks are then read whole; or of several, if they are small.
-                left = -(-(window - steps.start % window) // steps.step)
-                wanted = left + int(min(wanted, room / 8)) // window * window // steps.step
+                to_its_end = len(range(steps.start % window, window, steps.step))
+                more_windows = int(min(wanted, room / 8)) // window
+                wanted = to_its_end + more_windows * window // steps.step
             length = max(1, int(min(room, wanted)))
+
+    @property
+    def _mappable(self) -> bool:
+        return all(source.shelf.mappable for source in self.examples.sources)
 
     def _run(self, order: Order, steps: Ints, access: Access) -> tuple[Dealt, Run]:
         dealt = order.deal(steps, self.options.rank, self.options.world_size)
@@ -126,27 +133,29 @@ class Stream:
             examples.append(options.transform(example, np.random.default_rng(entropy)))
         if options.collate is not None:
             return options.collate(examples)
-        return collated(examples, self.examples.outline.readings) | marks
+        return collated(examples, self.examples.outline) | marks
 
     def table(self, order: Order, steps: range) -> pa.Table:
         """The examples of all ranks in these steps, without their tensors."""
-        ranks, scalars = self.options.world_size, self.examples.outline.scalars
         marks = [(name, pa.int64()) for name in ("_step", "_rank", "_position")] + [("_repeat", pa.bool_())]
-        schema, length = (
-            pa.schema([*marks, *scalars]),
-            max(1, CHUNK_ROWS // int(self.layout.batch.max(initial=1))),
-        )
+        schema = pa.schema([*marks, *self.examples.outline.scalars])
+        length = max(1, CHUNK_ROWS // int(self.layout.batch.max(initial=1)))
+        pieces = (np.array(steps[at : at + length]) for at in range(0, len(steps), length))
+        return Mapped.of(schema, (self._table(order, piece) for piece in pieces)).table
 
-        def piece(some: Ints) -> pa.Table:
-            shares = [order.deal(some, rank, ranks) for rank in range(ranks)]
-            counts = np.concatenate([np.diff(share.bounds) for share in shares])
-            by_step = [np.tile(some, ranks), np.repeat(np.arange(ranks), len(some))]
-            step, rank, repeat = (
-                np.repeat(part, counts) for part in (*by_step, np.concatenate([s.repeats for s in shares]))
-            )
-            at, positions = np.argsort(step, kind="stable"), np.concatenate([s.positions for s in shares])
-            columns = self.examples.table.take(positions[at]).select(scalars.names).columns
-            return pa.table([step[at], rank[at], positions[at], repeat[at], *columns], schema.names)
-
-        starts = range(steps.start, steps.stop, length)
-        return Mapped.of(schema, (piece(np.arange(at, min(at + length, steps.stop))) for at in starts)).table
+    def _table(self, order: Order, steps: Ints) -> pa.Table:
+        shares = []
+        for rank in range(self.options.world_size):
+            dealt = order.deal(steps, rank, self.options.world_size)
+            counts = np.diff(dealt.bounds)
+            marks = {
+                "_step": np.repeat(steps, counts),
+                "_rank": np.full(len(dealt.positions), rank),
+                "_position": dealt.positions,
+                "_repeat": np.repeat(dealt.repeats, counts),
+            }
+            shares.append(pa.table(marks))
+        table = pa.concat_tables(shares).sort_by("_step")
+        names = self.examples.outline.scalars.names
+        scalars = self.examples.table.take(ints_of(table["_position"])).select(names)
+        return pa.table([*table.columns, *scalars.columns], [*table.column_names, *names])
