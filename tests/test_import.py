@@ -309,6 +309,10 @@ def test_text_keys_stay_as_they_were_written():
     write("in/a.csv", "\ufeffid;x\r\n1.10;1\r\n1.1;2\r\n")
     write("in/a.jsonl", '{"id": 1.10, "v": [1, 2]}\n{"id": 1.1, "v": [NaN, 0.5]}\n')
     assert stored(fc.convert("in/a.csv", "csv", key="id")) == {"id": ["1.10", "1.1"], "x": [1, 2]}
+    assert fc.convert(write("in/b.csv", "ID;x\n1,234;1\n"), "odd", key="id").get("1,234") == {
+        "ID": "1,234",
+        "x": 1,
+    }
     same(fc.convert("in/a.jsonl", "jsonl", key="id").get("1.1")["v"], [np.nan, 0.5])
 
 
@@ -324,6 +328,13 @@ def test_names_that_a_cache_forbids_are_changed_and_reported():
         snapshot = fc.convert(write("in/a.parquet", parquet(_id=["k"], id=[1], ID=[2])), "out", key="_id")
     assert stored(snapshot) == {"id_3": ["k"], "id": [1], "ID_2": [2]}
     assert len(snapshot.metadata["import"]["notes"]) == 2
+
+
+def test_a_source_column_does_not_take_the_name_of_a_batch_s_shapes():
+    with noting("'x_shape' is called 'x_shape_2'"):
+        snapshot = fc.convert(write("in/a.parquet", parquet(x=[[1], [2, 3]], x_shape=["a", "b"])), "out")
+    batch = snapshot.take([1])
+    assert (batch["x_shape"].tolist(), batch["x_shape_2"]) == ([[2]], ["b"])
 
 
 ONES = np.ones(3, "f4")
@@ -346,6 +357,11 @@ REFUSED = [
     ({"a.tar": tar(("a.txt", b"\xff"))}, {}, "'a.txt' in .*a.tar cannot be read"),
     ({"a.parquet": parquet(price=[decimal.Decimal("1.5")])}, {}, "'price' of .*a.parquet.*decimal"),
     ({"1.parquet": parquet(x=[1]), "2.parquet": parquet(x=["1"])}, {}, "'x' is string in .*2.parquet"),
+    (
+        {"1.parquet": parquet(x=[2**60 + 1]), "2.parquet": parquet(x=[0.5])},
+        {},
+        "'x' holds 1152.* in .*1.parquet",
+    ),
     ({"a.parquet": parquet(x=[1])[:-3]}, {}, "a.parquet cannot be read"),
     ({"a.parquet": parquet(id=[1, None])}, {"key": "id"}, r"'id' is empty .*a.parquet \(row 1\)"),
     ({"a.parquet": parquet(id=[0.5])}, {"key": "id"}, "'id' of .*a.parquet.* cannot be the key"),

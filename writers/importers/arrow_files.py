@@ -18,6 +18,7 @@ from featcache.writers.importers.inputs import Input
 from featcache.writers.importers.source import Batch, Format, Request, rows_per_batch
 
 READ_BUFFER = 1 << 20
+PROBE_ROWS = 4
 
 
 def _open(source: Input) -> Any:
@@ -29,14 +30,21 @@ def _read_parquet(source: Input, request: Request) -> Iterator[Batch]:
     options = {"pre_buffer": False, "buffer_size": READ_BUFFER, "page_checksum_verification": True}
     with _open(source) as stream, pq.ParquetFile(stream, **options) as file:
         _describe(file.schema_arrow, source, request)
-        start = 0
+        start, decoded = 0, 0.0
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
             if group.num_rows and not request.skips(start, group.num_rows):
-                # Encoded sizes can be far smaller than decoded ones.
-                values = sum(group.column(at).num_values for at in range(group.num_columns))
-                step = rows_per_batch(max(group.total_byte_size, 8 * values) / group.num_rows)
-                yield from _batches(file.iter_batches(step, [number], use_threads=False), start, source)
+                # Encoded rows can be far smaller than decoded ones, so a few are decoded to see.
+                if not decoded:
+                    probe = next(file.iter_batches(PROBE_ROWS, [number], use_threads=False), None)
+                    decoded = (probe.nbytes + 1) / len(probe) if probe else 0
+                step = rows_per_batch(max(group.total_byte_size / group.num_rows, decoded))
+                end = start
+                for batch in _batches(file.iter_batches(step, [number], use_threads=False), start, source):
+                    end += batch.rows
+                    yield batch
+                if end != start + group.num_rows:
+                    raise ValueError(f"row group {number} has {end - start:,} rows, not {group.num_rows:,}")
             start += group.num_rows
 
 

@@ -39,6 +39,8 @@ class Evidence:
     loose: bool = True
     """Whether all values were plain Python ones, which JSON text can hold if no one type does."""
     mixed: bool = False
+    huge: tuple[int, str] = (0, "")
+    """The whole number of the greatest magnitude, and where it is, if a float64 might not hold it."""
 
     def add(self, values: Any, where: Where) -> None:
         if isinstance(values, np.ndarray):
@@ -100,6 +102,7 @@ class Evidence:
                 raise pa.ArrowTypeError
         except REFUSALS:
             raise self._differs(where(0), str(given), str(known)) from None
+        self._add_numbers(values, where)
         level, owners, axis = values.drop_null(), None, 0
         while self.blocks and is_list(level.type) and len(level):
             lengths = ints_of(pc.list_value_length(level))
@@ -110,6 +113,25 @@ class Evidence:
             self.blocks &= not level.null_count
             if is_list(level.type):
                 owners = np.repeat(np.arange(len(lengths)) if owners is None else owners, lengths)
+
+    def _add_numbers(self, values: pa.Array, where: Where) -> None:
+        """Refuses whole numbers that the type shared with other rows would round or overflow."""
+        numbers = pc.list_flatten(values, recursive=True) if is_list(values.type) else values
+        if numbers.type in (pa.int64(), pa.uint64()):
+            most = max((edge or 0 for edge in pc.min_max(numbers).as_py().values()), key=abs)
+            if abs(most) > max(1 << 53, abs(self.huge[0])):
+                self.huge = (
+                    most,
+                    where(
+                        0 if is_list(values.type) else pc.index(values, pa.scalar(most, values.type)).as_py()
+                    ),
+                )
+        leaf = _leaf(self.type)[0]
+        if self.huge[0] and (pa.types.is_floating(leaf) or (leaf == pa.int64() and self.huge[0] >> 63 > 0)):
+            raise SchemaError(
+                f"Column {brief(self.name)} holds {self.huge[0]} in {self.huge[1]}, but is {leaf} elsewhere, which "
+                "would change it. Give the column one type."
+            )
 
     def _as_json(self, values: list[Any], where: Where) -> pa.Array:
         texts = []
@@ -126,9 +148,7 @@ class Evidence:
 
     def kind(self, rows: int, axis_name: Callable[[int], str]) -> pa.DataType | Tensor:
         """The declaration for a source of `rows` rows."""
-        leaf, rank = self.type, 0
-        while is_list(leaf):
-            leaf, rank = leaf.value_type, rank + 1
+        leaf, rank = _leaf(self.type)
         numbers = self.blocks and (
             pa.types.is_integer(leaf) or pa.types.is_floating(leaf) or leaf == pa.bool_()
         )
@@ -175,6 +195,14 @@ class Evidence:
             return values
         numbers: Array = values.to_numpy(zero_copy_only=False)
         return [numbers[at, ...] if valid else None for at, valid in enumerate(values.is_valid().to_pylist())]
+
+
+def _leaf(type: pa.DataType) -> tuple[pa.DataType, int]:
+    """What nested lists hold, and how deep."""
+    rank = 0
+    while is_list(type):
+        type, rank = type.value_type, rank + 1
+    return type, rank
 
 
 def _strict_array(values: list[Any], name: str) -> pa.Array:

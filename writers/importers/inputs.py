@@ -83,6 +83,9 @@ class _Remote(StoredFile):
         buffer[: len(data)] = data
         return len(data)
 
+    def readall(self) -> bytes:
+        return bytes(self.read())
+
 
 def find_inputs(source: Location | Sequence[Location], destination: str, options: Options) -> list[Input]:
     """The files of each part of `source` in turn, with numbers in their names in numeric order."""

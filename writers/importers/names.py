@@ -25,21 +25,29 @@ class Names:
         usual = self.usual(field)
         return usual if _allowed(usual) else "".join(c if c.isprintable() else " " for c in usual).strip("_ ")
 
-    def columns(self, fields: Iterable[str]) -> dict[str, str]:
-        """Each field's column. A field whose own name is allowed keeps it before another can take it."""
+    def columns(self, fields: Iterable[str], padded: Iterable[str]) -> dict[str, str]:
+        """Each field's column. A field whose own name is allowed keeps it before another can take it.
+
+        `padded` are the tensors for which a batch holds `<name>_shape`.
+        """
         wishes = {field: self.wish(field) for field in fields}
         times = Counter(wish.lower() for wish in wishes.values())
+        shapes = {f"{wishes[field]}_shape".lower() for field in padded}
+        self._taken |= shapes
         names = {}
         for field in sorted(wishes, key=lambda field: (wishes[field] != field, field != NAME)):
+            usual, wish = self.usual(field), wishes[field]
             # `a.npy` and `a.txt` cannot both drop their suffix.
-            whole = times[wishes[field].lower()] > 1 and self.usual(field) != field and _allowed(field)
-            names[field] = self.unused(field.replace("/", ".") if whole else wishes[field] or "column")
-            if names[field] != self.usual(field) and not whole:
-                self._notes.append(
-                    f"Column {brief(self.usual(field) if field != NAME else field)} is called "
-                    f"{brief(names[field])}: names are printable, do not start with an underscore and differ "
-                    "in more than case."
-                )
+            whole = times[wish.lower()] > 1 and usual != field and _allowed(field)
+            names[field] = self.unused(field.replace("/", ".") if whole else wish or "column")
+            if names[field] != usual and not whole:
+                reason = "another column has that name, and SQL ignores case"
+                if not _allowed(usual):
+                    reason = "a name is printable text that does not start with an underscore"
+                elif wish.lower() in shapes:
+                    reason = "batches use that name for a tensor's shapes"
+                what = "The rows' names are in" if field == NAME else f"Column {brief(usual)} is called"
+                self._notes.append(f"{what} {brief(names[field])}, since {reason}.")
         return {field: names[field] for field in wishes}
 
     def axis(self, column: str, axis: int) -> str:

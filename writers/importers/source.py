@@ -27,7 +27,7 @@ VALUE = "value"
 """The field of an array that has no name."""
 
 _DAMAGE = (
-    *(EOFError, LookupError, OverflowError, RecursionError, ValueError, OSError),
+    *(EOFError, LookupError, NotImplementedError, OverflowError, RecursionError, ValueError, OSError),
     *(lzma.LZMAError, pa.ArrowException, tarfile.TarError, zipfile.BadZipFile, zlib.error, zstandard.ZstdError),
 )
 
@@ -54,6 +54,10 @@ class Request:
     """The rows of the file that must be read. None asks for all, but of tensors only the dtype and shape."""
     left_out: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
+
+    def names(self, *spellings: str) -> bool:
+        """Whether a column with one of these names is in the key. As in SQL, case does not count."""
+        return not {*map(str.lower, spellings)}.isdisjoint(map(str.lower, self.key))
 
     def skips(self, start: int, rows: int) -> bool:
         return self.wanted is not None and not self.wanted[start : start + rows].any()

@@ -14,6 +14,7 @@ import pyarrow as pa
 from featcache.format.errors import SchemaError, brief, choices, count, some, some_rows
 from featcache.format.rows import Flags, Ints, bounds_of
 from featcache.format.schema import MOST_COLUMNS, Schema, declare
+from featcache.format.tensor import Tensor, named_axes
 from featcache.writers.importers.detect import Source
 from featcache.writers.importers.evidence import Evidence, Where
 from featcache.writers.importers.keys import Candidate, first_repeat
@@ -51,7 +52,7 @@ def survey(source: Source, key: tuple[str, ...], begin: Callable[[int], None]) -
         for field, values in batch.fields.items():
             if field not in seen:
                 seen[field] = Evidence(field)
-                if field == NAME or {field, field.replace("/", "."), names.wish(field)} & {*request.key}:
+                if field == NAME or request.names(field, field.replace("/", "."), names.wish(field)):
                     candidates[field] = Candidate(seen[field])
             seen[field].add(values, where)
             if field in candidates:
@@ -65,11 +66,16 @@ def survey(source: Source, key: tuple[str, ...], begin: Callable[[int], None]) -
     if not total:
         raise SchemaError(f"There are no rows in {some([f.name for f in source.files])}. Check the source.")
 
-    renamed, starts = names.columns(seen), bounds_of(sizes)
+    kinds = {field: evidence.kind(total, str) for field, evidence in seen.items()}
+    padded = [
+        f for f, kind in kinds.items() if isinstance(kind, Tensor) and (named_axes(kind) or kind.nullable)
+    ]
+    renamed, starts = names.columns(seen, padded), bounds_of(sizes)
     fields = {renamed[field]: evidence for field, evidence in seen.items()}
     columns = {name: e.kind(total, functools.partial(names.axis, name)) for name, e in fields.items()}
     usable = {renamed[field]: candidate for field, candidate in candidates.items()}
-    key = tuple(name if name in fields else renamed.get(name, name) for name in key)
+    spellings = {name.lower(): name for name in fields} | renamed | {name: name for name in fields}
+    key = tuple(spellings.get(name) or spellings.get(name.lower(), name) for name in key)
     key = key or ((renamed[NAME],) if NAME in seen else (INDEX,))
     try:
         keys = _keys(source, starts, key, columns, usable)

@@ -7,22 +7,29 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from featcache.format.errors import SchemaError
 from featcache.format.text import stream_text
 from featcache.writers.importers.inputs import Input
 from featcache.writers.importers.source import Batch, Format, Request
 
 
-def _read(source: Input, request: Request) -> Iterator[Batch]:
-    with source.on_disk() as path:
-        batches = stream_text(path)
+def _batches(path: str, request: Request) -> Iterator[pa.RecordBatch]:
+    """A key that is not a whole number is text, whatever it looks like: 1.10, 1,234 or 2024-01-31."""
+    batches = stream_text(path)
+    try:
         first = next(batches)
-        # A key such as 1.10 or 2024-01-31 is a name, whatever it looks like.
-        keys = [field for field in first.schema if field.name in request.key]
-        names = {f.name: pa.string() for f in keys if not pa.types.is_integer(f.type) and f.type != pa.string()}
-        start = 0
-        for batch in stream_text(path, names) if names else itertools.chain([first], batches):
-            if len(batch):
-                yield Batch(start, len(batch), dict(zip(batch.column_names, batch.columns, strict=True)))
+    except SchemaError:
+        return stream_text(path, dict.fromkeys(request.key, pa.string()))
+    keys = [field for field in first.schema if request.names(field.name)]
+    names = {f.name: pa.string() for f in keys if not pa.types.is_integer(f.type) and f.type != pa.string()}
+    return stream_text(path, names) if names else itertools.chain([first], batches)
+
+
+def _read(source: Input, request: Request) -> Iterator[Batch]:
+    start = 0
+    with source.on_disk() as path:
+        for batch in filter(len, _batches(path, request)):
+            yield Batch(start, len(batch), dict(zip(batch.column_names, batch.columns, strict=True)))
             start += len(batch)
 
 
