@@ -20,7 +20,7 @@ WIDEST = 100
 @click.option("--all", "everything", is_flag=True, help="List every version, partition and field.")
 @json_option
 def info(path: str, everything: bool, as_json: bool) -> None:
-    """Show a cache's schema, identity, sizes and versions, or a plan's stages.
+    """Show a cache's schema, sizes and versions, or a plan's stages.
 
     It reads no data file. For the keys that a build still lacks, see `status`.
     """

@@ -13,13 +13,13 @@ from typing import Any
 import click
 
 import featcache as fc
-from featcache.cli import converting, info, inspecting, querying, status, upkeep
+from featcache.cli import checking, converting, info, inspecting, querying, status, upkeep
 from featcache.cli.options import BROKEN_PIPE, DAMAGED, FAILED, INCOMPLETE, INTERRUPTED
 from featcache.cli.printing import say
 
 SECTIONS = {
     "Look": [info.info, status.status, inspecting.head, inspecting.diff],
-    "Query": [querying.sql, querying.view, querying.plan],
+    "Query": [querying.sql, querying.view, querying.plan, checking.check],
     "Keep up": [upkeep.merge, upkeep.verify, upkeep.repair, upkeep.compact, upkeep.gc],
     "Convert": [converting.import_, converting.export],
 }

@@ -35,7 +35,10 @@ def show_snapshot(path: str, snapshot: fc.Snapshot, as_json: bool, **more: Any) 
 )
 @json_option
 def merge(cache: str, on_conflict: Any, as_json: bool) -> None:
-    """Make a snapshot of what is committed, or say what stands in the way."""
+    """Make a snapshot of what is committed.
+
+    If it cannot, it names the keys that are missing, unexpected or in conflict.
+    """
     opened = fc.Cache(cache)
     show_snapshot(opened.path, opened.merge(on_conflict=on_conflict), as_json)
 

@@ -15,6 +15,7 @@ from support import COLUMNS, DOMAINS, assert_holds, encode, length, row, run, ru
 
 import featcache as fc
 from featcache.cli.main import main
+from featcache.format.locations import open_store
 
 NASTY = "=cmd\x1b[2J\x9b\u202e\x7f\nx"
 
@@ -185,6 +186,19 @@ def test_a_sql_file_becomes_a_saved_plan():
     assert run_json("sql p 'SELECT max(_position) + 1 AS n FROM c'") == [{"n": len(plan)}]
 
 
+def test_check_reports_on_a_plan_and_a_failure_replaces_the_report():
+    fc.open("c").plan().save("p")
+    shown = run("check p --batch-size 5 --shuffle full --report r.json").stdout
+    with open("r.json") as file:
+        report = json.load(file)
+    assert report["ok"] and report["epoch"]["steps"] == 3 and "3 steps" in shown
+    assert run_json("check c --budget T 40")["options"]["budget"] == ["T", 40]
+    shutil.rmtree("c")
+    run("check p --report r.json", code=1)
+    with open("r.json") as file:
+        assert json.load(file)["ok"] is False
+
+
 def test_damage_is_named_with_its_keys_and_repaired():
     assert run_json("verify c --deep")["ok"]
     with open(path := fc.open("c").files[0], "r+b") as file:
@@ -270,3 +284,20 @@ def test_a_closed_pipe_ends_the_command_quietly():
         assert process.stdout.readline().strip() == b"range"
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_every_path_can_be_a_url(remote, monkeypatch):
+    for name, value in remote.options.items():
+        monkeypatch.setenv(f"AWS_{name.upper()}", value)
+    url, store = remote.url, open_store(remote.url, remote.options)
+    store.put("labels.csv", b"id,label\n1,a\n")
+    store.put("q.sql", b"SELECT label, frames FROM c JOIN l USING (id)")
+    for format, source in ("parquet", "parquet"), ("webdataset", "webdataset/*.tar"):
+        run(f"export c {url}/{format} --format {format}")
+        assert run_json(f"import {url}/{source} {url}/from-{format} --key id")["rows"] == 12
+    cache = f"{url}/from-parquet"
+    run(f"plan {url}/q.sql {url}/p -t c={cache}@2 -t l={url}/labels.csv")
+    assert run_json(f"head {url}/p") == [{"label": "a", "frames": "float32[8, 3] 100 101 102 ..."}]
+    run(f"sql {cache} 'SELECT sum(T) AS n FROM c' -o {url}/n.csv")
+    assert store.read("n.csv") == b"n\n%d\n" % sum(map(length, range(12)))
+    assert run_json(f"info {cache}")["pins"] == [2]
