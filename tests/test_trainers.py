@@ -1,0 +1,151 @@
+"""Real training on several ranks: torchrun over gloo, Accelerate and Lightning."""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import training_runs
+from support import COLUMNS, write
+from training_runs import EPOCHS, STOP, dataset_of, train
+
+import featcache as fc
+
+KEYS = [key for key in range(101) if key % 7 != 3]
+STEPS = 8
+
+
+def torchrun(name, ranks, cache, folder):
+    """What each rank of one of `training_runs` saw."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"),
+        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/{name}.rendezvous"),
+        *(training_runs.__file__, name, cache, folder, str(port)),
+    ]
+    settings = {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
+    with subprocess.Popen(command, cwd=folder, env=os.environ | settings) as process:
+        try:
+            assert process.wait(600) == 0
+        finally:
+            # Unlike a kill, this lets torchrun end its ranks.
+            process.terminate()
+    del store
+    return [json.loads((folder / f"{name}-{rank}.json").read_text()) for rank in range(ranks)]
+
+
+def joined(runs):
+    """The global batches of these ranks' steps."""
+    return [list(itertools.chain(*step)) for step in zip(*(run["steps"] for run in runs), strict=True)]
+
+
+def assert_continues(unbroken, runs, step):
+    assert joined(runs) == unbroken["steps"][step:]
+    for run in runs:
+        np.testing.assert_allclose(run["weights"], unbroken["weights"], atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def cache(snapshot):
+    return Path(snapshot.files[0]).parents[2]
+
+
+@pytest.fixture(scope="module")
+def unbroken(cache):
+    return train(dataset_of(cache, 1))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture(scope="module")
+def begun(cache, folder):
+    """Two ranks that have trained for a while and saved a checkpoint."""
+    uneven = fc.Cache(folder / "uneven", key="id", columns=COLUMNS)
+    for keys in (range(1), range(1, 8), range(8, 58)):
+        write(uneven, keys)
+    assert len(uneven.merge().files) == 3
+    return torchrun("begin", 2, cache, folder)
+
+
+def test_the_unbroken_run_sees_each_row_once_an_epoch_in_a_new_order_and_learns(unbroken):
+    epochs = [tuple(itertools.chain(*unbroken["steps"][at * STEPS :][:STEPS])) for at in range(EPOCHS)]
+    assert [sorted(epoch) for epoch in epochs] == [KEYS] * len(set(epochs)) == [KEYS] * EPOCHS
+    assert not np.allclose(unbroken["weights"], training_runs.weights_of(training_runs.model_of()), atol=1e-2)
+
+
+def test_a_run_stopped_on_two_ranks_and_resumed_on_one_equals_an_unbroken_run(cache, folder, begun, unbroken):
+    assert joined(rank["train"] for rank in begun) == unbroken["steps"][:STOP]
+    assert_continues(unbroken, [train(dataset_of(cache, 1), load=folder / "checkpoint.pt")], STOP)
+
+
+@pytest.mark.full
+def test_a_run_stopped_on_two_ranks_and_resumed_on_three_equals_an_unbroken_run(cache, folder, begun, unbroken):
+    assert_continues(unbroken, torchrun("resume", 3, cache, folder), STOP)
+
+
+def test_a_dataset_made_before_the_process_group_takes_its_rank_even_inside_a_worker(begun, unbroken):
+    assert joined({"steps": rank["unasked"]} for rank in begun) == unbroken["steps"][:STEPS]
+
+
+def test_a_position_restored_before_the_process_group_is_checked_again(begun):
+    assert all("global_batch was 6 and is 12" in rank["restored early"] for rank in begun)
+
+
+def test_one_rank_alone_can_make_datasets(begun):
+    assert (begun[0]["alone"], begun[0]["glance"]) == (101, 51)
+
+
+@pytest.mark.parametrize(("case", "message"), [("other seed", ": seed is "), ("other plan", ": plan is '")])
+def test_ranks_that_would_read_different_streams_are_refused(begun, case, message):
+    (refusal,) = filter(None, (rank[case] for rank in begun))
+    assert message in refusal
+
+
+@pytest.mark.parametrize("shuffle", ["none", "blocks", "full"])
+def test_uneven_row_groups_under_a_skewed_filter_give_both_ranks_len_steps(begun, shuffle):
+    runs = [rank[shuffle] for rank in begun]
+    assert [(run["length"], len(run["steps"])) for run in runs] == [(3, 3)] * 2
+    assert sorted(itertools.chain(*joined(runs))) == [*range(8), *range(9, 58, 9)]
+
+
+@pytest.mark.full
+def test_accelerate_trains_saves_and_resumes_without_sharding_again(cache, tmp_path, unbroken):
+    ranks = torchrun("accelerate", 2, cache, tmp_path)
+    assert joined(rank["whole"] for rank in ranks) == unbroken["steps"]
+    assert_continues(
+        ranks[0]["whole"] | {"steps": unbroken["steps"]}, [rank["resumed"] for rank in ranks], STOP
+    )
+    for rank in ranks:
+        assert ["would divide them again" in refusal for refusal in rank["refusals"]] == [True] * 3
+        assert "without skip_first_batches" in rank["skipping"]
+        assert [step for step, synced in enumerate(rank["syncs"], 1) if synced] == [3, 6, STEPS]
+        assert rank["device"] == "meta"
+
+
+@pytest.mark.full
+def test_lightning_trains_validates_and_resumes_from_its_own_checkpoints(cache, tmp_path, unbroken):
+    ranks = torchrun("lightning", 2, cache, tmp_path)
+    whole = [rank["whole"] for rank in ranks]
+    assert joined(whole) == unbroken["steps"]
+    for start, step in {"step=3": 3, f"step={STOP}": STOP, "step=16": 2 * STEPS, "epoch=0": STEPS}.items():
+        assert_continues(whole[0] | {"steps": unbroken["steps"]}, [rank[start] for rank in ranks], step)
+    held_out = list(range(3, 101, 7))
+    assert sorted(key for run in whole for key in run["validated"][4:]) == sorted(held_out * EPOCHS)
+    assert sorted(itertools.chain(*joined({"steps": run["predicted"]} for run in whole))) == held_out

@@ -1,0 +1,197 @@
+"""Programs that the tests start under torchrun: `training_runs.py NAME CACHE FOLDER PORT`.
+
+Each does several things, since starting one is slow, and leaves what it saw in FOLDER/NAME-RANK.json.
+"""
+
+import itertools
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import featcache as fc
+from featcache.torch import Dataset, Loader
+
+GLOBAL_BATCH, EPOCHS, STOP = 12, 3, 11
+WHERE = "id % 7 != 3"
+
+
+def dataset_of(cache, ranks, **options):
+    return Dataset(cache, where=WHERE, batch_size=GLOBAL_BATCH // ranks, shuffle="full", seed=4, **options)
+
+
+def own_keys(batch):
+    return batch["id"][~batch["_repeat"]].tolist()
+
+
+def model_of():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+
+
+def loss_of(model, batch, ranks):
+    """Summed, so that the ranks' mean gradient does not depend on how a short step is divided."""
+    errors = model(batch["pooled"].float() / 100)[:, 0] - batch["frames_shape"][:, 0] / 20
+    return (errors.square() * ~batch["_repeat"]).sum() * ranks / GLOBAL_BATCH
+
+
+def weights_of(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+
+def refusal(job):
+    try:
+        job()
+    except fc.PlanError as error:
+        return str(error)
+    return None
+
+
+def train(dataset, ranks=1, *, load=None, save=None, **workers):
+    """Train to the end, or until step STOP if there is a place to `save`."""
+    model, loader, steps = model_of(), Loader(dataset, **workers), []
+    if load:
+        checkpoint = torch.load(load)
+        model.load_state_dict(checkpoint["model"])
+        loader.load_state_dict(checkpoint["loader"])
+    wrapped = torch.nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
+    passes = itertools.chain(*[loader] * (EPOCHS - loader.state_dict()["epoch"]))
+    for batch in itertools.islice(passes, STOP if save else None):
+        loss_of(wrapped, batch, ranks).backward()
+        for parameter in model.parameters():
+            parameter.data -= 0.1 * parameter.grad
+        model.zero_grad()
+        steps.append(own_keys(batch))
+    if save and dist.get_rank() == 0:
+        torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, save)
+    return {"steps": steps, "weights": weights_of(model)}
+
+
+def begin(cache, folder):
+    early, unasked = dataset_of(cache, 2), dataset_of(cache, 2)
+    restored_early = Loader(dataset_of(cache, 2))
+    restored_early.load_state_dict(restored_early.state_dict() | {"step": 1})
+    dist.init_process_group("gloo")
+    rank, seen = dist.get_rank(), {}
+    if rank == 0:
+        seen["alone"] = sum(len(batch["id"]) for batch in Dataset(cache, batch_size=50, rank=0, world_size=1))
+        seen["glance"] = len(Dataset(cache, batch_size=1))
+    seen["train"] = train(early, 2, save=folder / "checkpoint.pt", num_workers=2)
+    seen["unasked"] = [own_keys(batch) for batch in DataLoader(unasked, batch_size=None, num_workers=1)]
+    seen["restored early"] = refusal(lambda: len(restored_early))
+    seen["other seed"] = refusal(lambda: Dataset(cache, batch_size=2, seed=rank))
+    seen["other plan"] = refusal(lambda: Dataset(cache, batch_size=2, where=f"id > {rank}"))
+    for shuffle in ("none", "blocks", "full"):
+        loader = Loader(Dataset(folder / "uneven", where="id < 8 OR id % 9 = 0", batch_size=3, shuffle=shuffle))
+        # A rank with a step too many would wait here for ever.
+        steps = [dist.barrier() or own_keys(batch) for batch in loader]
+        seen[shuffle] = {"length": len(loader), "steps": steps}
+    return seen
+
+
+def resume(cache, folder):
+    dist.init_process_group("gloo")
+    ranks = dist.get_world_size()
+    return train(dataset_of(cache, ranks), ranks, load=folder / "checkpoint.pt", num_workers=1)
+
+
+def accelerate(cache, folder):
+    from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+
+    def run(load):
+        dataset, model = dataset_of(cache, 2), model_of()
+        accelerator = Accelerator(cpu=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, Loader(dataset, num_workers=2))
+        steps = []
+        if load:
+            accelerator.load_state(folder / "accelerate")
+        for _ in range(loader.state_dict()["epoch"], EPOCHS):
+            for batch in loader:
+                accelerator.backward(loss_of(model, batch, 2))
+                optimizer.step()
+                optimizer.zero_grad()
+                steps.append(own_keys(batch))
+                if len(steps) == STOP and not load:
+                    accelerator.save_state(folder / "accelerate")
+        return {"steps": steps, "weights": weights_of(model)}
+
+    seen = {"whole": run(False), "resumed": run(True), "refusals": []}
+    for dispatch in (None, True, False):
+        accelerator = Accelerator(
+            cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch)
+        )
+        plain = accelerator.prepare(DataLoader(dataset_of(cache, 2), batch_size=None))
+        seen["refusals"].append(refusal(lambda: next(iter(plain))))  # noqa: B023
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    model, loader = accelerator.prepare(model_of(), Loader(dataset_of(cache, 2)))
+    seen["skipping"], seen["syncs"] = refusal(lambda: skip_first_batches(loader, 2)), []
+    for _ in loader:
+        with accelerator.accumulate(model):
+            seen["syncs"].append(accelerator.sync_gradients)
+    accelerate_state = sys.modules["accelerate"].PartialState()
+    accelerate_state.device = torch.device("meta")
+    seen["device"] = next(iter(loader))["frames"].device.type
+    return seen
+
+
+def lightning(cache, folder):
+    import lightning as pl
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model, self.steps, self.validated = model_of(), [], []
+
+        def training_step(self, batch):
+            self.steps.append(own_keys(batch))
+            return loss_of(self.model, batch, 2)
+
+        def validation_step(self, batch):
+            self.validated += own_keys(batch)
+
+        def predict_step(self, batch):
+            return own_keys(batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)
+
+    def run(start=None):
+        loader = Loader(dataset_of(cache, 2), num_workers=2, persistent_workers=True)
+        validation = Loader(Dataset(cache, where=f"NOT ({WHERE})", batch_size=4))
+        saving = [
+            pl.pytorch.callbacks.ModelCheckpoint(folder / "lightning", name, save_top_k=-1, **when)
+            for name, when in [("{step}", {"every_n_train_steps": 1}), ("{epoch}", {"every_n_epochs": 1})]
+        ]
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = pl.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy="ddp",
+            max_epochs=EPOCHS,
+            num_sanity_val_steps=1,
+            callbacks=[] if start else saving,
+            enable_checkpointing=not start,
+            **quiet,
+        )
+        module = Module()
+        trainer.fit(module, loader, validation, ckpt_path=start and folder / "lightning" / f"{start}.ckpt")
+        seen = {"steps": module.steps, "weights": weights_of(module), "validated": module.validated}
+        return seen | {"predicted": trainer.predict(module, validation)}
+
+    return {"whole": run()} | {start: run(start) for start in ("step=3", f"step={STOP}", "step=16", "epoch=0")}
+
+
+if __name__ == "__main__":
+    name, cache, folder, port = sys.argv[1:]
+    # The test holds the store, on loopback. One that torch made would listen on every interface.
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, TORCHELASTIC_USE_AGENT_STORE="True")
+    result = globals()[name](cache, Path(folder))
+    Path(folder, f"{name}-{os.environ['RANK']}.json").write_text(json.dumps(result))
+    dist.barrier()
+    dist.destroy_process_group()
