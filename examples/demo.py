@@ -12,6 +12,8 @@ import functools
 import shlex
 import sys
 import sysconfig
+import unicodedata
+from collections import Counter
 from pathlib import Path
 
 import duckdb
@@ -135,21 +137,25 @@ def labelled_text(source, text=None, label=None):
     # fc.query reads CSV as people save it: any separator or encoding, with title lines and blank rows.
     table = fc.query("SELECT COLUMNS(*)::VARCHAR FROM input", tables={"input": source})
     text, label = find_columns(table, source, text, label)
+    # "Sport", "sport " and "sport." are one label.
+    texts, labels = tidy(table[text]), [cell.casefold().rstrip(".") for cell in tidy(table[label])]
+    if label.casefold() in labels:
+        sys.exit(f'{source} starts with data, not names. Add a first line that has "text" and "label".')
     rows = fc.query(
-        r"""SELECT md5(text) AS id, text, label
-            FROM (SELECT trim(regexp_replace(COLUMNS(*), '[\s\pZ]+', ' ', 'g')) FROM input)
-            WHERE text <> '' AND label <> ''""",
-        tables={"input": {"text": table[text], "label": table[label]}},
+        "SELECT md5(text) AS id, text, label FROM input WHERE text <> '' AND label <> ''",
+        tables={"input": {"text": texts, "label": labels}},
     )
-    sizes = fc.query("SELECT count(DISTINCT id) AS n FROM rows GROUP BY label", tables={"rows": rows})["n"]
+    sizes = Counter(pair[1] for pair in set(zip(texts, labels, strict=True)) if all(pair))
     print(f"   {len(rows):,} texts from column {text!r}, with {len(sizes):,} labels from column {label!r}")
     if len(rows) < len(table):
         print(f"   left out for lack of a text or a label: {len(table) - len(rows):,} of {len(table):,} rows")
-    if sum(size > 1 for size in sizes.to_pylist()) < 2:
-        sys.exit(
-            f"{source} needs at least two labels in {label!r} with two different texts each. Add more rows."
-        )
+    if sum(size > 1 for size in sizes.values()) < 2:
+        sys.exit(f"{source} needs at least two labels in {label!r}, each with two different texts in {text!r}.")
     return rows
+
+
+def tidy(column):
+    return [" ".join(unicodedata.normalize("NFKC", cell or "").split()) for cell in column.to_pylist()]
 
 
 def find_columns(table, source, text, label):
@@ -187,6 +193,7 @@ if __name__ == "__main__":
     parser.add_argument("--text", metavar="COLUMN", help="the column to encode")
     parser.add_argument("--label", metavar="COLUMN", help="the column to predict")
     parser.add_argument("--out", type=Path, default=Path("caches/demo"), help="default: %(default)s")
+    sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main(parser.parse_args())
     except fc.CacheError as error:

@@ -2,6 +2,7 @@
 
 import csv
 import importlib
+import itertools
 import json
 import os
 import re
@@ -92,6 +93,17 @@ def test_the_demo_asks_for_the_columns_that_it_cannot_tell(tmp_path):
     assert set(demo.labelled_text(file, label="stars")["label"].to_pylist()) == {"0", "1"}
     with pytest.raises(SystemExit, match="at least two labels"):
         demo.labelled_text(spreadsheet(file, ["text", "label"], REVIEWS[:10]))
+    with pytest.raises(SystemExit, match="needs at least two labels"):
+        demo.labelled_text(spreadsheet(file, ["text", "label"], []))
+    with pytest.raises(SystemExit, match="line of names|not names"):
+        demo.labelled_text(spreadsheet(file, REVIEWS[0], REVIEWS[1:]))
+
+
+def test_the_demo_takes_labels_that_were_typed_differently_for_one(tmp_path):
+    typed = ["café", "Café ", "cafe\u0301", "café.", "tea", "TEA"]
+    file = spreadsheet(tmp_path / "drinks.csv", ["text", "label"], enumerate(typed))
+    labels = importlib.import_module("demo").labelled_text(file)["label"].to_pylist()
+    assert labels == ["café"] * 4 + ["tea"] * 2
 
 
 @pytest.mark.full
@@ -303,6 +315,50 @@ def test_the_merge_accepts_a_retry_but_no_other_stray_row(tmp_path, writer, key,
     else:
         script.merge(cache, tmp_path)
     assert (tmp_path / "summary.json").exists() == (error is None)
+
+
+# token_windows.py
+
+
+@pytest.mark.full
+def test_token_windows_hold_each_pair_once_and_need_no_torch(tmp_path):
+    script, data = importlib.import_module("token_windows"), importlib.import_module("sample_data")
+    output = run("token_windows", tmp_path, "--sections=3", "--context=8", launcher=["-X", "importtime"])
+    assert output.count("hold every token pair once") == 3
+    assert re.search(r"\| +tokenizers$", output, re.M) and not re.search(r"\| +torch$", output, re.M)
+    assert sorted(file.stem for file in (tmp_path / "reports").iterdir()) == ["train", "validation"]
+
+    snapshot, pairs = fc.open(next((tmp_path / "sentences").iterdir())), Counter()
+    for split in script.SPLITS:
+        for batch in script.windows(snapshot, split, 8).batches(batch_size=16, transform=script.with_mask):
+            inputs, labels, mask = batch["inputs"], batch["labels"], batch["mask"]
+            assert inputs.dtype == labels.dtype == np.int64 and mask.sum(1).tolist() == batch["length"].tolist()
+            assert (inputs[~mask] == 50256).all() and (labels[~mask] == -100).all()
+            pairs.update(zip(inputs[mask].tolist(), labels[mask].tolist(), strict=True))
+    tokenizer = script.Tokenizer.from_pretrained("openai-community/gpt2")
+    ids = [
+        [50256, *tokenizer.encode(s).ids, 50256]
+        for text in data.prose(3).values()
+        for s in data.sentences(text)
+    ]
+    assert pairs == Counter(pair for sentence in ids for pair in itertools.pairwise(sentence))
+
+
+@pytest.mark.full
+def test_the_self_check_of_token_windows_passes_in_workers_and_fails_without_tails(tmp_path, monkeypatch):
+    script, path = importlib.import_module("token_windows"), tmp_path / "reports/train.json"
+    assert "forward and backward" in run(
+        "token_windows", tmp_path, "--sections=3", "--context=8", "--workers=1"
+    )
+    report = json.loads(path.read_text())
+    assert (
+        report["ok"] and report["options"]["num_workers"] == 1 and report["padding"] and report["environment"]
+    )
+
+    monkeypatch.setattr(script, "WINDOWS", script.WINDOWS.replace("tail := true", "tail := false"))
+    with pytest.raises(SystemExit, match="skip or repeat a pair"):
+        script.main(SimpleNamespace(out=tmp_path, text=[], sections=3, context=8, workers=0))
+    assert not path.exists()
 
 
 # latent_buckets.py
