@@ -119,7 +119,7 @@ class _Build:
         """Go through rounds, and return the last. None if this process is not to wait for it."""
         rounds, straggled = Rounds(self._home, self._job, self._name), False
         while True:
-            wait = self._settings.wait or self._reused is None
+            wait, self._in_round = self._settings.wait or self._reused is None, 0
             with rounds.attending(self._report):
                 found = rounds.begin(lambda: self._lead(rounds, start), wait=wait)
                 if found is None and not wait and not rounds.is_superseded():
@@ -169,7 +169,7 @@ class _Build:
     def _take_part(self, rounds: Rounds, found: Round) -> None:
         assert found.work is not None
         settings, work = self._settings, self._work
-        self._declared, self._in_round = max(self._declared, found.declared), 0
+        self._declared = max(self._declared, found.declared)
         if self._reused is None:
             self._reused = len(work) - found.work.rows - found.failed
         encoder = Encoder(work, settings.encode, self._name, found.version, record=settings.record)

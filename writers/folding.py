@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from featcache.format.commits import commit_ids, commit_path, failure_fields
+from featcache.format.documents import new_id
 from featcache.format.files import DataFile, FileList
 from featcache.format.header import Home
 from featcache.format.lists import write_list
@@ -44,7 +45,9 @@ def fold_if_due(home: Home, folder: str) -> None:
     head = read_head(home)
     due = max(FOLD_COMMITS, head.pending.rows // FOLD_SHARE if head.pending else 0)
     times = len(set(listed) - read_names(home, head.absorbed)) // due
-    if not times or not home.store.create(f"{folder}/fold-{head.version}-{times}", b"", durable=False):
+    # With `times` in its name, a claim whose holder has died lapses when twice as many commits wait.
+    claim = f"{folder}/fold-{head.version}-{times}"
+    if not times or not home.store.publish(claim, new_id().encode(), durable=False):
         return
 
     def change(head: Version) -> Version:
