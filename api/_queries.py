@@ -11,7 +11,7 @@ import pyarrow as pa
 from featcache._cache import Cache
 from featcache._fetch import Fetch
 from featcache._plan import Plan
-from featcache._planning import plan_of_query, stored
+from featcache._planning import for_sql, plan_of_query
 from featcache._snapshot import Snapshot
 from featcache.format.errors import PlanError, brief
 from featcache.format.schema import as_names
@@ -28,10 +28,7 @@ def query(
 
     A snapshot's tensors are flat lists, or bytes. A plan has its scalar columns and `_position`.
     """
-    found = _tables(sql, tables, {})
-    return run_query(
-        sql, {name: stored(t) if isinstance(t, Source) else t for name, t in found.items()}, params
-    )
+    return run_query(sql, for_sql(_tables(sql, tables, {})), params)
 
 
 def plan(
@@ -48,7 +45,9 @@ def plan(
     Tensors in the SELECT list and in `fetch` are read when an example is. Each rule in `require` is SQL that must
     be true of every example. Rules, references and spans are all checked now.
     """
-    rules = [require] if isinstance(require, str) else list(require or ())
+    rules: list[Any] = (
+        list(require) if isinstance(require, list | tuple) else [] if require is None else [require]
+    )
     if not isinstance(fetch or {}, Mapping) or not all(isinstance(rule, str) for rule in rules):
         raise PlanError("fetch is a dict from names to fc.Fetch, and require is a list of SQL conditions.")
     return Plan(
@@ -66,17 +65,12 @@ def _tables(
     tables = tables or {}
     sources = {name: table._source for name, table in tables.items() if isinstance(table, Snapshot)}
     # In a text file, a column that holds keys is read as the key is declared: 007 is not 7.
-    types = {
-        field.name.lower(): field.type for s in reversed(sources.values()) for field in s.home.schema.key_fields
-    }
+    types = {field.name: field.type for s in reversed(sources.values()) for field in s.home.schema.key_fields}
     for given in fetch.values():
-        if isinstance(given, Fetch) and given.table in sources:
-            kinds = sources[given.table].home.schema.key_fields.types
-            types |= dict(zip(map(str.lower, as_names(given.on)), kinds, strict=False))
+        if isinstance(given, Fetch) and given.table in list(sources):
+            types |= zip(as_names(given.on), sources[given.table].home.schema.key_fields.types, strict=False)
     near = [source.home.store for source in sources.values()]
-    return {
-        name: sources[name] if name in sources else _table(name, t, types, near) for name, t in tables.items()
-    }
+    return {name: sources[name] if name in sources else _table(name, t, types, near) for name, t in tables.items()}
 
 
 def _table(name: str, table: Any, types: Mapping[str, pa.DataType], near: list[Store]) -> pa.Table:
@@ -88,7 +82,8 @@ def _table(name: str, table: Any, types: Mapping[str, pa.DataType], near: list[S
         )
     if not is_text_file(table):
         return read_table(table, what=f"the table {brief(name)}", near=near)
-    found = read_table(table, near=near)
-    declared = {column: types[column.lower()] for column in found.column_names if column.lower() in types}
-    wrong = any(found[column].type != kind for column, kind in declared.items())
-    return read_table(table, declared, near=near) if wrong else found
+    found = read_table(table, types, near=near)
+    # SQL ignores case, so a header may spell a key in another.
+    folded = {key.lower(): kind for key, kind in types.items()}
+    spelled = {column: folded[column.lower()] for column in found.column_names if column.lower() in folded}
+    return found if spelled.keys() <= types.keys() else read_table(table, spelled | dict(types), near=near)

@@ -45,6 +45,11 @@ class Reading:
     listed: bool = False
     concat: bool = False
 
+    @property
+    def cut(self) -> bool:
+        """Whether the first axis can have another size than is stored."""
+        return self.spanned or self.concat or any(part.stride > 1 for part in self.parts)
+
 
 @dataclass(frozen=True, slots=True)
 class Stage:
@@ -106,7 +111,7 @@ def reference_columns(name: str, reading: Reading) -> list[str]:
 def reference_array(flat: Ints, bounds: Ints | None = None, absent: pa.Array = None) -> pa.Array:
     """A hidden column, in which -1 becomes null. With `bounds` it holds a list for each example."""
     values = pa.array(flat, mask=flat < 0 if flat.min(initial=0) < 0 else None)
-    return values if bounds is None else pa.ListArray.from_arrays(bounds.astype("int32"), values, mask=absent)
+    return values if bounds is None else pa.LargeListArray.from_arrays(bounds, values, mask=absent)
 
 
 def write_plan(store: Store, outline: Outline, sources: Sequence[Named], tables: Iterable[pa.Table]) -> bool:
@@ -150,22 +155,31 @@ def read_plan(store: Store) -> tuple[Outline, list[Named], ListReader]:
         if document.get("format") != "featcache-plan":
             raise PlanError(f"{store.url} is not a saved plan: its {MANIFEST} is another program's.")
         sources = [_fields(Named, source, version=int) for source in document["sources"]]
+        if any("\0" in source.path for source in sources):
+            raise ValueError("the path of a source holds a NUL")
         outline = Outline(
             pa.schema([(typed(c["name"], str), type_from_json(c["type"])) for c in document["columns"]]),
             {typed(fetch["name"], str): _reading(fetch, len(sources)) for fetch in document["fetches"]},
-            [_fields(Stage, stage, name=object, rows=int) for stage in document["stages"]],
+            [_stage(stage) for stage in document["stages"]],
             {name: _fields(Drawn, drawn, rows=int, seed=int) for name, drawn in document["drawn"].items()},
             document.get("sql"),
         )
         examples = ListFile.from_json(document["examples"], "examples")
         if not outline.stages or sum(stage.rows for stage in outline.stages) != examples.rows:
             raise ValueError("its stages do not add up to its examples")
+        if not outline.stored.names or len(outline.readings) < len(document["fetches"]):
+            raise ValueError("it has no columns, or two fetches of one name")
     return outline, sources, ListReader(store, examples, outline.stored, AGAIN)
 
 
 def _fields(kind: Any, document: Any, **types: type) -> Any:
     """A dataclass whose fields are text unless `types` says otherwise."""
     return kind(*(typed(document[name], types.get(name, str)) for name in kind.__dataclass_fields__))
+
+
+def _stage(document: Any) -> Stage:
+    name = None if document["name"] is None else typed(document["name"], str)
+    return Stage(name, typed(document["rows"], int), typed(document["fingerprint"], str))
 
 
 def _reading(document: Any, sources: int) -> Reading:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featcache.format.errors import CorruptError, PlanError
+from featcache.format.errors import CorruptError
 from featcache.format.plan_file import Reading, reference_columns
-from featcache.format.rows import Array, Flags, Ints, bounds_of, counting, ints_of, places_of, whole
+from featcache.format.rows import Array, Flags, Ints, bounds_of, counting, ints_of, pieces_of, places_of, whole
 from featcache.format.tensor import DTYPES
 from featcache.readers.column import Access, Column, Located
-from featcache.readers.ranges import InFiles, InMemory, Padding, Ranges
+from featcache.readers.ranges import InFiles, InMemory, Padding
 from featcache.readers.source import Source
 
 
@@ -45,138 +46,145 @@ def split(reading: Reading, sources: Sequence[Source], addresses: Ints) -> list[
 
 
 class Gathered:
-    """One fetch for a run of examples: located once, then cut into any batches."""
+    """One fetch for a run of examples: located once, then cut into any batches.
+
+    An example has one item, or with lists several. A value is an item, or under `concat` an example's items joined.
+    """
 
     def __init__(
         self, name: str, reading: Reading, sources: Sequence[Source], table: pa.Table, access: Access
     ) -> None:
         self._name, self._reading, self._dtype = name, reading, DTYPES[reading.dtype]
-        addresses, span, self._items = references(name, reading, table)
+        addresses, span, self._first_items = references(name, reading, table)
         columns = [sources[part.source].column(part.column) for part in reading.parts]
         found = []
         for part, at, own in split(reading, sources, addresses):
-            spans = span and (span[0][at], span[1][at])
-            found.append(
-                (columns[part], at, columns[part].locate(own, spans, reading.parts[part].stride, access))
-            )
-        if len(found) == 1 and isinstance(found[0][1], slice):
-            self._stored, self._found = DTYPES[found[0][0].tensor.dtype], found[0][2]
-        else:
-            stored = {column.tensor.dtype for column in columns}
-            self._stored = DTYPES[stored.pop()] if len(stored) == 1 else self._dtype
-            self._found = _combined(found, len(addresses), len(columns[0].tensor.shape), self._stored)
-        # A batch keeps the declared size of an axis even if all its values are null.
-        least = np.array([[a if isinstance(a, int) else 0 for a in c.tensor.shape] for c in columns], np.int64)
-        self._least = least.min(axis=0)
-        if reading.spanned or reading.concat or any(part.stride > 1 for part in reading.parts):
-            self._least[0] = 0
-        self._shapes, self._valid, self._bounds = self._found.shapes, self._found.valid, self._found.bounds
-        self._present = whole(table[reference_columns(name, reading)[0]]).is_valid() if reading.listed else None
-        if reading.concat:
-            self._concatenate()
-        shapes = self._shapes
-        alike = len(shapes) and self._valid.all() and (shapes == shapes[0]).all()
-        self._shape: list[int] | None = shapes[0].tolist() if alike else None
+            spans, stride = span and (span[0][at], span[1][at]), reading.parts[part].stride
+            found.append((columns[part], at, columns[part].locate(own, spans, stride, access)))
+        dtypes = {DTYPES[column.tensor.dtype] for column in columns}
+        self._stored = dtypes.pop() if len(dtypes) == 1 else self._dtype
+        self._least = _least_shape(reading, columns)
+        alone = len(found) == 1 and isinstance(found[0][1], slice)
+        self._items = found[0][2] if alone else _combined(found, len(addresses), len(self._least), self._stored)
+        self._has_list = np.array(table[f"_row:{name}"].is_valid()) if reading.listed else np.empty(0, bool)
+        self._values = self._concatenated() if reading.concat else self._items
+        shapes, sizes = self._values.shapes, self._values.ranges.sizes
+        alike = len(shapes) and self._values.valid.all() and (shapes == shapes[0]).all()
+        self._only_shape: list[int] | None = shapes[0].tolist() if alike else None
         self._filler = np.empty(0, self._dtype)
-        self.size = int(self._found.ranges.sizes.sum()) + 32 * len(self._found.ranges.sizes)
+        self.size = int(sizes.sum()) + 32 * len(sizes)
         """About how many bytes it reads or holds."""
 
     def batch(self, start: int, stop: int) -> dict[str, Array]:
         """Examples `start` to `stop`, padded to the largest, with their shapes where those can vary."""
         name, reading = self._name, self._reading
+        if not reading.ragged and not reading.listed:
+            return {name: self._padded(start, stop)}
         if not reading.listed:
-            values = self._padded(start, stop)
-            return (
-                {name: values, f"{name}_shape": self._shapes[start:stop].copy()}
-                if reading.ragged
-                else {name: values}
-            )
-        first, last = self._items[start], self._items[stop]
-        counts, shapes = np.diff(self._items[start : stop + 1]), self._found.shapes[first:last]
-        where = np.repeat(np.arange(stop - start), counts), counting(counts)
+            return {name: self._padded(start, stop), f"{name}_shape": self._values.shapes[start:stop].copy()}
+        first, last = self._first_items[start], self._first_items[stop]
+        counts, shapes = np.diff(self._first_items[start : stop + 1]), self._items.shapes[first:last]
+        owners, slots = np.repeat(np.arange(stop - start), counts), counting(counts)
         lengths = np.zeros((stop - start, counts.max(initial=0)), np.int64)
-        lengths[where] = shapes[:, 0] if shapes.shape[1] else self._found.valid[first:last]
+        lengths[owners, slots] = shapes[:, 0] if shapes.shape[1] else self._items.valid[first:last]
         if reading.concat:
-            values, sizes = self._padded(start, stop), self._shapes[start:stop].copy()
+            values, sizes = self._padded(start, stop), self._values.shapes[start:stop].copy()
         else:
             items = self._padded(first, last)
             values = np.full((*lengths.shape, *items.shape[1:]), reading.pad, self._dtype)
-            values[where] = items
+            values[owners, slots] = items
             sizes = np.zeros((stop - start, 1 + shapes.shape[1]), np.int64)
             sizes[:, 0] = counts
-            np.maximum.at(sizes[:, 1:], where[0], shapes)
+            np.maximum.at(sizes[:, 1:], owners, shapes)
         return {name: values, f"{name}_shape": sizes, f"{name}_lengths": lengths}
 
     def examples(self, start: int, stop: int) -> dict[str, list[Any]]:
         """Examples `start` to `stop`, each an array, a list of arrays or None."""
-        if self._present is None:
-            return {self._name: self._arrays(start, stop)}
-        edges = self._items[start : stop + 1].tolist()
-        spans = list(zip(edges, edges[1:], self._present[start:stop].to_pylist(), strict=False))
+        name = self._name
+        if not self._reading.listed:
+            return {name: self.arrays(start, stop)}
+        spans = list(itertools.pairwise(self._first_items[start : stop + 1].tolist()))
         if self._reading.concat:
-            lengths = [self._found.shapes[a:b, 0].copy() for a, b, _ in spans]
-            return {self._name: self._arrays(start, stop), f"{self._name}_lengths": lengths}
-        return {self._name: [self._arrays(a, b) if present else None for a, b, present in spans]}
+            lengths = [self._items.shapes[a:b, 0].copy() for a, b in spans]
+            return {name: self.arrays(start, stop), f"{name}_lengths": lengths}
+        present = self._has_list[start:stop]
+        return {
+            name: [self.arrays(*span) if there else None for span, there in zip(spans, present, strict=True)]
+        }
 
-    def flat(self) -> Array:
-        """All values, end to end."""
-        return self._flat(0, len(self._shapes))
+    def pieces(self, most: int) -> Iterator[tuple[int, int]]:
+        """All values, in runs of at most `most` bytes or of one larger value."""
+        return pieces_of(self._elements * self._dtype.itemsize, most, len(self._elements))
 
-    def _concatenate(self) -> None:
-        """Treat each example's values as one."""
-        assert self._present is not None
-        found, items = self._found, self._items
-        self._valid = self._present.to_numpy(zero_copy_only=False)
-        owners = np.repeat(np.arange(len(self._valid)), np.diff(items))[found.valid]
-        shapes = self._valid[:, None] * self._least
-        shapes[owners] = found.shapes[found.valid]
-        if (shapes[owners, 1:] != found.shapes[found.valid, 1:]).any():
-            raise PlanError(
-                f"The values of {self._name!r} in one example differ after their first axis, so they cannot be "
-                "joined. Leave out concat=True to get a list."
-            )
-        shapes[:, 0] = np.diff(bounds_of(found.shapes[:, 0])[items])
-        self._shapes, self._bounds = shapes, found.bounds[items]
-
-    @cached_property
-    def _lengths(self) -> Ints:
-        lengths: Ints = self._shapes.prod(axis=1) * self._valid
-        return lengths
-
-    def _flat(self, start: int, stop: int) -> Array:
-        data = self._found.ranges.read(self._bounds[start], self._bounds[stop])
+    def flat(self, start: int, stop: int) -> Array:
+        """Values `start` to `stop`, end to end."""
+        values = self._values
+        data = values.ranges.read(values.bounds[start], values.bounds[stop])
         return data.view(self._stored).astype(self._dtype, copy=False)
 
-    def _arrays(self, start: int, stop: int) -> list[Any]:
-        flat, edges = self._flat(start, stop), bounds_of(self._lengths[start:stop]).tolist()
-        rows = zip(edges, edges[1:], self._shapes[start:stop].tolist(), self._valid[start:stop], strict=False)
-        return [flat[a:b].reshape(shape) if valid else None for a, b, shape, valid in rows]
+    def arrays(self, start: int, stop: int) -> list[Any]:
+        """Values `start` to `stop`, each an array or None."""
+        flat, edges = self.flat(start, stop), bounds_of(self._elements[start:stop]).tolist()
+        shapes, valid = self._values.shapes[start:stop].tolist(), self._values.valid[start:stop]
+        rows = zip(edges, edges[1:], shapes, valid, strict=False)
+        return [flat[a:b].reshape(shape) if there else None for a, b, shape, there in rows]
+
+    @cached_property
+    def _elements(self) -> Ints:
+        """How many numbers each value has."""
+        elements: Ints = self._values.shapes.prod(axis=1) * self._values.valid
+        return elements
+
+    def _concatenated(self) -> Located:
+        items, firsts = self._items, self._first_items
+        owners = np.repeat(np.arange(len(firsts) - 1), np.diff(firsts))[items.valid]
+        shapes = self._has_list[:, None] * self._least
+        shapes[owners] = items.shapes[items.valid]
+        if (shapes[owners, 1:] != items.shapes[items.valid, 1:]).any():
+            raise CorruptError(
+                f"The plan joins tensors of {self._name!r} that do not fit. Make the plan again."
+            )
+        shapes[:, 0] = np.diff(bounds_of(items.shapes[:, 0])[firsts])
+        return Located(shapes, self._has_list, items.bounds[firsts], items.ranges)
 
     def _padded(self, start: int, stop: int) -> Array:
-        if self._shape is not None:
-            return self._flat(start, stop).reshape(stop - start, *self._shape)
-        shapes, lengths = self._shapes[start:stop], self._lengths[start:stop]
+        if self._only_shape is not None and stop > start:
+            return self.flat(start, stop).reshape(stop - start, *self._only_shape)
+        shapes, elements = self._values.shapes[start:stop], self._elements[start:stop]
         largest = np.maximum(shapes.max(axis=0, initial=0), self._least).tolist()
-        shape, length = (stop - start, *largest), math.prod(largest)
-        if (lengths == length).all():
-            return self._flat(start, stop).reshape(shape)
-        if len(largest) > 1 and (lengths != shapes[:, 0] * math.prod(largest[1:])).any():
-            return padded(self._arrays(start, stop), largest, self._dtype, self._reading.pad)
-        # Only the first axis varies, so each value is followed by one run of padding.
+        if (elements == math.prod(largest)).all():
+            flat = self.flat(start, stop)
+        elif len(largest) > 1 and (elements != shapes[:, 0] * math.prod(largest[1:])).any():
+            flat = padded(self.arrays(start, stop), largest, self._dtype, self._reading.pad)
+        else:
+            flat = self._filled(start, stop, math.prod(largest))
+        return flat.reshape(stop - start, *largest)
+
+    def _filled(self, start: int, stop: int, length: int) -> Array:
+        """Each value and then padding, up to `length` numbers. It serves when only the first axis varies."""
         if len(self._filler) < length:
             self._filler = np.full(length, self._reading.pad, self._dtype)
-        filler, width = self._filler.view(np.uint8).data, self._dtype.itemsize
-        gaps, bounds = (length - lengths) * width, self._bounds[start : stop + 1]
-        ranges: Ranges = self._found.ranges
-        first, last = bounds[0], bounds[-1]
+        sizes, bounds = self._elements[start:stop] * self._dtype.itemsize, self._values.bounds[start : stop + 1]
+        ranges, gaps = self._values.ranges, length * self._dtype.itemsize - sizes
         if self._stored != self._dtype or (self._reading.concat and not np.diff(bounds).all()):
-            starts = bounds_of(lengths)[:-1] * width
-            ranges = InMemory.of(self._flat(start, stop).view(np.uint8), starts, lengths * width)
-            first, last = 0, len(gaps)
-        elif last - first != len(gaps):
-            gaps, ends = np.zeros(last - first, np.int64), gaps
-            gaps[bounds[1:] - 1 - first] = ends
-        return ranges.read(first, last, Padding(gaps, filler)).view(self._dtype).reshape(shape)
+            # Padding needs a range to follow, in its own dtype.
+            ranges = InMemory.of(self.flat(start, stop).view(np.uint8), bounds_of(sizes)[:-1], sizes)
+            bounds = np.arange(len(sizes) + 1)
+        elif bounds[-1] - bounds[0] > len(gaps):
+            # A value of several ranges is padded after its last.
+            gaps, after_values = np.zeros(bounds[-1] - bounds[0], np.int64), gaps
+            gaps[bounds[1:] - 1 - bounds[0]] = after_values
+        padding = Padding(gaps, self._filler.view(np.uint8).data)
+        return ranges.read(bounds[0], bounds[-1], padding).view(self._dtype)
+
+
+def _least_shape(reading: Reading, columns: Sequence[Column]) -> Ints:
+    """A batch keeps the declared size of an axis even if all its values are null."""
+    declared = [[axis if isinstance(axis, int) else 0 for axis in column.tensor.shape] for column in columns]
+    least: Ints = np.array(declared, np.int64).min(axis=0)
+    if reading.cut:
+        least[0] = 0
+    return least
 
 
 def padded(arrays: Sequence[Array | None], shape: Sequence[int], dtype: np.dtype[Any], pad: Any) -> Array:

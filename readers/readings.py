@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from featcache.format.arrays import converted
 from featcache.format.errors import PlanError, SchemaError, brief, choices
 from featcache.format.plan_file import Part, Reading
 from featcache.format.schema import Names, as_names
-from featcache.format.tensor import DTYPES, dtype_name, named_axes, widens
+from featcache.format.tensor import DTYPES, dtype_name, is_float, named_axes, widens
 from featcache.readers.source import Source
 
 
@@ -57,16 +58,21 @@ def with_dtype(name: str, reading: Reading, dtype: Any, pad: Any) -> Reading:
     number = pad.item() if isinstance(pad, np.generic) else pad
     if not isinstance(number, int | float):
         raise PlanError(f"The fetch {name!r} has pad={brief(pad)}. Give a number.")
-    exact = converted(np.array([number]), DTYPES[wanted], by_value=True) is not None
-    with np.errstate(all="ignore"):
-        rounds = "float" in wanted and bool(
-            np.isfinite(np.array([number], np.float64).astype(DTYPES[wanted])[0])
-        )
-    if not exact and not rounds:
+    if not _can_pad(number, DTYPES[wanted]):
         raise PlanError(
-            f"The fetch {name!r} has pad={number}, which {wanted} cannot hold. Give a wider dtype=."
+            f"The fetch {name!r} has pad={brief(number)}, which {wanted} cannot hold. Give a wider dtype=."
         )
-    return replace(reading, dtype=wanted, pad=number if "float" in wanted else int(number))
+    return replace(reading, dtype=wanted, pad=float(number) if is_float(DTYPES[wanted]) else int(number))
+
+
+def _can_pad(number: int | float, dtype: np.dtype[Any]) -> bool:
+    """A float dtype may round the number, but not to infinity or NaN."""
+    if isinstance(number, int) and abs(number) >= 1 << 64:
+        return False
+    if converted(np.array([number]), dtype, by_value=True) is not None:
+        return True
+    with np.errstate(all="ignore"):
+        return is_float(dtype) and math.isfinite(number) and bool(np.isfinite(np.float64(number).astype(dtype)))
 
 
 def check_names(scalars: Sequence[str], readings: dict[str, Reading]) -> None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from featcache.format.errors import PlanError, brief, choices
+from featcache.format.plan_file import Reading
 from featcache.format.rows import Array
 from featcache.readers.examples import Examples
 from featcache.readers.gather import Gathered
@@ -19,59 +21,86 @@ PIECE_VALUES = 1 << 20
 
 
 def statistics(examples: Examples, name: str) -> dict[str, Any]:
-    count, features = 0, None
-    for values in _values(examples, name):
-        if features is None:
-            features = values.shape[1:]
-            mean, squares = np.zeros(features), np.zeros(features)
-            least, greatest = np.full(features, np.inf), np.full(features, -np.inf)
-        step = max(1, PIECE_VALUES // int(np.prod(features)))
-        for part in (values[at : at + step].astype(np.float64) for at in range(0, len(values), step)):
-            # Merging each piece's own moments keeps precision where the mean is far from zero.
-            own, total = part.mean(axis=0), count + len(part)
-            squares = squares + ((part - own) ** 2).sum(axis=0) + (own - mean) ** 2 * count * len(part) / total
-            mean, count = mean + (own - mean) * len(part) / total, total
-            least, greatest = np.minimum(least, part.min(axis=0)), np.maximum(greatest, part.max(axis=0))
-    if not count:
+    moments = None
+    for values in _observations(examples, name):
+        step = max(1, PIECE_VALUES // math.prod(values.shape[1:]))
+        for at in range(0, len(values), step):
+            with np.errstate(invalid="ignore", over="ignore"):
+                own = _Moments.of(values[at : at + step].astype(np.float64))
+                moments = own if moments is None else moments.joined(own)
+    if moments is None:
         raise PlanError(f"The plan selects no values of {name!r}, so it has no statistics. Check its filter.")
+    count, mean, squares, least, greatest = moments
     return {"count": count, "mean": mean, "std": np.sqrt(squares / count), "min": least, "max": greatest}
 
 
-def _values(examples: Examples, name: str) -> Iterator[Array]:
+class _Moments(NamedTuple):
+    """Each piece's deviations are taken from its own mean, which keeps precision where that is far from zero."""
+
+    observations: int
+    mean: Array
+    squares: Array
+    least: Array
+    greatest: Array
+
+    @staticmethod
+    def of(values: Array) -> _Moments:
+        mean = values.mean(axis=0)
+        return _Moments(
+            len(values), mean, ((values - mean) ** 2).sum(axis=0), values.min(axis=0), values.max(axis=0)
+        )
+
+    def joined(self, other: _Moments) -> _Moments:
+        total, step = self.observations + other.observations, other.mean - self.mean
+        return _Moments(
+            total,
+            self.mean + step * (other.observations / total),
+            self.squares + other.squares + step**2 * (self.observations * other.observations / total),
+            np.minimum(self.least, other.least),
+            np.maximum(self.greatest, other.greatest),
+        )
+
+
+def _observations(examples: Examples, name: str) -> Iterator[Array]:
     """Arrays whose first axis runs over observations, and whose other axes are the features."""
     outline = examples.outline
-    if name in outline.scalars.names:
-        kind = outline.scalars.field(name).type
-        if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
-            raise PlanError(f"{name!r} is {kind}. Statistics need numbers.")
-        yield from (table[name].drop_null().to_numpy() for table in examples.table.scan())
-        return
-    if name not in outline.readings:
+    if name in list(outline.readings):
+        return _of_fetch(examples, name)
+    if name not in outline.scalars.names:
         raise PlanError(
             f"The plan has no {brief(name)}. {choices(name, [*outline.scalars.names, *outline.readings])}"
         )
-    reading = replace(outline.readings[name], concat=False)
-    shapes = [examples.sources[p.source].home.schema.tensors[p.column].shape for p in reading.parts]
-    varying = [
-        at
-        for at, axis in enumerate(zip(*shapes, strict=True))
-        if len(set(axis)) > 1 or isinstance(axis[0], str)
-    ]
-    if 0 not in varying and (
-        reading.spanned or outline.readings[name].concat or any(p.stride > 1 for p in reading.parts)
-    ):
-        varying.insert(0, 0)
-    fixed = [at for at in range(len(shapes[0])) if at not in varying]
-    features = [int(shapes[0][at]) for at in fixed]
+    kind = outline.scalars.field(name).type
+    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+        raise PlanError(f"{name!r} is {kind}. Statistics need numbers.")
+    return (table[name].drop_null().to_numpy() for table in examples.table.scan())
+
+
+def _of_fetch(examples: Examples, name: str) -> Iterator[Array]:
+    reading = examples.outline.readings[name]
+    shapes = [examples.sources[part.source].home.schema.tensors[part.column].shape for part in reading.parts]
+    features = {
+        at: size
+        for at, size in enumerate(shapes[0])
+        if isinstance(size, int)
+        and all(shape[at] == size for shape in shapes)
+        and not (at == 0 and reading.cut)
+    }
+    varying = [at for at in range(len(shapes[0])) if at not in features]
+    for gathered in _runs(examples, name, replace(reading, concat=False)):
+        for start, stop in gathered.pieces(PIECE_BYTES):
+            if varying == list(range(len(varying))):
+                yield gathered.flat(start, stop).reshape(-1, *features.values())
+                continue
+            for array in gathered.arrays(start, stop):
+                if array is not None:
+                    yield array.transpose(*varying, *features).reshape(-1, *features.values())
+
+
+def _runs(examples: Examples, name: str, reading: Reading) -> Iterator[Gathered]:
+    """Sizes are known only once examples are located, so each run's length follows from the one before."""
     start, length = 0, 1
     while start < len(examples):
-        positions = np.arange(start, min(start + length, len(examples)))
-        gathered = Gathered(name, reading, examples.sources, examples.table.take(positions), "once")
-        if varying in ([], [0]):
-            yield gathered.flat().reshape(-1, *features)
-        else:
-            arrays = gathered.examples(0, len(positions))[name]
-            for array in (a for listed in arrays for a in listed or []) if reading.listed else arrays:
-                if array is not None:
-                    yield array.transpose(varying + fixed).reshape(-1, *features)
+        rows = examples.table.take(np.arange(start, min(start + length, len(examples))))
+        yield (gathered := Gathered(name, reading, examples.sources, rows, "once"))
         start, length = start + length, max(1, min(4 * length, length * PIECE_BYTES // max(1, gathered.size)))

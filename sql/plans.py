@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from featcache.format.errors import SHOWN, PlanError, brief, count
+from featcache.format.tensor import named_axes
 from featcache.sql.engine import Engine, quoted
 from featcache.sql.references import Resolved, Wanted, resolve
 from featcache.sql.results import Result, collected
@@ -17,76 +18,96 @@ from featcache.sql.syntax import parse
 SHOWN_COLUMNS = 12
 
 
-class Compiler:
-    """Ties, lists, window functions and float sums all vary with threads and with the order of the input.
+def compile_plan(
+    sql: str,
+    tables: Mapping[str, Stored | pa.Table],
+    fetches: Sequence[Wanted],
+    rules: Sequence[str],
+    params: Mapping[str, Any] | None,
+) -> tuple[Result, list[Resolved]]:
+    """The rows of `sql`, and the addresses of `fetches` and of the tensors that it selects, all checked.
 
-    So the query runs on one thread, and sees each snapshot in key order.
+    Ties, lists, window functions and float sums vary with threads, and with the order and the chunks of the input.
+    So the query runs on one thread, and sees each snapshot in key order and each other table as one chunk.
     """
-
-    def __init__(
-        self, engine: Engine, sql: str, rules: Sequence[str], params: Mapping[str, Any] | None
-    ) -> None:
-        self._engine, self._sql, self._rules = engine, sql, rules
-        self._text = "\n".join([sql, *rules])
-        self._scope = Scope(engine, self._text, params)
-        self._snapshots: dict[str, tuple[Stored, str]] = {}
-
-    def run(self, tables: Mapping[str, Stored | pa.Table], fetched: Mapping[str, Sequence[str]]) -> Result:
-        """`fetched` names the tensors that will be fetched from each snapshot."""
-        with self._scope.explaining():
-            selects = [
-                parse(self._engine, sql) for sql in (self._sql, *(f"SELECT (\n{r}\n)" for r in self._rules))
-            ]
-            everything = any(select.names is None for select in selects)
-            words = {word for select in selects for word in select.names or ()}
-            for number, (name, table) in enumerate(tables.items()):
-                if isinstance(table, Stored):
-                    self._load(name, number, table, None if everything else words, fetched.get(name, ()))
-                else:
-                    self._scope.add(name, table)
-            threads = self._engine.value("SELECT current_setting('threads')")
-            self._engine.run("SET threads = 1")
-            result = collected(self._scope.reader(self._sql))
-            self._engine.run("SET threads = $1", [threads])
-            self._scope.describe("the plan, for require", result.rows.schema.names)
-            with self._engine.seeing("_plan", result.rows.table):
-                for rule in self._rules:
-                    self._require(rule, result)
-        return result
-
-    def resolve(self, wanted: Wanted, result: Result) -> Resolved:
-        return resolve(self._engine, wanted, result.rows, *self._snapshots[wanted.table])
-
-    def _load(
-        self, name: str, number: int, stored: Stored, words: set[str] | None, fetched: Sequence[str]
-    ) -> None:
-        schema, visible = stored.home.schema, stored.visible(self._text)
-        self._scope.describe(name, visible, schema.tensors)
-        names = [
-            column for column in visible if words is None or column.lower() in words or column in schema.key
+    text = "\n".join([sql, *rules])
+    snapshots = {name: table for name, table in tables.items() if isinstance(table, Stored)}
+    with Engine() as engine:
+        scope = Scope(engine, text, params)
+        with scope.explaining():
+            selects = [parse(engine, sql), *(parse(engine, f"SELECT (\n{rule}\n)") for rule in rules)]
+            threads = engine.value("SELECT current_setting('threads')")
+            engine.run("SET threads = 1; SET arrow_large_buffer_size = true")
+            for name, table in tables.items():
+                if not isinstance(table, Stored):
+                    scope.add(name, table.combine_chunks())
+            for number, (name, stored) in enumerate(snapshots.items()):
+                fetched = [fetch.column for fetch in fetches if fetch.table == name]
+                visible = stored.visible(text)
+                scope.describe(name, visible, stored.home.schema.tensors)
+                read = [c for c in visible if c in stored.home.schema.key or any(s.reads(c) for s in selects)]
+                _load(engine, name, number, stored, read, fetched)
+            result = collected(scope.reader(sql))
+            scope.describe("the plan, for require", result.rows.schema.names)
+            with engine.seeing("_plan", result.rows.table):
+                for rule in rules:
+                    _require(scope, rule, result)
+        # What follows gives the same answer on any number of threads.
+        engine.run("SET threads = $1", [threads])
+        return result, [
+            resolve(engine, fetch, result, snapshots[fetch.table], _loaded(list(snapshots).index(fetch.table)))
+            for fetch in _with_selected(fetches, result, snapshots)
         ]
-        axes = [
-            axis for column in fetched for axis in schema.tensors[column].shape[:1] if isinstance(axis, str)
-        ]
-        fields, loaded = stored.needed([*names, *fetched, *axes]), f"_stored_{number}"
-        self._engine.load(loaded, fields, stored.scan(fields))
-        self._snapshots[name] = stored, loaded
-        columns, key = stored.selecting(names, number), ", ".join(map(quoted, schema.key))
-        self._engine.run(f"CREATE TEMP TABLE {quoted(name)} AS SELECT {columns} FROM {loaded} ORDER BY {key}")
 
-    def _require(self, rule: str, result: Result) -> None:
-        broken = f"FROM (SELECT *, (\n{rule}\n) AS _holds FROM _plan) WHERE _holds IS NOT TRUE"
-        total = self._scope.reader(f"SELECT count(*) {broken}").read_all()[0][0].as_py()
-        if not total:
-            return
-        rows = self._scope.reader(f"SELECT * {broken} LIMIT {SHOWN}").read_all()
-        named = sorted(result.scalars.names, key=lambda column: column.lower() not in rule.lower())
-        shown = [column for column in result.scalars.names if column in named[:SHOWN_COLUMNS]]
-        lines = [
-            ", ".join(f"{n}={brief(v, 40)}" for n, v in row.items()) for row in rows.select(shown).to_pylist()
-        ]
-        raise PlanError(
-            f"The rule {brief(rule, 200)} is false or NULL for {total:,} of {count(len(result.rows), 'example')}:\n  "
-            + "\n  ".join(lines + ["..."] * (total > len(lines)))
-            + "\nCorrect the data, or leave these examples out in the query."
-        )
+
+def _loaded(number: int) -> str:
+    """The temporary table of a snapshot's scalars and addresses."""
+    return f"_stored_{number}"
+
+
+def _load(
+    engine: Engine, name: str, number: int, stored: Stored, columns: Sequence[str], fetched: Sequence[str]
+) -> None:
+    schema = stored.home.schema
+    axes = [axis for column in fetched for axis in named_axes(schema.tensors[column])]
+    fields = stored.needed([*columns, *fetched, *axes])
+    engine.load(_loaded(number), fields, stored.scan(fields))
+    engine.run(
+        f"CREATE TEMP TABLE {quoted(name)} AS SELECT {stored.selecting(columns, number)} "
+        f"FROM {_loaded(number)} ORDER BY {', '.join(map(quoted, schema.key))}"
+    )
+
+
+def _with_selected(fetches: Sequence[Wanted], result: Result, snapshots: Mapping[str, Stored]) -> list[Wanted]:
+    """A tensor in the select list is fetched whole, unless a fetch of its name says how."""
+    found = {fetch.name: fetch for fetch in fetches}
+    for name, handle in result.handles.items():
+        table = list(snapshots)[handle.table]
+        column = list(snapshots[table].home.schema.tensors)[handle.column]
+        fetch = found.setdefault(name, Wanted(name, table, column))
+        if (fetch.table, fetch.column) != (table, column):
+            raise PlanError(
+                f"The query selects {column!r} of {table!r} as {name!r}, but the fetch {name!r} reads "
+                f"{fetch.column!r} of {fetch.table!r}. Leave one out, or rename it."
+            )
+    return list(found.values())
+
+
+def _require(scope: Scope, rule: str, result: Result) -> None:
+    numbered = "SELECT *, row_number() OVER () - 1 AS _at FROM _plan"
+    broken = f"FROM (SELECT *, (\n{rule}\n) AS _holds FROM ({numbered})) WHERE _holds IS NOT TRUE"
+    total = scope.reader(f"SELECT count(*) {broken}").read_all()[0][0].as_py()
+    if not total:
+        return
+    first = scope.reader(f"SELECT _at {broken} ORDER BY _at LIMIT {SHOWN}").read_all()[0]
+    named_first = sorted(result.scalars.names, key=lambda column: column.lower() not in rule.lower())
+    shown = [column for column in result.scalars.names if column in named_first[:SHOWN_COLUMNS]]
+    lines = []
+    for at in first.to_pylist():
+        values = (f"{brief(name)[1:-1]}={brief(result.rows.table[name][at].as_py(), 40)}" for name in shown)
+        lines.append(f"example {at:,}: {', '.join(values)}")
+    raise PlanError(
+        f"The rule {brief(rule, 200)} is false or NULL for {total:,} of {count(len(result.rows), 'example')}:\n  "
+        + "\n  ".join(lines + ["..."] * (total > len(lines)))
+        + "\nCorrect the data, or leave these examples out in the query."
+    )

@@ -59,15 +59,17 @@ class Filter:
             return self._compare(left, kind, right, ranges) and self._compare(
                 right, MIRRORED[kind], left, ranges
             )
-        if kind == "BETWEEN":
+        if kind == "BETWEEN" and self._alike([node["lower"], node["upper"]]):
             above = self._compare(node["input"], "GREATERTHANOREQUALTO", node["lower"], ranges)
             return above and self._compare(node["input"], "LESSTHANOREQUALTO", node["upper"], ranges)
-        if kind == "IN":
+        if kind == "IN" and self._alike(node["children"][1:]):
             column, *values = node["children"]
-            # DuckDB casts the whole list to one type, which a single odd member would decide.
-            mixed = len({type(self._constant(value)) for value in values}) > 1
-            return mixed or any(self._compare(column, "EQUAL", value, ranges) for value in values)
+            return any(self._compare(column, "EQUAL", value, ranges) for value in values)
         return True
+
+    def _alike(self, constants: list[Node]) -> bool:
+        """DuckDB casts the operands of BETWEEN and IN to one type, which a single odd one would decide."""
+        return len({type(self._constant(node)) for node in constants}) == 1
 
     def _compare(self, column: Node, kind: str, constant: Node, ranges: Ranges) -> bool:
         names, value = column.get("column_names", []), self._constant(constant)

@@ -1,177 +1,271 @@
-"""From the keys and spans in a plan's result to checked addresses in a snapshot."""
+"""From the keys and spans in a plan's result to checked addresses in a snapshot.
+
+An item is one reference: an example has one, or one for each member of its lists.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from featcache.format.casts import kind as family
-from featcache.format.errors import SHOWN, PlanError, count, some
-from featcache.format.mapped import CHUNK_ROWS, Mapped, scratch_ints
+from featcache.format.errors import SHOWN, PlanError, brief, choices, count, some
+from featcache.format.mapped import Mapped, roomy, scratch_ints
 from featcache.format.plan_file import reference_array
 from featcache.format.rows import Flags, Ints, bounds_of, ints_of, whole
 from featcache.format.scalars import is_list
 from featcache.format.schema import size_column
 from featcache.sql.engine import Engine, quoted
+from featcache.sql.results import Result
 from featcache.sql.scope import Stored
 
-NO_TENSOR = -1
+NOTHING = -1
+"""The address of a key that is null or absent, and the length of a tensor that is."""
 
 
 @dataclass(frozen=True, slots=True)
 class Wanted:
-    """One fetch. `values` gives its key columns and then its span, if any, from some rows of the result."""
+    """One fetch. Without `on`, its keys are those of the selected tensor of its name, or the key's own columns."""
 
     name: str
     table: str
     column: str
-    values: Callable[[pa.Table], list[pa.Array]]
-    spanned: bool
+    on: tuple[str, ...] = ()
+    span: tuple[str | int, ...] = ()
+    concat: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Resolved:
+    wanted: Wanted
     columns: Mapped
+    """The hidden columns of the plan's table."""
     listed: bool
     optional: bool
 
 
-def resolve(engine: Engine, wanted: Wanted, result: Mapped, stored: Stored, loaded: str) -> Resolved:
+@dataclass(frozen=True, slots=True)
+class _Items:
+    """Those of a run of examples. With lists, example i has items `bounds[i]` to `bounds[i + 1]`."""
+
+    position: int
+    """Of the first example."""
+    numbers: slice
+    keys: list[pa.Array]
+    span: list[pa.Array]
+    bounds: Ints | None
+    absent: pa.Array | None
+    """Which examples have a null list."""
+
+
+def resolve(engine: Engine, wanted: Wanted, result: Result, stored: Stored, loaded: str) -> Resolved:
     """`loaded` names the temporary table of the snapshot's scalars. Memory does not grow with the result."""
-    key_types, name = stored.home.schema.key_fields.types, wanted.name
-    given = wanted.values(result.table)
-    listed = any(is_list(column.type) for column in given)
-    types = _checked_types(wanted, given, key_types)
-    aliases = [*(f"k{at}" for at in range(len(key_types))), "_start", "_stop"][: len(types)]
-    schema = pa.schema([*zip(aliases, types, strict=True), ("_item", pa.int64())])
-
-    def flattened() -> Iterator[pa.Table]:
-        first = 0
-        for position, table in zip(range(0, len(result), CHUNK_ROWS), result.scan(), strict=True):
-            columns = _zipped(name, wanted.values(table), position)[0]
-            yield pa.table([*columns, np.arange(first, first := first + len(columns[0]))], schema.names)
-
-    items = Mapped.of(schema, flattened())
-    addresses, lengths = scratch_ints(len(items), -1), scratch_ints(len(items) * wanted.spanned, NO_TENSOR)
-    with engine.seeing("_items", items.table):
-        for batch in engine.reader(_join(stored, wanted, loaded)):
-            at = ints_of(batch.column(0))
-            addresses[at] = ints_of(batch.column(1))
-            if wanted.spanned:
-                lengths[at] = ints_of(batch.column(2), null=NO_TENSOR)
-    keys = items.table.select(aliases[: len(key_types)])
-    optional = _check(wanted, stored, items, keys, addresses, lengths)
+    wanted, key_types = _completed(wanted, result, stored), stored.home.schema.key_fields.types
+    no_rows = _columns(wanted, result.rows.table.slice(0, 0))
+    listed = any(is_list(column.type) for column in no_rows)
+    if wanted.concat and not listed:
+        raise PlanError(
+            f"The fetch {wanted.name!r} has concat=True, but its `on` and `span` hold no lists to join."
+        )
+    aliases = [f"_key{at}" for at in range(len(key_types))]
+    keys = Mapped.of(
+        pa.schema([*zip(aliases, key_types, strict=True), ("_item", pa.int64())]),
+        (
+            pa.table([*items.keys, np.arange(items.numbers.start, items.numbers.stop)], [*aliases, "_item"])
+            for items in _items(wanted, result, key_types)
+        ),
+    )
+    found = _looked_up(engine, keys, aliases, _facts(wanted, stored), stored, loaded)
+    check = _Check(wanted, stored)
+    names = [f"_{role}:{wanted.name}" for role in ("row", "start", "stop")[: 1 + len(wanted.span)]]
 
     def hidden() -> Iterator[pa.Table]:
-        first = 0
-        for position, table in zip(range(0, len(result), CHUNK_ROWS), result.scan(), strict=True):
-            columns, bounds, absent = _zipped(name, wanted.values(table), position)
-            found = addresses[first : (first := first + len(columns[0]))]
-            flats = [found, *(np.where(found < 0, 0, ints_of(c)) for c in columns[len(key_types) :])]
-            yield pa.table([reference_array(flat, bounds, absent) for flat in flats], names)
+        for items in _items(wanted, result, key_types):
+            facts = {fact: values[items.numbers] for fact, values in found.items()}
+            check.add(items, facts)
+            addresses = facts["address"]
+            flats = [addresses, *(np.where(addresses == NOTHING, 0, ints_of(edge)) for edge in items.span)]
+            yield pa.table([reference_array(flat, items.bounds, items.absent) for flat in flats], names)
 
-    names = [f"_{role}:{name}" for role in ("row", "start", "stop")[: 1 + 2 * wanted.spanned]]
     kind = pa.list_(pa.int64()) if listed else pa.int64()
-    return Resolved(Mapped.of(pa.schema([(column, kind) for column in names]), hidden()), listed, optional)
+    columns = Mapped.of(pa.schema([(name, kind) for name in names]), hidden())
+    check.finish()
+    return Resolved(wanted, columns, listed, check.optional)
 
 
-def _join(stored: Stored, wanted: Wanted, loaded: str) -> str:
-    schema, length = stored.home.schema, ""
-    if wanted.spanned:
-        tensor = schema.tensors[wanted.column]
-        length = quoted(axis) if isinstance(axis := tensor.shape[0], str) else str(axis)
-        present = f"{quoted(size_column(wanted.column))} IS NOT NULL" if tensor.nullable else "true"
-        length = f", CASE WHEN {present} THEN {'s.' * isinstance(axis, str)}{length} END"
-    same = " AND ".join(f"i.k{at} = s.{quoted(key)}" for at, key in enumerate(schema.key))
-    return f"SELECT i._item, s._address{length} FROM _items AS i JOIN {loaded} AS s ON {same}"
-
-
-def _checked_types(
-    wanted: Wanted, given: Sequence[pa.Array], key_types: list[pa.DataType]
-) -> list[pa.DataType]:
-    """DuckDB would match the text '007' with the number 7."""
-    types = []
-    for at, (column, kind) in enumerate(zip(given, [*key_types, pa.int64(), pa.int64()], strict=False)):
-        values = column.flatten() if is_list(column.type) else column
-        integers = pa.types.is_integer(values.type) == pa.types.is_integer(kind)
-        if values.null_count < len(values) and not (integers and family(values.type) == family(kind)):
-            role = f"the key of {wanted.table!r}" if at < len(key_types) else "a span"
+def _completed(wanted: Wanted, result: Result, stored: Stored) -> Wanted:
+    """With `on` filled in, and every column that it names known to be there."""
+    name, key, known = wanted.name, stored.home.schema.key, result.scalars.names
+    selected = not wanted.on and name in result.handles
+    on = () if selected else wanted.on or key
+    if not selected and len(on) != len(key):
+        raise PlanError(
+            f"The fetch {name!r} has on={on!r}, but the key of {wanted.table!r} is {key}. Name a column for each."
+        )
+    for column in (*on, *wanted.span):
+        if isinstance(column, str) and column not in known:
             raise PlanError(
-                f"The fetch {wanted.name!r} is given {str(values.type).removeprefix('large_')} for {role}, which "
-                f"is {kind}. CAST it in the query, or name other columns."
+                f"The fetch {name!r} needs {column!r}, which the query does not select. {choices(column, known)}"
             )
-        types.append(values.type if values.null_count < len(values) else kind)
-    return types
+    return replace(wanted, on=on)
 
 
-def _zipped(name: str, columns: list[pa.Array], position: int) -> tuple[list[pa.Array], Ints | None, pa.Array]:
-    """Lists flattened side by side and scalars repeated; each example's bounds; and which have no list."""
-    lists = [column for column in columns if is_list(column.type)]
-    if not lists:
-        return columns, None, None
+def _columns(wanted: Wanted, rows: pa.Table) -> list[pa.Array]:
+    """The key, and then the span if there is one."""
+    keys = [whole(rows[name]) for name in wanted.on] or _inside(whole(rows[wanted.name]))
+    return keys + [whole(rows[e]) if isinstance(e, str) else pa.repeat(e, len(rows)) for e in wanted.span]
+
+
+def _inside(handles: pa.Array) -> list[pa.Array]:
+    """The key columns in a handle, or in each of a list of them."""
+    if not is_list(handles.type):
+        return list(handles.flatten())
+    bounds = bounds_of(ints_of(pc.list_value_length(handles)))
+    return [
+        pa.LargeListArray.from_arrays(bounds, keys, mask=handles.is_null())
+        for keys in handles.flatten().flatten()
+    ]
+
+
+def _items(wanted: Wanted, result: Result, key_types: list[pa.DataType]) -> Iterator[_Items]:
+    """Lists are flattened side by side, and scalars beside them repeated."""
+    position = first = 0
+    for rows in result.rows.scan():
+        columns, bounds, absent = _columns(wanted, rows), None, None
+        if lists := [column for column in columns if is_list(column.type)]:
+            lengths = _common_lengths(wanted, lists, position)
+            bounds, absent = bounds_of(lengths), lists[0].is_null()
+            owners = np.repeat(np.arange(len(rows)), lengths)
+            columns = [column.flatten() if is_list(column.type) else column.take(owners) for column in columns]
+        role = f"the key of {wanted.table!r}"
+        keys = [_as_type(wanted, column, kind, role) for column, kind in zip(columns, key_types, strict=False)]
+        span = [_as_type(wanted, column, pa.int64(), "a span") for column in columns[len(keys) :]]
+        yield _Items(position, slice(first, first + len(keys[0])), keys, span, bounds, absent)
+        position, first = position + len(rows), first + len(keys[0])
+
+
+def _common_lengths(wanted: Wanted, lists: list[pa.Array], position: int) -> Ints:
     lengths = ints_of(pc.list_value_length(lists[0]))
     for other in lists[1:]:
-        if (uneven := lengths != ints_of(pc.list_value_length(other))).any():
+        if len(uneven := np.flatnonzero(lengths != ints_of(pc.list_value_length(other)))):
             raise PlanError(
-                f"The lists that the fetch {name!r} zips differ in length in {count(int(uneven.sum()), 'example')} "
-                f"(at {some((np.flatnonzero(uneven)[: SHOWN + 1] + position).tolist())}). Give them one length."
+                f"The lists that the fetch {wanted.name!r} zips differ in length, in the examples at "
+                f"{some((uneven[: SHOWN + 1] + position).tolist())}. Give them one length."
             )
-    owners = np.repeat(np.arange(len(lengths)), lengths)
-    flat = [column.flatten() if is_list(column.type) else column.take(owners) for column in columns]
-    return flat, bounds_of(lengths), lists[0].is_null()
+    return lengths
 
 
-def _check(
-    wanted: Wanted, stored: Stored, items: Mapped, keys: pa.Table, addresses: Ints, lengths: Ints
-) -> bool:
-    """Refuse dangling references and spans out of range. Return whether any reference is null."""
-    dangling, outside, optional = _Offenders(), _Offenders(), False
-    for first in range(0, len(items), CHUNK_ROWS):
-        piece, found = items.table.slice(first, CHUNK_ROWS), addresses[first : first + CHUNK_ROWS] >= 0
-        if not found.all():
-            named = np.logical_and.reduce([np.array(piece[name].is_valid()) for name in keys.column_names])
-            optional |= not named.all()
-            dangling.add(named & ~found, first)
-        if wanted.spanned:
-            start, stop, length = (
-                ints_of(piece["_start"], -1),
-                ints_of(piece["_stop"], -1),
-                lengths[first:][:CHUNK_ROWS],
+def _as_type(wanted: Wanted, column: pa.Array, kind: pa.DataType, role: str) -> pa.Array:
+    """Only within one sort of value, since DuckDB would match the text '007' with the number 7."""
+    if column.null_count == len(column):
+        return pa.nulls(len(column), kind)
+    given = str(column.type).replace("large_", "")
+    if family(column.type) == family(kind) and pa.types.is_integer(column.type) == pa.types.is_integer(kind):
+        try:
+            return column.cast(roomy(kind))
+        except pa.ArrowInvalid as error:
+            given += f" ({error})"
+    raise PlanError(
+        f"The fetch {wanted.name!r} is given {given} for {role}, which is {kind}. "
+        "CAST it in the query, or name other columns."
+    )
+
+
+def _facts(wanted: Wanted, stored: Stored) -> dict[str, str]:
+    """What must be known of each referenced row, as SQL."""
+    tensor, facts = stored.home.schema.tensors[wanted.column], {"address": "_address"}
+    sizes = [quoted(axis) if isinstance(axis, str) else str(axis) for axis in tensor.shape]
+    present = f"{quoted(size_column(wanted.column))} IS NOT NULL" if tensor.nullable else "true"
+    if wanted.span:
+        facts["length"] = f"CASE WHEN {present} THEN {sizes[0]} END"
+    if wanted.concat and any(isinstance(axis, str) for axis in tensor.shape[1:]):
+        facts["other axes"] = (
+            f"CASE WHEN {present} THEN dense_rank() OVER (ORDER BY [{', '.join(sizes[1:])}]) END"
+        )
+    return facts
+
+
+def _looked_up(
+    engine: Engine, keys: Mapped, aliases: list[str], facts: dict[str, str], stored: Stored, loaded: str
+) -> dict[str, Ints]:
+    """The facts of every item. The join gives them in any order, so they are put in place by number."""
+    found = {fact: scratch_ints(len(keys), NOTHING) for fact in facts}
+    key = zip(aliases, stored.home.schema.key, strict=True)
+    same = " AND ".join(f"{alias} = {quoted(name)}" for alias, name in key)
+    with engine.seeing("_items", keys.table):
+        for batch in engine.reader(
+            f"SELECT _item, {', '.join(facts.values())} FROM _items JOIN {loaded} ON {same}"
+        ):
+            at, *columns = (ints_of(column, NOTHING) for column in batch.columns)
+            for values, column in zip(found.values(), columns, strict=True):
+                values[at] = column
+    return found
+
+
+class _Check:
+    """Counts the items that cannot be fetched, and keeps the first few."""
+
+    def __init__(self, wanted: Wanted, stored: Stored) -> None:
+        self._wanted, self._url, self.optional = wanted, stored.home.url, False
+        self._dangling, self._outside, self._unlike = _Offenders(), _Offenders(), _Offenders()
+
+    def add(self, items: _Items, facts: dict[str, Ints]) -> None:
+        def key(at: int) -> object:
+            values = tuple(column[at].as_py() for column in items.keys)
+            return values if len(values) > 1 else values[0]
+
+        if (missing := facts["address"] == NOTHING).any():
+            named = np.logical_and.reduce([np.array(column.is_valid()) for column in items.keys])
+            self.optional |= not named.all()
+            self._dangling.add(missing & named, lambda at: brief(key(at)))
+        if items.span:
+            start, stop, length = *(ints_of(edge, null=-1) for edge in items.span), facts["length"]
+            self._outside.add(
+                (length != NOTHING) & ((start < 0) | (start > stop) | (stop > length)),
+                lambda at: f"{items.span[0][at]} to {items.span[1][at]} of {length[at]} in {brief(key(at))}",
             )
-            outside.add((length != NO_TENSOR) & ((start < 0) | (start > stop) | (stop > length)), first)
+        if "other axes" in facts and items.bounds is not None:
+            present, examples = facts["other axes"] != NOTHING, len(items.bounds) - 1
+            owners, ranks = (
+                np.repeat(np.arange(examples), np.diff(items.bounds))[present],
+                facts["other axes"][present],
+            )
+            unlike = np.zeros(examples, bool)
+            unlike[owners[1:][(np.diff(owners) == 0) & (np.diff(ranks) != 0)]] = True
+            self._unlike.add(unlike, lambda at: f"{items.position + at:,}")
 
-    def key(at: int) -> object:
-        values = tuple(whole(column)[at].as_py() for column in keys.columns)
-        return values if len(values) > 1 else values[0]
-
-    if dangling.total:
-        raise PlanError(
-            f"The fetch {wanted.name!r} has {count(dangling.total, 'reference')} to keys that {wanted.table!r} "
-            f"({stored.home.url}) lacks: {some([key(at) for at in dangling.first], dangling.total)}. Build those "
-            "keys, leave the examples out with a join, or give NULL for an optional reference."
-        )
-    if outside.total:
-        spans = [
-            f"{items.table['_start'][at]} to {items.table['_stop'][at]} of {lengths[at]} in {key(at)!r}"
-            for at in outside.first
-        ]
-        raise PlanError(
-            f"The fetch {wanted.name!r} has {count(outside.total, 'span')} out of range: {'; '.join(spans)}"
-            f"{'; ...' * (outside.total > len(spans))}. A span is half-open, with 0 <= start <= stop <= the length "
-            f"of the first axis of {wanted.column!r}."
-        )
-    return optional
+    def finish(self) -> None:
+        wanted = self._wanted
+        if self._dangling.total:
+            raise PlanError(
+                f"The fetch {wanted.name!r} has {count(self._dangling.total, 'reference')} to keys that "
+                f"{wanted.table!r} ({self._url}) lacks: {self._dangling}. Build those keys, leave the examples "
+                "out with a join, or give NULL for an optional reference."
+            )
+        if self._outside.total:
+            raise PlanError(
+                f"The fetch {wanted.name!r} has {count(self._outside.total, 'span')} out of range: {self._outside}. "
+                f"A span is half-open, with 0 <= start <= stop <= the length of the first axis of {wanted.column!r}."
+            )
+        if self._unlike.total:
+            raise PlanError(
+                f"The fetch {wanted.name!r} would join tensors that differ after their first axis, in "
+                f"{count(self._unlike.total, 'example')} (at {self._unlike}). Leave out concat=True to get a list."
+            )
 
 
 class _Offenders:
     def __init__(self) -> None:
-        self.total, self.first = 0, list[int]()
+        self.total, self._first = 0, list[str]()
 
-    def add(self, flags: Flags, offset: int) -> None:
+    def add(self, flags: Flags, describe: Callable[[int], str]) -> None:
         found = np.flatnonzero(flags)
         self.total += len(found)
-        self.first += (found[: SHOWN - len(self.first)] + offset).tolist()
+        self._first += map(describe, found[: SHOWN - len(self._first)].tolist())
+
+    def __str__(self) -> str:
+        return ", ".join(self._first + ["..."] * (self.total > len(self._first)))

@@ -8,16 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 
 from featcache.format.digest import fixed_bytes_of, record_bytes
 from featcache.format.errors import PlanError, SchemaError, brief
 from featcache.format.lists import regrouped
-from featcache.format.mapped import Mapped
+from featcache.format.mapped import Mapped, roomy
 from featcache.format.rows import whole
 from featcache.format.scalars import is_list, is_text, scalar_type
-from featcache.sql.scope import HANDLE
+from featcache.sql.scope import HANDLE, TENSOR_HINT
 
 HASHED_ROWS = 262_144
 """Part of every fingerprint that has been saved, so it can never change."""
@@ -41,7 +40,7 @@ class Result:
 
 def collected(reader: pa.RecordBatchReader) -> Result:
     """Stream a result to scratch."""
-    for name, times in Counter(reader.schema.names).items():
+    for name, times in Counter(map(str.lower, reader.schema.names)).items():
         if times > 1:
             raise PlanError(f"The query gives {times} columns named {brief(name)}. Rename all but one with AS.")
     schema = pa.schema([(field.name, _storable(field.name, field.type)) for field in reader.schema])
@@ -50,13 +49,10 @@ def collected(reader: pa.RecordBatchReader) -> Result:
 
     def tables() -> Iterator[pa.Table]:
         for table in regrouped(reader, HASHED_ROWS):
-            table = pa.table(
-                [_cast(column, field) for column, field in zip(table.columns, schema, strict=True)],
-                schema=schema,
-            )
-            for column in table.columns:
-                _hash(digest, whole(column))
-            yield table
+            columns = [_cast(whole(c), field) for c, field in zip(table.columns, schema, strict=True)]
+            for column in columns:
+                _hash(digest, column)
+            yield pa.table(columns, schema.names)
 
     rows = Mapped.of(schema, tables())
     return Result(rows, pa.schema([f for f in schema if f.name not in handles]), handles, digest.hexdigest())
@@ -80,13 +76,27 @@ def _storable(name: str, kind: pa.DataType) -> pa.DataType:
         ) from None
 
 
-def _cast(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
-    # Arrow's direct cast from a decimal is not correctly rounded.
-    rounded = pa.types.is_decimal(column.type) and column.type.scale
-    return (column.cast(pa.string()) if rounded else column).cast(field.type)
+def _cast(column: pa.Array, field: pa.Field) -> pa.Array:
+    try:
+        return column.cast(_decimals_as_text(column.type)).cast(roomy(field.type))
+    except pa.ArrowInvalid as error:
+        raise PlanError(
+            f"A plan cannot hold {brief(field.name)} as {field.type}: {error}. CAST it to DOUBLE or to text."
+        ) from None
+
+
+def _decimals_as_text(kind: pa.DataType) -> pa.DataType:
+    """Arrow's direct cast from a decimal to a float is not correctly rounded."""
+    if is_list(kind):
+        return pa.large_list(_decimals_as_text(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _decimals_as_text(field.type)) for field in kind])
+    return pa.string() if pa.types.is_decimal(kind) and kind.scale else kind
 
 
 def _handle(name: str, kind: pa.DataType) -> Handle | None:
+    if name.startswith(HANDLE):
+        raise PlanError(f"The query takes a tensor apart.{TENSOR_HINT}")
     if HANDLE not in str(kind):
         return None
     inner = kind.value_type if is_list(kind) else kind
@@ -100,13 +110,14 @@ def _handle(name: str, kind: pa.DataType) -> Handle | None:
 
 
 def _hash(digest: xxhash.xxh3_128, column: pa.Array) -> None:
+    """Equal values give equal bytes. Columns without nulls or nesting, the usual ones, are hashed where they lie."""
     plain = not column.null_count and (is_text(column.type) or pa.types.is_primitive(column.type))
     digest.update(bytes([plain]))
     if not plain:
         digest.update(record_bytes([column]))
     elif is_text(column.type):
-        start, stop = np.frombuffer(column.buffers()[1], np.int32)[[column.offset, column.offset + len(column)]]
-        digest.update(fixed_bytes_of(pc.binary_length(column)).data)
-        digest.update(memoryview(column.buffers()[2] or b"")[start:stop])
+        offsets = np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, 8 * column.offset)
+        digest.update(np.diff(offsets).data)
+        digest.update(memoryview(column.buffers()[2] or b"")[offsets[0] : offsets[-1]])
     else:
         digest.update(fixed_bytes_of(column).data)

@@ -22,6 +22,10 @@ from featcache.sql.engine import Engine, is_exhaustion, quoted, script
 from featcache.sql.pruning import Filter
 
 HANDLE = "_tensor:"
+TENSOR_HINT = (
+    "\nIn a plan a tensor can be selected or tested for NULL, but not computed with: use its axis columns for "
+    "sizes, fc.Fetch(span=...) for slices, and fc.query for its values."
+)
 MACROS = re.compile(r"windows|rand|pack|from_", re.IGNORECASE)
 
 
@@ -95,12 +99,11 @@ class Scope:
         """Note what a table has, for messages. `tensors` are those that stand as handles."""
         if not isinstance(name, str) or not name or name.lower() in map(str.lower, self._columns):
             raise PlanError(f"{brief(name)} cannot name a table. Use names that differ in more than case.")
+        if name.startswith("_"):
+            raise PlanError(f"{brief(name)} cannot name a table. Names that start with _ are featcache's own.")
         self._columns[name] = columns
         if tensors:
-            self._hint = (
-                "\nIn a plan a tensor can be selected or tested for NULL, but not computed with: use its axis "
-                "columns for sizes, fc.Fetch(span=...) for slices, and fc.query for its values."
-            )
+            self._hint = TENSOR_HINT
 
     def add(self, name: str, table: pa.Table) -> None:
         self.describe(name, table.column_names)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import pyarrow as pa
 
 from featcache.format.errors import PlanError, brief
 from featcache.format.lists import regrouped
 from featcache.format.rows import Ints, ints_of
+from featcache.format.schema import Schema
 from featcache.sql.engine import BATCH_ROWS, Engine, quoted
 from featcache.sql.pruning import Filter
 from featcache.sql.scope import Scope, Stored
@@ -28,37 +32,52 @@ def addresses(
 
     Only the columns named are read, from the files and row groups that `where` does not rule out.
     """
-    schema, sql = stored.home.schema, "SELECT _address FROM rows"
-    if where is not None:
-        sql += f" WHERE (\n{_expression(where, 'where')}\n)"
-    if order_by is not None:
-        given = [order_by] if isinstance(order_by, str) or not isinstance(order_by, Sequence) else order_by
-        terms = [quoted(t) if t in schema.plain.names else _expression(t, "order_by") for t in given]
-        sql += " ORDER BY\n" + "\n, ".join([*map(quoted, first), *terms, *map(quoted, schema.key)])
+    schema = stored.home.schema
+    condition = "true" if where is None else _expression(where, "where")
+    order = ["_address"] if order_by is None else _sort_keys(schema, order_by, first)
+    # Each piece of the user's text ends its line, so that a comment in it ends there too.
+    sql = f"SELECT _address FROM rows WHERE (\n{condition}\n) ORDER BY\n" + "\n, ".join(order)
     with Engine() as engine:
         scope, visible = Scope(engine, sql, params), stored.visible(sql)
-        scope.describe(stored.home.url, visible, schema.tensors)
+        scope.describe("rows", visible, schema.tensors)
         with scope.explaining():
+            # Text that parses both with and without parentheses around it is one expression.
+            parse(engine, f"SELECT 1 WHERE\n{condition}\n")
             select = parse(engine, sql)
-            names = [name for name in visible if select.names is None or name.lower() in select.names]
-            fields = stored.needed(names)
-            tables = stored.scan(fields, Filter(select.root.get("where_clause"), scope.params, schema.plain))
-            # An order or a subquery must see all rows at once; a plain filter needs only a piece at a time.
-            piecewise = order_by is None and not select.subqueries
-            engine.load(
-                "_stored", fields, [] if piecewise else stored.scan(fields) if select.subqueries else tables
+            names = [name for name in visible if select.reads(name)]
+            fields, ruling_out = (
+                stored.needed(names),
+                Filter(select.root["where_clause"], scope.params, schema.plain),
             )
-            engine.run(
-                f"CREATE TEMP VIEW rows AS SELECT {stored.selecting([*names, '_address'], 0)} FROM _stored"
+            view = (
+                f"CREATE OR REPLACE TEMP VIEW rows AS SELECT {stored.selecting([*names, '_address'], 0)} FROM "
             )
-            for batch in scope.reader(sql if piecewise or order_by is not None else f"{sql} ORDER BY _address"):
+            if select.rowwise and order_by is None:
+                yield from _piece_by_piece(scope, sql, view, fields, stored.scan(fields, ruling_out))
+                return
+            engine.load("_stored", fields, stored.scan(fields, ruling_out if select.rowwise else None))
+            engine.run(view + "_stored")
+            if not select.rowwise:
+                engine.run("SET threads = 1")
+            for batch in scope.reader(sql):
                 yield ints_of(batch.column(0))
-            if piecewise:
-                engine.run("DROP TABLE _stored")
-                for table in regrouped(tables, BATCH_ROWS):
-                    with engine.seeing("_stored", table):
-                        found = ints_of(scope.reader(f"{sql} ORDER BY _address").read_all().column(0))
-                    yield found
+
+
+def _piece_by_piece(
+    scope: Scope, sql: str, view: str, fields: pa.Schema, tables: Iterator[pa.Table]
+) -> Iterator[Ints]:
+    # The empty piece shows a mistake in the SQL even if every file is ruled out.
+    for table in itertools.chain([fields.empty_table()], regrouped(tables, BATCH_ROWS)):
+        with scope.engine.seeing("_piece", table):
+            scope.engine.run(view + "_piece")
+            found = ints_of(scope.reader(sql).read_all().column(0))
+        yield found
+
+
+def _sort_keys(schema: Schema, order_by: Any, first: Sequence[str]) -> list[str]:
+    given = order_by if isinstance(order_by, Sequence) and not isinstance(order_by, str) else [order_by]
+    terms = [quoted(term) if term in schema.plain.names else _expression(term, "order_by") for term in given]
+    return [*map(quoted, first), *terms, *map(quoted, schema.key)]
 
 
 def _expression(text: Any, option: str) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Mapping
+from dataclasses import replace
 
 from featcache.format.documents import parsing
-from featcache.format.errors import CacheError, PlanError, brief, choices, log
+from featcache.format.errors import CacheError, PlanError, brief, choices, log, some
 from featcache.format.header import read_home
 from featcache.format.locations import Location, Options, open_store
 from featcache.format.plan_file import AGAIN, MANIFEST, Named, Outline, read_plan, write_plan
@@ -15,8 +16,11 @@ from featcache.format.storage import StorageError, Store
 from featcache.format.versions import Merged, read_version
 from featcache.readers.examples import Examples
 from featcache.readers.grouped import GroupedTable
+from featcache.readers.readings import check_names, with_dtype
 from featcache.readers.source import Source
 from featcache.writers.collecting import pin
+
+CACHE_FOLDERS = ("commits", "data", "lists", "versions", "work")
 
 
 def save_plan(examples: Examples, store: Store) -> None:
@@ -27,9 +31,11 @@ def save_plan(examples: Examples, store: Store) -> None:
             raise PlanError(
                 f"This plan reads a partial view of {home.url}, which cannot be pinned. Finish its build."
             )
-        if f"{store.url}/".startswith(tuple(f"{home.url}/{folder}/" for folder in ("data", "lists", "work"))):
-            raise PlanError(f"{store.url} is where gc of {home.url} deletes files. Save the plan elsewhere.")
         path = _relative(store.url, home.url)
+        if _relative(home.url, store.url).partition("/")[0] in CACHE_FOLDERS:
+            raise PlanError(
+                f"{store.url} is among the files that {home.url} keeps up. Save the plan elsewhere."
+            )
         named.append(Named(name, path, home.uuid, snapshot.version, snapshot.content, snapshot.order))
         snapshots.append((home, snapshot))
     if MANIFEST not in store.names(""):
@@ -52,12 +58,14 @@ def save_plan(examples: Examples, store: Store) -> None:
 def load_plan(store: Store, caches: Mapping[str, Location], options: Options) -> Examples:
     outline, named, reader = read_plan(store)
     names = [source.name for source in named]
+    if not isinstance(caches, Mapping):
+        raise PlanError(f"caches is {brief(caches)}. Give a dict of paths, by these names: {some(names)}.")
     for name in caches:
         if name not in names:
             raise PlanError(f"{store.url} reads no cache called {brief(name)}. {choices(name, names)}")
     sources = [_source(store, source, caches.get(source.name), options) for source in named]
     with parsing(store, MANIFEST, AGAIN):
-        _check_readings(outline, sources)
+        _check_outline(outline, sources)
     return Examples(outline, sources, names, GroupedTable.of_list(store, reader))
 
 
@@ -70,9 +78,10 @@ def _root(url: str) -> tuple[str, str]:
     return f"{scheme}://{bucket}", f"/{path}"
 
 
-def _relative(plan: str, cache: str) -> str:
-    (plan_root, start), (cache_root, path) = _root(plan), _root(cache)
-    return posixpath.relpath(path, start) if plan_root == cache_root else cache_root + path
+def _relative(origin: str, target: str) -> str:
+    """The way from one folder to another. It is absolute if they lie in different stores."""
+    (origin_root, start), (target_root, path) = _root(origin), _root(target)
+    return posixpath.relpath(path, start) if origin_root == target_root else target_root + path
 
 
 def _source(store: Store, named: Named, moved: Location | None, options: Options) -> Source:
@@ -102,9 +111,16 @@ def _source(store: Store, named: Named, moved: Location | None, options: Options
     return Source.open(home, snapshot)
 
 
-def _check_readings(outline: Outline, sources: list[Source]) -> None:
-    for name, reading in outline.readings.items():
-        axes = {len(sources[part.source].home.schema.tensors[part.column].shape) for part in reading.parts}
-        cut = reading.spanned or reading.concat or any(part.stride > 1 for part in reading.parts)
-        if len(axes) > 1 or (cut and axes == {0}):
-            raise ValueError(f"its fetch {name!r} does not fit the tensors that it names")
+def _check_outline(outline: Outline, sources: list[Source]) -> None:
+    """What was checked when the plan was made, in case its manifest has been edited since."""
+    try:
+        check_names(outline.scalars.names, outline.readings)
+        for name, reading in outline.readings.items():
+            tensors = [sources[part.source].home.schema.tensors.get(part.column) for part in reading.parts]
+            axes = {tensor and len(tensor.shape) for tensor in tensors}
+            if None in axes or len(axes) > 1 or (reading.cut and axes == {0}):
+                raise ValueError(f"its fetch {name!r} does not fit the tensors that it names")
+            for tensor in filter(None, tensors):
+                with_dtype(name, replace(reading, dtype=tensor.dtype), reading.dtype, reading.pad)
+    except PlanError as error:
+        raise ValueError(str(error).partition(". ")[0]) from None
