@@ -43,7 +43,9 @@ class InMemory:
         self._starts = pointers - low if even else np.where(sizes > 0, pointers - low, 0)
         span = int((self._starts + sizes).max(initial=0))
         self._memory = memoryview(pa.foreign_buffer(low, span) if size else b"").cast("B")
-        self._rows = np.ndarray(span - size + 1, f"V{size}", self._memory, strides=(1,)) if even else None
+        # NumPy counts overlapping rows in full, and refuses 2^63 bytes. Rows that large gain nothing from it.
+        as_rows = even and span * size < 1 << 62
+        self._rows = np.ndarray(span - size + 1, f"V{size}", self._memory, strides=(1,)) if as_rows else None
 
     @staticmethod
     def of(data: Buffer, starts: Ints, sizes: Ints) -> InMemory:
