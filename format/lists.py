@@ -6,6 +6,7 @@ import contextlib
 import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ import xxhash
 
 from featcache.format.documents import RESTORE, inner_path, new_id, typed
 from featcache.format.errors import CorruptError
+from featcache.format.footer import Footer, parse_footer
 from featcache.format.storage import Store, StoredFile
 
 GROUP_ROWS = 65_536
@@ -138,14 +140,17 @@ class ListReader:
     def __reduce__(self) -> tuple[Any, ...]:
         return ListReader, (self._store, self._file, self.schema, self._remedy)
 
+    @cached_property
+    def _footer(self) -> Footer:
+        """Asking pyarrow where a chunk lies aborts the process if the chunk's entry is damaged."""
+        self.metadata.write_metadata_file(file := io.BytesIO())
+        return parse_footer(file.getvalue()[4:-8], self._file.size + file.tell())
+
     def read(self, group: int) -> pa.Table:
         with reading(self._store, self._file.path, self._remedy):
             source = StoredFile(self._store, self._file.path, self._file.size)
-            found = self.metadata.row_group(group)
-            chunks = [found.column(at) for at in range(found.num_columns)]
-            source.preload(
-                (c.dictionary_page_offset or c.data_page_offset, c.total_compressed_size) for c in chunks
-            )
+            if self._store.remote:
+                source.preload((chunk.start, chunk.size) for chunk in self._footer.chunks[group])
             table = open_parquet(source, self.metadata).read_row_group(group, use_threads=False)
             if len(table) != self.rows[group]:
                 raise ValueError("a row group is short")
