@@ -70,7 +70,9 @@ def _tables(
         if isinstance(given, Fetch) and given.table in list(sources):
             types |= zip(as_names(given.on), sources[given.table].home.schema.key_fields.types, strict=False)
     near = [source.home.store for source in sources.values()]
-    return {name: sources[name] if name in sources else _table(name, t, types, near) for name, t in tables.items()}
+    return {
+        name: sources[name] if name in sources else _table(name, t, types, near) for name, t in tables.items()
+    }
 
 
 def _table(name: str, table: Any, types: Mapping[str, pa.DataType], near: list[Store]) -> pa.Table:

@@ -129,7 +129,7 @@ class Scope:
         except (self.engine.errors.Error, OSError, pa.ArrowException) as error:
             if is_exhaustion(error):
                 raise
-            message = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(error))
+            message = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in str(error))
             listed = [f"\n  {brief(n)}: {', '.join(map(brief, names))}" for n, names in self._columns.items()]
             columns = "\nThe columns available are:" + "".join(listed) if listed else ""
             hint = self._hint if HANDLE in message or "STRUCT" in message.upper() else ""

@@ -79,7 +79,9 @@ def random_plan(rng, stored, form, dtype, pad):
     kind = pa.int64() if form == "one" else pa.list_(pa.int64())
     schema = pa.schema({"name": pa.string(), "key": kind, "start": kind, "stop": kind})
     span = ("start", "stop") if spanned else None
-    fetch = fc.Fetch("c", "x", on="key", span=span, stride=stride, concat=form == "concat", dtype=dtype, pad=pad)
+    fetch = fc.Fetch(
+        "c", "x", on="key", span=span, stride=stride, concat=form == "concat", dtype=dtype, pad=pad
+    )
     tables = {"c": stored.snapshot, "t": pa.Table.from_pylist(rows, schema)}
     return fc.plan("FROM t", tables=tables, fetch={"x": fetch}), expected
 
@@ -103,7 +105,11 @@ def assert_same(found, expected):
     elif expected is None:
         assert found is None
     else:
-        assert (found.dtype, found.shape, found.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
+        assert (found.dtype, found.shape, found.tobytes()) == (
+            expected.dtype,
+            expected.shape,
+            expected.tobytes(),
+        )
 
 
 def stacked(arrays, least, dtype, pad):
@@ -145,7 +151,9 @@ def test_every_fetch_equals_plain_slicing(tmp_path, monkeypatch, seed):
     axes, own = rng.choice([0, 1, 1, 2, 2, 2, 3]), list(DTYPES)[seed % len(DTYPES)]
     dtype = rng.choice([own, rng.choice([name for name in DTYPES if widens(DTYPES[own], DTYPES[name])])])
     other = rng.choice([own, *(name for name in DTYPES if widens(DTYPES[name], DTYPES[dtype]))])
-    caches = [store(rng, tmp_path / str(at), random_tensor(rng, kind, axes)) for at, kind in enumerate([own, other])]
+    caches = [
+        store(rng, tmp_path / str(at), random_tensor(rng, kind, axes)) for at, kind in enumerate([own, other])
+    ]
     for form in ["one", "list", "concat"][: 3 if axes else 2]:
         pad = rng.choice([0, 1] if dtype == "bool" else [0, 112])
         used = [caches[0], *rng.choice([[], caches[:1], caches[1:], caches[1:]])]
