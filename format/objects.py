@@ -65,16 +65,17 @@ class ObjectStore(Store):
         cached = self._disk is not None and path.endswith(".parquet")
         spans = _spans(reads, BLOCK_BYTES if cached else None)
         fill = functools.partial(self._fill_from_disk if cached else self._fill, path)
-        if len(spans) == 1:
-            fill(spans[0])
-            return
-        futures = [process().requests.submit(fill, span) for span in spans]
-        try:
-            for future in futures:
-                future.result()
-        finally:
-            # The buffers are the caller's again once this returns.
-            wait([future for future in futures if not future.cancel()])
+        _at_once(fill, spans)
+
+    def read_ranges(self, path: str, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
+        if self._disk is not None or not all(0 < size <= 2 * REQUEST_BYTES for _, size in ranges):
+            return super().read_ranges(path, ranges)
+
+        def read(wanted: tuple[int, int]) -> memoryview:
+            start, size = wanted
+            return _cut(self._range(path, start, start + size), start, start, size)
+
+        return _at_once(read, ranges)
 
     def _fill(self, path: str, span: list[Piece]) -> None:
         start, stop = span[0][0], max(offset + len(view) for offset, view in span)
@@ -239,9 +240,24 @@ def _spans(reads: Sequence[Read], block: int | None) -> list[list[Piece]]:
     return spans
 
 
+def _at_once(request: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    if len(items) == 1:
+        return [request(items[0])]
+    futures = [process().requests.submit(request, item) for item in items]
+    try:
+        return [future.result() for future in futures]
+    finally:
+        # The buffers are the caller's again once this returns.
+        wait([future for future in futures if not future.cancel()])
+
+
 def _scatter(data: memoryview, start: int, span: list[Piece]) -> None:
     for offset, view in span:
-        part = data[offset - start : offset - start + len(view)]
-        if len(part) < len(view):
-            raise EOFError(f"it ends before byte {start + len(data) + 1:,}")
-        view[:] = part
+        view[:] = _cut(data, start, offset, len(view))
+
+
+def _cut(data: memoryview, start: int, offset: int, size: int) -> memoryview:
+    """`data` is the file from `start` on."""
+    if offset + size > start + len(data):
+        raise EOFError(f"it ends before byte {start + len(data) + 1:,}")
+    return data[offset - start : offset - start + size]

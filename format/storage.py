@@ -158,6 +158,12 @@ class Store(ABC):
         self.read_into(path, [(offset, [memoryview(out)])])
         return out
 
+    def read_ranges(self, path: str, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
+        """Each (offset, size) range in memory of the store's choosing, which can save it a copy."""
+        views = [memoryview(bytearray(size)) for _, size in ranges]
+        self.read_into(path, [(offset, [view]) for (offset, _), view in zip(ranges, views, strict=True)])
+        return views
+
 
 class StoredFile(io.RawIOBase):
     """A stored file of known size as a seekable file object, for pyarrow."""

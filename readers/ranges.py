@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from featcache.format.file_reader import REPAIR
 from featcache.format.lists import reading
+from featcache.format.objects import GAP_BYTES, REQUEST_BYTES
 from featcache.format.rows import Buffer, Ints, bounds_of, places_of, runs_of
 from featcache.format.storage import Read
 from featcache.readers.shelf import Shelf
@@ -117,8 +118,29 @@ class InFiles:
     def staged(self) -> InMemory:
         """Read now, with few and large requests. Bytes that several ranges share are read once."""
         joined, run, within = self._joined(NEIGHBOURS)
+        if self.shelf.home.store.remote and len(run) and joined.sizes.mean() >= GAP_BYTES:
+            return self._as_received()
         starts = bounds_of(joined.sizes)[run] + within
         return InMemory.of(joined.read(0, len(joined.sizes)), starts, self.sizes)
+
+    def _as_received(self) -> InMemory:
+        """Each run stays where its reply was received, which saves a copy and the memory for it."""
+        (joined, run, within), store = self._joined(NEIGHBOURS, REQUEST_BYTES), self.shelf.home.store
+        used = np.flatnonzero(joined.sizes)
+
+        def read_file(edges: tuple[int, int]) -> list[memoryview]:
+            at = used[slice(*edges)]
+            path, ranges = (
+                self.shelf.paths[joined.files[at[0]]],
+                np.stack([joined.offsets[at], joined.sizes[at]], 1),
+            )
+            with reading(store, path, REPAIR):
+                return store.read_ranges(path, ranges.tolist())
+
+        views = (view for found in store.each(read_file, runs_of(joined.files[used])) for view in found)
+        replies, pointers = [np.frombuffer(view, np.uint8) for view in views], np.zeros_like(joined.sizes)
+        pointers[used] = [reply.ctypes.data for reply in replies]
+        return InMemory(pointers[run] + within, self.sizes, replies)
 
     def advise(self) -> None:
         """Have the operating system start reading."""
@@ -127,8 +149,8 @@ class InFiles:
             ranges = zip(joined.offsets[at].tolist(), joined.sizes[at].tolist(), strict=True)
             self.shelf.home.store.advise(self.shelf.paths[file], ranges)
 
-    def _joined(self, gap: int) -> tuple[InFiles, Ints, Ints]:
-        """The runs that cover these ranges; for each range, its run and its offset there."""
+    def _joined(self, gap: int, longest: int | None = None) -> tuple[InFiles, Ints, Ints]:
+        """The runs, of about `longest` bytes at most, that cover these ranges; for each, its run and offset there."""
         # Files are laid on one line, far enough apart never to join.
         pitch = int((self.offsets + self.sizes).max(initial=0)) + gap + 1
         line = self.files * pitch + self.offsets
@@ -137,6 +159,8 @@ class InFiles:
         ends = np.maximum.accumulate(starts + self.sizes[order])
         apart = np.ones(len(order), bool)
         apart[1:] = starts[1:] > ends[:-1] + gap
+        if longest:
+            apart[1:] |= np.diff((starts - np.maximum.accumulate(starts * apart)) // longest) > 0
         firsts = np.flatnonzero(apart)
         sizes = ends[np.roll(apart, -1)] - starts[firsts]
         run = np.empty(len(order), np.int64)

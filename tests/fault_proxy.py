@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FAULTS = ("500", "503", "409", "cut", "lost", "half")
 """A status in place of the request; a hang-up before it is sent on, before its reply, and in mid-reply."""
+STREAMED_BYTES = 256 << 10
 
 
 @dataclass
@@ -86,10 +87,16 @@ class _Relay(BaseHTTPRequestHandler):
             return self.reply(int(fault), {"content-length": len(text)}, text)
         self.upstream.request(request.method, request.path, body, request.headers)
         response = self.upstream.getresponse()
-        content = proxy.rewrite(request, response.read())
-        request.reply_bytes = len(content)
         headers = {name.lower(): value for name, value in response.getheaders()}
         headers = {name: v for name, v in headers.items() if name not in ("connection", "transfer-encoding")}
+        if not fault and (response.length or 0) > STREAMED_BYTES:
+            request.reply_bytes, piece = response.length, memoryview(bytearray(STREAMED_BYTES))
+            self.reply(response.status, headers, b"")
+            while size := response.readinto(piece):
+                self.wfile.write(piece[:size])
+            return None
+        content = proxy.rewrite(request, response.read())
+        request.reply_bytes = len(content)
         if request.method != "HEAD":
             headers["content-length"] = len(content)
         if fault != "lost":

@@ -1,10 +1,12 @@
 """The whole API on a cache in a bucket."""
 
+import itertools
 import multiprocessing
 import os
 import re
 import signal
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -165,6 +167,24 @@ def test_plans_are_saved_in_the_bucket_or_beside_it_and_no_credential_is_stored(
     assert ids(fc.Plan.load(tmp_path / "copy/plans/short").batches(batch_size=8)) == wanted
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert not re.search(rf"{KEY}|{SECRET}|127\.0\.0\.1".encode(), stored)
+
+
+def test_large_rows_stream_in_few_requests_of_bounded_size(remote, monkeypatch):
+    monkeypatch.setattr("featcache.readers.ranges.REQUEST_BYTES", 1 << 20)
+    columns = {"id": int, "x": fc.Tensor("uint8", ["N"], nullable=True)}
+    cache = fc.Cache(remote.url, key="id", columns=columns, storage_options=remote.options)
+    noise = np.random.default_rng(0).integers(256, size=400_000, dtype=np.uint8)
+    values = [None if key == 5 else noise[key : key + key % 4 * 100_000] for key in range(24)]
+    with cache.writer() as writer:
+        for key, value in enumerate(values):
+            writer.add({"id": key, "x": value})
+    for shuffle in ("full", "none"):
+        batches = cache.merge().plan().batches(batch_size=12, shuffle=shuffle, collate=list)
+        remote.proxy.log.clear()
+        for example in itertools.chain(*batches):
+            np.testing.assert_array_equal(example["x"], values[example["id"]])
+    sizes = [request.reply_bytes for request in remote.proxy.data_requests() if request.reply_bytes > 50_000]
+    assert len(sizes) == 4 and max(sizes) < 1_400_000
 
 
 def test_a_second_epoch_from_the_disk_cache_makes_no_data_request(remote, cache, built, tmp_path):

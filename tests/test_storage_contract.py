@@ -141,6 +141,7 @@ def test_an_upload_shows_when_finished_and_any_ranges_of_it_can_be_read(store):
         store.read_into("data/a.parquet", reads)
         for offset, parts in reads:
             assert (got := b"".join(parts)) == NOISE[offset : offset + len(got)]
+    assert store.read_ranges("data/a.parquet", [(70, 5), (0, 99)]) == [NOISE[70:75], NOISE[:99]]
 
 
 @pytest.mark.parametrize("offset", [5, 10, 5_000_000])
@@ -148,6 +149,8 @@ def test_a_read_past_the_end_says_so(store, offset):
     store.create("data/a.parquet", b"0123456789")
     with pytest.raises(EOFError):
         store.read_range("data/a.parquet", offset, 6)
+    with pytest.raises(EOFError):
+        store.read_ranges("data/a.parquet", [(offset, 6)])
     assert store.read_range("data/a.parquet", 4, 6) == b"456789"
 
 
