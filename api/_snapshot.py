@@ -13,7 +13,7 @@ from featcache.format.errors import IncompleteError, import_extra, whole_number
 from featcache.format.header import read_home
 from featcache.format.locations import Location, Options, open_store
 from featcache.format.schema import Names, as_names
-from featcache.readers.frames import lazy_frame
+from featcache.readers.frames import lazy_frame, one_schema
 from featcache.readers.lookup import Lookup
 from featcache.readers.picking import picked
 from featcache.readers.source import Source
@@ -118,7 +118,7 @@ class Snapshot:
         schema, paths = source.home.schema, [source.home.store.location(path) for path in source.files.paths]
         if not paths:
             frame = polars.from_arrow(schema.stored.empty_table()).lazy()
-        elif source.home.store.remote:
+        elif source.home.store.remote or not one_schema(source.home.store, source.files.paths):
             frame = lazy_frame(polars, source.shelf)
         else:
             frame = polars.scan_parquet(paths, glob=False, hive_partitioning=False)

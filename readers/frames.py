@@ -1,4 +1,4 @@
-"""A snapshot in a bucket as a Polars LazyFrame, read through its store: same credentials, same disk cache."""
+"""A Polars LazyFrame where Polars' own scan will not do: for a bucket's credentials and disk cache, or unlike files."""
 
 from __future__ import annotations
 
@@ -6,10 +6,26 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+import pyarrow.parquet as pq
+
+from featcache.format.file_reader import REPAIR
+from featcache.format.lists import reading
+from featcache.format.storage import Store
 from featcache.readers.shelf import Shelf
 
 if TYPE_CHECKING:
     import polars as pl
+
+
+def one_schema(store: Store, paths: Sequence[str]) -> bool:
+    """Whether local files have the same columns, which those of different programs need not. It reads each footer."""
+    first = None
+    for path in paths:
+        with reading(store, path, REPAIR), open(store.location(path), "rb") as file:
+            schema = pq.read_schema(file)
+        if not schema.equals(first := first or schema):
+            return False
+    return True
 
 
 def lazy_frame(polars: ModuleType, shelf: Shelf) -> pl.LazyFrame:
