@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from featcache.format.commits import commit_path
 from featcache.format.errors import CacheError, CorruptError, count
@@ -164,11 +165,28 @@ def _file_damage(home: Home, file: DataFile, size: int, deep: bool) -> Damage | 
             FileReader(home, file)
             for _, rows, sound in Source(home, FileList.of([file])).rows(np.arange(file.rows)):
                 wrong.append(rows.scalars.select(home.schema.key).filter(pa.array(~sound)))
+                problem = problem or _misdescribed(home, file, rows.scalars)
         except CorruptError as error:
             return Damage(file.path, _cause(error), wrong[0])
     if len(keys := pa.concat_tables(wrong)):
         problem = f"the digest is wrong in {count(len(keys), 'row')}"
     return Damage(file.path, problem, keys) if problem else None
+
+
+def _misdescribed(home: Home, file: DataFile, rows: pa.Table) -> str | None:
+    """Plans skip files by their recorded partition and ranges, so a wrong one would lose rows silently."""
+    for name in home.schema.partition_by:
+        if rows[name].unique().to_pylist() != [file.partition.get(name)]:
+            return f"it holds another {name!r} than its recorded partition"
+    for name in filter(file.ranges.__contains__, rows.column_names):
+        if len(values := rows[name].drop_null()):
+            with contextlib.suppress(TypeError, ValueError, pa.ArrowException):
+                (least, greatest), found = file.ranges[name], pc.min_max(values).as_py()
+                unordered = pa.types.is_floating(values.type) and pc.any(pc.is_nan(values)).as_py()
+                if least <= found["min"] and found["max"] <= greatest and not unordered:
+                    continue
+            return f"it holds values of {name!r} outside their recorded range"
+    return None
 
 
 def _cause(error: CorruptError) -> str:
