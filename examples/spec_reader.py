@@ -155,12 +155,8 @@ def thrift(stream, kind=12):
     """One value in Thrift's compact protocol, a struct as a dict by field id. pyarrow hides `encoding_stats`."""
 
     def varint():
-        number = 0
-        for shift in itertools.count(0, 7):
-            byte = stream.read(1)[0]
-            number |= (byte & 127) << shift
-            if byte < 128:
-                return number
+        byte = stream.read(1)[0]
+        return byte if byte < 128 else byte - 128 + (varint() << 7)
 
     if kind in (1, 2, 3, 7, 8):  # A bool in a list, a byte, a double, or binary.
         return stream.read(varint() if kind == 8 else 8 if kind == 7 else 1)
@@ -204,15 +200,17 @@ class DataFile:
         require(not absent, "5.7", f"{self.path} lacks the columns {absent}")
 
     def rows(self, group):
-        """The rows of a row group, with all their columns, each checked against its digest."""
+        """The rows of a row group of a snapshot's file, with all their columns, each checked against its digest."""
         table = self.parquet.read_row_group(group, self.cache.beside)
         rows, parts = table.to_pylist(), []
-        partition = self.entry["partition"]
-        partition = json.loads(partition) if isinstance(partition, str) else partition
+        partition, ranges = json.loads(self.entry["partition"]), json.loads(self.entry["ranges"])
         alike = all(
             row[name] == partition[name] for row in rows for name in self.cache.manifest["partition_by"]
         )
         require(alike, "3.1", f"{self.path} has rows outside the partition {partition}")
+        for name, (least, greatest) in ranges.items():
+            inside = all(row[name] is None or least <= row[name] <= greatest for row in rows)
+            require(inside, "6.2", f"{self.path} has values of {name} outside their range")
         for column in self.cache.manifest["columns"]:
             name = column["name"]
             if "tensor" in column:

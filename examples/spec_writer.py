@@ -53,6 +53,8 @@ class Writer:
             "identity": identity,
         }
         fresh = {"format": "featcache", "format_version": 1, "uuid": str(uuid.uuid4()), "metadata": None}
+        if any(self.folder.glob("[!.]*")) and not (self.folder / "cache.json").exists():  # 2.9
+            raise ValueError(f"{folder} is not a cache, and holds other files.")
         publish(self.folder / "cache.json", fresh | declared)
         self.cache = understood(self.folder / "cache.json")
         for field, value in declared.items():
