@@ -22,7 +22,7 @@ test: $(INSTALLED)/dev
 	$(RUN) -m pytest -n 2 -m "not full"
 
 # The Python packages that these tests need belong in the dev-full extra of pyproject.toml.
-test-all: $(INSTALLED)/dev-full | $(WEED)
+test-all: java $(INSTALLED)/dev-full | $(WEED)
 	$(RUN) -m pytest -m full
 
 # On your own text: make demo INPUT=file.csv
@@ -38,6 +38,11 @@ $(INSTALLED)/%: $(if $(wildcard build/__editable__*),,relink) | $(BIN)/pip
 .venv/seaweedfs/bin/weed: | $(BIN)/pip
 	@test -n "$(CONDA)" || { echo "To install SeaweedFS, micromamba, mamba or conda is needed."; exit 1; }
 	$(CONDA) create -q -y -p "$$PWD/.venv/seaweedfs" --override-channels -c conda-forge 'seaweedfs>=4.18'
+
+.PHONY: java
+java:
+	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version 2>/dev/null || \
+		{ echo "The Spark tests need Java 17 or newer. Put java on the PATH, or set JAVA_HOME."; exit 1; }
 
 .PHONY: relink
 relink:
