@@ -56,7 +56,8 @@ def is_direct(snapshot, name):
 
 def test_the_programs_run_without_featcache(tmp_path):
     def run(name):
-        script = "import runpy, sys; sys.modules['featcache'] = None; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+        script = "import runpy, sys; sys.modules['featcache'] = None; "
+        script += "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
         command = [sys.executable, "-c", script, ROOT / "examples" / name, tmp_path]
         return subprocess.run(command, capture_output=True, text=True)
 

@@ -15,7 +15,6 @@ from featcache.format.tensor import DTYPES
 ROOT = Path(__file__).parents[1]
 LISTED = ("float16", "float32", "float64", "int32", "int64", "uint32", "uint64")
 TENSORS = [(dtype, how) for dtype in DTYPES for how in ("list", "bytes", "zstd")[dtype not in LISTED :]]
-MOMENT = dt.datetime(2001, 2, 3, 4, 5, 6, 7000)
 INTEGERS = [np.iinfo(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 # By name: the type, and two values.
 SCALARS = {
@@ -25,14 +24,14 @@ SCALARS = {
     "float64": (pa.float64(), [0.1, math.nan]),
     "string": (pa.string(), ["é'\n語😀", ""]),
     "binary": (pa.binary(), [b"\0\xff", b""]),
-    "date32": (pa.date32(), [MOMENT.date(), dt.date(1969, 12, 31)]),
+    "date32": (pa.date32(), [dt.date(2001, 2, 3), dt.date(1969, 12, 31)]),
     **{
-        f"timestamp[{unit}]": (pa.timestamp(unit), [MOMENT, dt.datetime(1969, 1, 1)])
-        for unit in ("ms", "us", "ns")
-    },
-    **{
-        f"timestamp[{unit}, UTC]": (pa.timestamp(unit, "UTC"), [MOMENT.replace(tzinfo=dt.UTC)] * 2)
-        for unit in ("ms", "us", "ns")
+        f"timestamp[{unit}{', UTC' * bool(zone)}]": (
+            pa.timestamp(unit, zone),
+            pa.array([10**digits + 1, -1], pa.timestamp(unit, zone)).to_pylist(),
+        )
+        for unit, digits in [("ms", 12), ("us", 15), ("ns", 18)]
+        for zone in (None, "UTC")
     },
     "list": (pa.list_(pa.list_(pa.string())), [[["a", None], None, []], []]),
     "struct": (
