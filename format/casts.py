@@ -69,7 +69,10 @@ def to_array(values: Any, where: str, type: pa.DataType | None = None) -> pa.Arr
             )
     try:
         try:
-            return pa.array(values, type if type is not None and pa.types.is_map(type) else None)
+            array = pa.array(values, type if type is not None and pa.types.is_map(type) else None)
+            # pyarrow reads pandas' times as it does Python's, to the microsecond.
+            finer = _in_nanoseconds(array.type)
+            return pa.array(values, finer) if finer != array.type and _has_nanoseconds(values) else array
         except OverflowError:
             if classes != {int}:
                 raise
@@ -79,6 +82,25 @@ def to_array(values: Any, where: str, type: pa.DataType | None = None) -> pa.Arr
             f"{where} does not fit one Arrow type ({brief(str(error), 160)}). "
             "Give all its values one plain type; whole numbers beyond 64 bits must be text."
         ) from None
+
+
+def _in_nanoseconds(type: pa.DataType) -> pa.DataType:
+    match kind(type):
+        case "instant" | "local time":
+            return pa.timestamp("ns", type.tz)
+        case "duration":
+            return pa.duration("ns")
+        case "list":
+            return pa.list_(_in_nanoseconds(type.value_type))
+        case "struct":
+            return pa.struct([field.with_type(_in_nanoseconds(field.type)) for field in type])
+    return type
+
+
+def _has_nanoseconds(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_has_nanoseconds, value.values() if isinstance(value, dict) else value))
+    return getattr(value, "nanosecond", getattr(value, "nanoseconds", 0)) > 0
 
 
 def plain_column(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -201,3 +201,19 @@ def test_row_groups_and_files_are_sized_in_bytes(tmp_path, monkeypatch):
     assert [size for group in groups for size in group] == sizes
     assert all(sum(group) <= 40_000 or group == [90_000] for group in groups)
     assert len(files) == 3
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_nanoseconds_are_kept_or_refused_but_never_dropped(tmp_path, nested):
+    def stored(unit):
+        kind = pa.list_(pa.struct([("at", pa.timestamp(unit))])) if nested else pa.timestamp(unit)
+        cache = fc.Cache(tmp_path / unit, key="id", columns={"id": int, "time": kind})
+        with cache.writer() as writer:
+            writer.add({"id": 0, "time": value})
+        return cache.merge().get(0)["time"]
+
+    moment = pa.scalar(10**18 + 1, pa.timestamp("ns")).as_py()
+    value = [{"at": moment}] if nested else moment
+    assert stored("ns") == value
+    with pytest.raises(fc.SchemaError, match="time"):
+        stored("us")
