@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -42,7 +43,7 @@ def diff(before: Snapshot, after: Snapshot) -> Difference:
     fields = {
         "identity": _sided(differences(old.identity, new.identity)),
         "schema": _sided(schema_differences(old.schema, new.schema)),
-        "metadata": _sided(differences(old.metadata, new.metadata)),
+        "metadata": _sided(differences(_unstamped(old.metadata), _unstamped(new.metadata))),
     }
     alike = _digested(before) == _digested(after)
     if not alike and not fields["schema"]:
@@ -63,6 +64,13 @@ def _digested(snapshot: Snapshot) -> list[tuple[str, str]]:
         (name, f"{tensor.dtype} {len(tensor.shape)}" if (tensor := schema.tensors.get(name)) else str(kind))
         for name, kind in schema.columns.items()
     ]
+
+
+def _unstamped(metadata: Any) -> Any:
+    """An import's stamp says only where its source lay."""
+    if isinstance(metadata, dict) and isinstance(metadata.get("import"), dict):
+        return metadata | {"import": metadata["import"] | {"stamp": None}}
+    return metadata
 
 
 def _sided(phrases: Iterable[str]) -> list[str]:

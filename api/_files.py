@@ -86,7 +86,12 @@ def write_file(path: str, content: bytes) -> None:
 
 
 def as_parquet(table: pa.Table) -> bytes:
-    pq.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
+    try:
+        pq.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
+    except pa.ArrowNotImplementedError as error:
+        raise CacheError(
+            f"Parquet cannot hold the result ({error}). CAST that column to a number or text."
+        ) from None
     return bytes(sink.getvalue())
 
 

@@ -146,6 +146,7 @@ def test_values_that_json_lacks_keep_their_meaning():
     )
     assert [*found[0].values()] == [1, 0.5, ["NaN"], "6162", "2024-01-31 00:00:00.000000001", "007", 1.5, "7"]
     assert run_json("sql 'SELECT 1 WHERE false'") == []
+    assert run_json("sql 'SELECT INTERVAL 3 DAY AS x'")[0]["x"]["days"] == 3
 
 
 def test_stored_text_stays_text_in_terminals_and_spreadsheets():
@@ -236,6 +237,8 @@ def test_diff_names_identity_fields_and_keys():
     ]
     save("ids.csv", "id\n0\n")
     run("import ids.csv e --key id")
+    run("import --key id", shutil.copy("ids.csv", "copy.csv"), "f")
+    run("diff e f")
     found = run_json("diff c e", code=5)
     assert (found["removed"], found["changed"]) == (11, None)
 
@@ -266,6 +269,8 @@ def test_import_shows_the_schema_and_its_notes():
         ("sql 'SELECT 1' -o no/where.csv", 1, "no/where.csv"),
         ("sql 'SELECT 1' -o out.xlsx", 2, "Give --format"),
         ("plan q.sql p --fetch 'x=c.frames step=2'", 2, "stride=N"),
+        ("sql 'SELECT INTERVAL 1 DAY' -o out.parquet", 1, "CAST that column"),
+        ("import c c", 1, "both the source and the destination"),
         ("import absent out", 1, "no files"),
         ("import c out", 1, "is a cache already"),
         ("export c c", 1, "holds other files"),

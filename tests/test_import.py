@@ -452,16 +452,25 @@ def test_importing_again_restores_a_lost_file_even_inside_the_source():
 
 
 MEASURE = """
-import resource, featcache as fc
+import re, sys, featcache as fc
 for name in "small", "large":
-    fc.convert(f"in/{name}.npy", name)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+    fc.convert(f"in/{name}.{sys.argv[1]}", name)
+    print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
 @pytest.mark.full
-def test_memory_does_not_grow_with_the_source():
-    for name, rows in ("small", 100), ("large", 600):
-        np.lib.format.open_memmap(f"in/{name}.npy", "w+", "f4", (rows, 1 << 18)).flush()
-    small, large = map(int, subprocess.check_output([sys.executable, "-c", MEASURE]).split())
-    assert large - small < 100
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("suffix", ["npy", "parquet", "tar"])
+def test_memory_does_not_grow_with_the_source(suffix):
+    row = np.zeros(1 << 16, "f4")
+    for name, rows in ("small", 400), ("large", 2_000):
+        path = f"in/{name}.{suffix}"
+        if suffix == "npy":
+            np.lib.format.open_memmap(path, "w+", "f4", (rows, len(row))).flush()
+        elif suffix == "parquet":
+            pq.write_table(pa.table({"x": pa.chunked_array([pa.array([row])] * rows)}), path)
+        else:
+            write(path, tar(*((f"{n}.npy", npy(row)) for n in range(rows))))
+    small, large = map(int, subprocess.check_output([sys.executable, "-c", MEASURE, suffix]).split())
+    assert large - small < 100_000, "kB more for 400 MB more"

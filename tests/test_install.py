@@ -75,3 +75,10 @@ def test_an_install_runs_the_first_example_of_the_readme(python, tmp_path):
     assert example, "README.md has no Python example"
     (tmp_path / "example.py").write_text(example[1], "utf-8")
     run(python, "example.py", cwd=tmp_path)
+
+
+def test_an_install_has_the_command(python, tmp_path):
+    assert (
+        run(python.with_name("featcache"), "sql", "SELECT 6 * 7", "--format", "csv", cwd=tmp_path).split()[-1]
+        == "42"
+    )

@@ -149,6 +149,8 @@ def _local(path: str, found: bool = False) -> Input:
 def _on_disk(pattern: str, destination: str) -> tuple[str, list[Input]]:
     path = os.path.abspath(os.path.expanduser(pattern)) if pattern else ""
     skipped = {os.path.realpath(destination)}
+    if path and os.path.realpath(path) in skipped and destination:
+        raise CacheError(f"{path} is both the source and the destination. Import into a new folder.")
     if os.path.isdir(path):
         return path, list(_walk([path], skipped, found=True))
     if not os.path.lexists(path) and os.path.isfile(f"{path}.idx"):
