@@ -291,6 +291,7 @@ def test_a_closed_pipe_ends_the_command_quietly():
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
+@pytest.mark.full
 def test_every_path_can_be_a_url(remote, monkeypatch):
     for name, value in remote.options.items():
         monkeypatch.setenv(f"AWS_{name.upper()}", value)

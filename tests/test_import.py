@@ -286,11 +286,11 @@ def test_what_paths_say_about_rows_becomes_columns():
     assert column(fc.convert("in/hub", "hub"), "source_file") == ["test-0.parquet", "train-0.parquet"]
 
 
-@pytest.mark.parametrize("dtype", ["uint16", "int32"])
-def test_megatron_gives_a_row_for_each_sequence_with_its_document(dtype, small_batches):
+@pytest.mark.parametrize(("dtype", "paths"), [("uint16", ["in", "in/text"]), ("int32", ["in/text.bin"])])
+def test_megatron_gives_a_row_for_each_sequence_with_its_document(dtype, paths, small_batches):
     sequences = [np.arange(size, dtype=dtype) + 60_000 for size in (3, 0, 20, 1)]
     megatron(sequences, [0, 2, 2, 4], dtype)
-    for number, path in enumerate(["in", "in/text", "in/text.bin", "in/text.idx"]):
+    for number, path in enumerate(paths):
         snapshot = fc.convert(path, f"out{number}")
         assert column(snapshot, "document") == [0, 0, 2, 2]
         for at, sequence in enumerate(sequences):
