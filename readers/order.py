@@ -146,7 +146,7 @@ class Order:
         step, lane = np.divmod(slots, batch)
         first = step // window * window
         stretch = np.clip(whole_steps - first, 1, window)
-        within = permute((step - first) % stretch, stretch, self._key(LANES, segments, first, lane))
+        within = _in_strands((step - first) % stretch, stretch, self._key(LANES, segments, first, lane))
         return np.where(step < whole_steps, first * batch + lane * stretch + within, slots)
 
     def _in_shuffled_blocks(self, places: Ints, segments: Ints) -> Ints:

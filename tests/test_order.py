@@ -333,16 +333,8 @@ def test_orders_never_change(plan, options, step, keys):
 def test_the_order_of_large_blocks_never_changes():
     order = order_of([10_000_019], 6, "blocks", block=block_rows(1536, 6), seed=7, epoch=1)
     assert [block_rows(1536, 6), block_rows(1536, 4096), block_rows(20 << 20, 8)] == [1365, 341, 1]
-    assert order.deal(np.array([0, 1_000_000, len(order) - 1]), 1, 2).positions.tolist() == [
-        5587336,
-        2349168,
-        1098686,
-        5667791,
-        2789665,
-        7017469,
-        3975161,
-        3975162,
-    ]
+    dealt = order.deal(np.array([0, 1_000_000, len(order) - 1]), 1, 2)
+    assert dealt.positions.tolist() == [1081503, 7496962, 4163493, 9138255, 1562429, 7630775, 3975161, 3975162]
 
 
 def test_a_transforms_generator_never_changes(plan):
