@@ -53,6 +53,7 @@ def inspect(cache):
 def merge(cache, out):
     # Missing keys, unexpected keys and duplicates that differ are errors. Identical duplicates are dropped.
     snapshot = cache.merge()
+    # A row from the wrong worker breaks this rule. Drop it with cache.delete, and run its owner again.
     options = {"tables": {"chunks": snapshot}, "require": f"writer = 'worker-' || (case_id % {WORKERS})"}
     everything = fc.plan("SELECT *, _writer AS writer FROM chunks ORDER BY case_id, chunk", **options)
     # Chunk 0 is no training row, but the others refer to it. References copy no tensors.

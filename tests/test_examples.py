@@ -273,16 +273,26 @@ def test_robot_episodes_are_embedded_once_and_serve_any_recipe(tmp_path, capsys,
 # merge_workers.py
 
 
-def test_the_merge_waits_for_a_killed_workers_cases_and_refers_to_earlier_chunks(tmp_path):
-    script, output = importlib.import_module("merge_workers"), run("merge_workers", tmp_path, "--cases=9")
+@pytest.mark.full
+def test_the_merge_waits_for_a_killed_workers_cases(tmp_path):
+    output = run("merge_workers", tmp_path, "--cases=9")
     assert "workers that died: [3]" in output and "inspection: 8 whole cases, 56 chunks" in output
     assert re.search("refused: .* of 63 keys are missing", output)
+    assert json.loads((tmp_path / "summary.json").read_text())["chunks"] == 63
+
+
+def test_merged_training_rows_refer_to_all_earlier_chunks(tmp_path):
+    script = importlib.import_module("merge_workers")
+    cache = script.declare(tmp_path, cases=2)
+    for worker in (1, 0):
+        script.work(cache, worker)
+    script.merge(cache, tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert (summary["cases"], summary["training_rows"], summary["training_pairs"]) == (9, 54, 162)
-    assert len(fc.Plan.load(tmp_path / summary["all"])) == summary["chunks"] == 63
+    assert (summary["cases"], summary["training_rows"], summary["training_pairs"]) == (2, 12, 36)
+    assert len(fc.Plan.load(tmp_path / summary["all"])) == summary["chunks"] == 14
     training = list(fc.Plan.load(tmp_path / summary["training"]))
     assert [(row["case_id"], row["chunk"]) for row in training] == [
-        (c, n) for c in range(9) for n in range(1, 7)
+        (c, n) for c in range(2) for n in range(1, 7)
     ]
     for row in training:
         earlier = [script.teacher(row["case_id"], chunk) for chunk in range(row["chunk"])]
@@ -315,6 +325,11 @@ def test_the_merge_accepts_a_retry_but_no_other_stray_row(tmp_path, writer, key,
     else:
         script.merge(cache, tmp_path)
     assert (tmp_path / "summary.json").exists() == (error is None)
+    if writer == "worker-5":
+        cache.delete([key])
+        script.work(script.declare(tmp_path, cases=2), 1)
+        script.merge(cache, tmp_path)
+        assert json.loads((tmp_path / "summary.json").read_text())["chunks"] == 14
 
 
 # token_windows.py
