@@ -286,7 +286,7 @@ def test_a_log_gets_plain_lines(cache, monkeypatch, capsys):
     monkeypatch.setattr(progress, "LINE_SECONDS", 0)
     cache.build(todo(12), encode, batch_size=4)
     log = capsys.readouterr().err
-    assert "cache: 8 of 12 rows, " in log and " left\n" in log and "\r" not in log and "\x1b" not in log
+    assert "/cache: 8 of 12 rows, " in log and " left\n" in log and "\r" not in log and "\x1b" not in log
     assert "encoded 8 rows in " in log and log.endswith("reused 4, failed 0\n")
 
 

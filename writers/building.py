@@ -266,7 +266,8 @@ class _Build:
                     others += more
                 took = time.monotonic() - began
 
-        with Progress(self._home.url.rpartition("/")[2], len(self._work), done=done) as progress:
+        # A whole path crowds out the bar, and the folder that Cache.under picks says nothing alone.
+        with Progress("/".join(self._home.url.split("/")[-2:]), len(self._work), done=done) as progress:
             threading.Thread(target=follow, args=[others], name="featcache-progress", daemon=True).start()
             try:
                 yield progress
