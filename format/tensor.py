@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import pyarrow as pa
 
@@ -19,11 +19,35 @@ MOST_AXES = 16
 
 LIST_DTYPES = ("float16", "float32", "float64", "int32", "int64", "uint32", "uint64")
 EXTENDED_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
-DTYPES: dict[str, np.dtype[Any]] = {
-    **{name: np.dtype(name) for name in (*LIST_DTYPES, "int8", "int16", "uint8", "uint16", "bool")},
-    **{name: np.dtype(getattr(ml_dtypes, name)) for name in EXTENDED_DTYPES},
-}
+NUMPY_DTYPES = (*LIST_DTYPES, "int8", "int16", "uint8", "uint16", "bool")
 ENCODINGS = ("list", "bytes", "zstd")
+
+
+def _defining(name: str) -> Any:
+    """The module that defines a dtype. Importing ml_dtypes takes a second, so it waits until it is needed."""
+    return np if name in NUMPY_DTYPES else importlib.import_module("ml_dtypes")
+
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    def __init__(self) -> None:
+        self._found: dict[str, np.dtype[Any] | None] = dict.fromkeys([*NUMPY_DTYPES, *EXTENDED_DTYPES])
+
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        if (dtype := self._found[name]) is None:
+            dtype = self._found[name] = np.dtype(getattr(_defining(name), name))
+        return dtype
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._found
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._found)
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+
+DTYPES = _Dtypes()
 
 
 def dtype_name(dtype: Any) -> str:
@@ -36,11 +60,16 @@ def dtype_name(dtype: Any) -> str:
             name = str(dtype)
     if name not in DTYPES:
         raise SchemaError(f"{brief(dtype)} is not a tensor dtype. {choices(name, DTYPES)}")
-    return name
+    # Loaded now, so that forked workers do not each load it.
+    return DTYPES[name].name
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name
+
+
+def _limits(dtype: np.dtype[Any]) -> Any:
+    return _defining(dtype.name).finfo(dtype)
 
 
 def widens(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
@@ -50,10 +79,10 @@ def widens(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     if is_float(source):
         if not is_float(target):
             return False
-        narrow, wide = ml_dtypes.finfo(source), ml_dtypes.finfo(target)
+        narrow, wide = _limits(source), _limits(target)
         return target.itemsize > source.itemsize and narrow.nmant <= wide.nmant and narrow.nexp <= wide.nexp
     if is_float(target):
-        return bool(np.iinfo(source).max <= 2 ** (ml_dtypes.finfo(target).nmant + 1))
+        return bool(np.iinfo(source).max <= 2 ** (_limits(target).nmant + 1))
     return bool(np.can_cast(source, target))
 
 

@@ -65,3 +65,11 @@ def test_imports_go_one_way(folder):
 def test_importing_featcache_loads_no_engine_and_no_torch():
     code = "import sys, featcache; print(*{'torch', 'duckdb', 'polars'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+def test_ml_dtypes_is_loaded_only_for_a_dtype_that_numpy_lacks():
+    code = (
+        "import sys, featcache as fc; fc.Cache, fc.open\n"
+        "for dtype in 'float16', 'bfloat16': fc.Tensor(dtype, [2]); print('ml_dtypes' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "True"]
