@@ -101,13 +101,17 @@ class Crashes:
         files = {str(path.relative_to(self.folder)): path for path in self.folder.rglob("*") if path.is_file()}
         disks = {
             "a kill": {name: path.read_bytes() for name, path in files.items()},
-            "a power cut that keeps names": {n: self._synced.get(p.stat().st_ino, b"") for n, p in files.items()},
+            "a power cut that keeps names": {
+                n: self._synced.get(p.stat().st_ino, b"") for n, p in files.items()
+            },
             "a power cut": self.durable(),
         }
         for cause, disk in disks.items():
             # Disks differ if files come, go or are empty. Temporary files and heartbeats would only repeat them.
             shape = frozenset(
-                (name, bool(content)) for name, content in disk.items() if not re.search(r"\.tmp$|/members/", name)
+                (name, bool(content))
+                for name, content in disk.items()
+                if not re.search(r"\.tmp$|/members/", name)
             )
             if shape not in self._seen:
                 self._seen.add(shape)

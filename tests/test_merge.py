@@ -20,7 +20,9 @@ def ids_of(table):
 def test_a_merge_names_what_is_missing_and_then_what_is_unexpected(cache):
     cache.expect(todo(6))
     write(cache, [0, 1, 3, 5, 9])
-    with pytest.raises(fc.IncompleteError, match=r"2 of 6 keys are missing \(2, 4\), and 1 stored key") as error:
+    with pytest.raises(
+        fc.IncompleteError, match=r"2 of 6 keys are missing \(2, 4\), and 1 stored key"
+    ) as error:
         cache.merge()
     assert ids_of(error.value.missing) == [2, 4]
     write(cache, [2, 4])

@@ -18,7 +18,9 @@ DAY = 86_400
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    cache = fc.Cache(tmp_path_factory.mktemp("built") / "cache", key="id", columns=COLUMNS, partition_by="domain")
+    cache = fc.Cache(
+        tmp_path_factory.mktemp("built") / "cache", key="id", columns=COLUMNS, partition_by="domain"
+    )
     cache.build(todo(18), encode, batch_size=9, commit_seconds=0)
     return cache.path
 
@@ -153,7 +155,9 @@ def test_delete_leaves_a_new_snapshot_and_the_old_one_by_number(built):
     built.delete([1, 2])
     assert_holds(fc.open(built.path), set(range(18)) - {1, 2})
     assert_holds(fc.open(built.path, version=2), range(18))
-    with pytest.raises(fc.IncompleteError, match="Version 3 .* not complete. The last complete one before it is 2"):
+    with pytest.raises(
+        fc.IncompleteError, match="Version 3 .* not complete. The last complete one before it is 2"
+    ):
         fc.open(built.path, version=3)
     with pytest.raises(fc.CacheError, match="no version 9. Its newest is 4"):
         fc.open(built.path, version=9)
@@ -169,7 +173,9 @@ def test_a_cache_can_be_emptied_and_filled_again(built):
 
 def test_compact_joins_the_files_of_each_partition_once(built):
     snapshot = built.compact()
-    assert [pq.read_table(file)["id"].to_pylist() for file in snapshot.files] == [[*range(n, 18, 3)] for n in range(3)]
+    assert [pq.read_table(file)["id"].to_pylist() for file in snapshot.files] == [
+        [*range(n, 18, 3)] for n in range(3)
+    ]
     assert_holds(snapshot, range(18))
     assert snapshot.take([17, 0])["id"].tolist() == [17, 0]
     assert built.compact().version == snapshot.version and built.build(todo(18), encode).encoded == 0
@@ -216,7 +222,9 @@ def test_a_file_that_gc_has_condemned_but_not_yet_deleted_is_not_merged(cache):
     def around(verb, path, call):
         if verb == "delete" and path.startswith("data/"):
             manifest.write_bytes(content)
-            errors.append(pytest.raises(fc.IncompleteError, cache.merge))
+            with pytest.raises(fc.IncompleteError) as error:
+                cache.merge()
+            errors.append(error)
         return call()
 
     fc.Cache(InterceptedStore(cache.path, around)).gc(dry_run=False, retention_days=0)
