@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from featcache.format.errors import PlanError, brief
 from featcache.format.file_reader import FileReader
 from featcache.format.files import DataFile, FileList
 from featcache.format.header import Home
 from featcache.format.rows import Ints
-from featcache.format.scalars import is_list
+from featcache.format.scalars import is_list, is_text
 from featcache.format.schema import DIGEST, ORIGIN, size_column
 from featcache.sql.engine import Engine, is_exhaustion, quoted, script
 from featcache.sql.pruning import Filter
@@ -26,6 +27,7 @@ TENSOR_HINT = (
     "\nIn a plan a tensor can be selected or tested for NULL, but not computed with: use its axis columns for "
     "sizes, fc.Fetch(span=...) for slices, and fc.query for its values."
 )
+NUMBER = r"^\s*-?\d+([.,]\d+)?\s*$"
 MACROS = re.compile(r"windows|rand|pack|from_", re.IGNORECASE)
 
 
@@ -91,7 +93,7 @@ class Scope:
             raise PlanError(f"params is {brief(params)}. Give a dict, and write its names as $name in the SQL.")
         self.engine, self._columns = engine, dict[str, Sequence[str]]()
         self.params = {n: v.item() if isinstance(v, np.generic) else v for n, v in (params or {}).items()}
-        self._hint = ""
+        self._hint, self._sql, self._added = "", sql.lower(), dict[str, pa.Table]()
         if MACROS.search(sql):
             engine.run(script("macros"))
 
@@ -111,6 +113,7 @@ class Scope:
             raise PlanError(f"The table {name!r} has no columns. Give it at least a header.")
         fields = [(field.name, _without_float16(field.type)) for field in table.schema]
         self.engine.connection.register(name, table.cast(pa.schema(fields)))
+        self._added[name] = table
 
     def bound(self, sql: str) -> dict[str, Any]:
         """The parameters that `sql` uses, since DuckDB refuses any others."""
@@ -133,7 +136,21 @@ class Scope:
             listed = [f"\n  {brief(n)}: {', '.join(map(brief, names))}" for n, names in self._columns.items()]
             columns = "\nThe columns available are:" + "".join(listed) if listed else ""
             hint = self._hint if HANDLE in message or "STRUCT" in message.upper() else ""
+            hint += "".join(self._text_for_numbers()) if "VARCHAR" in message else ""
             raise PlanError(f"{message.rstrip()}{columns}{hint}") from None
+
+    def _text_for_numbers(self) -> Iterator[str]:
+        """Why columns that the SQL names, and that may have been meant as numbers, are text."""
+        for name, table in self._added.items():
+            for field, column in zip(table.schema, table.columns, strict=True):
+                if not is_text(field.type) or field.name.lower() not in self._sql:
+                    continue
+                numeric = pc.match_substring_regex(column, NUMBER)
+                place = f"\nColumn {brief(field.name)} of {brief(name)} is text because it"
+                if column.null_count == len(column):
+                    yield f"{place} has no values. CAST it."
+                elif pc.any(numeric).as_py() and (row := pc.index(numeric, False).as_py()) >= 0:
+                    yield f"{place} holds {brief(column[row].as_py())} at row {row:,}. Correct that, or use TRY_CAST."
 
 
 def _without_float16(kind: pa.DataType) -> pa.DataType:

@@ -285,6 +285,16 @@ def test_keys_in_a_side_file_are_read_as_the_cache_declares_them(tmp_path, text)
     assert scalars(plan) == [{"clip": "1.10", "n": 1}, {"clip": "007", "n": 2}]
 
 
+@pytest.mark.parametrize("run", [fc.plan, fc.query])
+@pytest.mark.parametrize(
+    ("rows", "cause"), [("a,1\nb,about 2\n", "holds 'about 2' at row 1"), ("", "has no values")]
+)
+def test_a_column_that_is_text_by_accident_is_named(tmp_path, run, rows, cause):
+    (tmp_path / "s.csv").write_text("name,weight\n" + rows)
+    with pytest.raises(fc.PlanError, match=f"Column 'weight' of 's' is text because it {cause}"):
+        run("SELECT name, weight * 2 AS w FROM s", tables={"s": tmp_path / "s.csv"})
+
+
 def test_a_result_of_several_chunks_is_fetched_checked_and_mixed_whole(snapshot, tmp_path):
     rows = CHUNK_ROWS + 1001
     sql = f"""SELECT i, CASE WHEN i % 5 > 0 THEN i % 101 END AS id, range(i % 3) AS ids, 1 AS n,
