@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -89,6 +89,20 @@ class Evidence:
                 "empty. If the column is text, save the table as JSON Lines or Parquet."
             )
         return _TYPES.get(forms[0], pa.string()) if forms and self.has_value else pa.string()
+
+
+def unit_among(columns: Mapping[str, pa.Array], declared: Container[str]) -> str | None:
+    """A column of numbers that a first row with no number in it would turn into text, to be sorted as text."""
+    values = {name: _values(cells) for name, cells in columns.items()}
+    if any(pc.any(pc.match_substring_regex(cells[:1], r"^[-+.,]*\d")).as_py() for cells in values.values()):
+        return None
+    for name, cells in values.items():
+        rest = cells[1:].drop_null()
+        if name in declared or len(rest) < 3 or _fits(cells[:1], "point"):
+            continue
+        if _fits(rest, "point") or _fits(rest, "comma"):
+            return name
+    return None
 
 
 def _fits(cells: pa.Array, form: str) -> bool:

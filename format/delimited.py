@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from featcache.format.casts import Types, kind
-from featcache.format.cells import Evidence, parse
+from featcache.format.cells import Evidence, parse, unit_among
 from featcache.format.dialects import Dialect, find_dialect
 from featcache.format.errors import SchemaError, brief, count
 
@@ -61,8 +61,14 @@ def stream_delimited(file: TextIO, path: str, types: Types) -> Iterator[pa.Recor
     texts = {name.lower(): type for name, type in types.items() if kind(type) == "text"}
     types = {**{name: texts[name.lower()] for name in dialect.names if name.lower() in texts}, **types}
     evidence = {name: Evidence() for name in dialect.names if name}
-    for block in _blocks(file, path, dialect):
-        for name, cells in _cells(block).items():
+    for number, block in enumerate(_blocks(file, path, dialect)):
+        columns = _cells(block)
+        if not number and (name := unit_among(columns, types)):
+            raise SchemaError(
+                f"{block.where(name, 0)} holds {brief(columns[name][0].as_py())} above numbers, like a line of "
+                "units. Delete that line. If the column is text, save the table as JSON Lines or Parquet."
+            )
+        for name, cells in columns.items():
             if name not in types or kind(types[name]) == "number":
                 evidence[name].add(cells, name in types, functools.partial(block.where, name))
     found = {name: types.get(name) or seen.type(dialect.separator != ",") for name, seen in evidence.items()}

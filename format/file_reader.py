@@ -90,6 +90,9 @@ class FileReader:
 
     def statistics(self, group: int, name: str) -> tuple[Any, Any] | None:
         """The least and greatest value of a flat column in a row group, where the footer has them."""
+        # A damaged bound would lose rows silently, and pyarrow aborts the process on a damaged chunk entry.
+        if self.file.footer_checksum is None:
+            return None
         with self.reading():
             found = self._metadata.row_group(group).column(self._footer.leaves[name][0]).statistics
             return (found.min, found.max) if found is not None and found.has_min_max else None

@@ -243,3 +243,12 @@ def test_reading_imports_no_engine(saved):
         "read_table([{'a': 1}]); assert not {'duckdb', 'polars'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, saved(CLEAN)], check=True)
+
+
+def test_a_line_of_units_is_refused_rather_than_turning_numbers_into_text(tmp_path):
+    path = tmp_path / "clips.csv"
+    path.write_text("clip,seconds\n,(s)\na,9.5\nb,10\nc,100\n")
+    with pytest.raises(SchemaError, match=r"Line 2 .* '\(s\)' above numbers"):
+        read_table(path)
+    path.write_text("n,answer\n1,none\n2,7\n3,8\n4,9\n")
+    assert read_table(path)["answer"].to_pylist() == ["none", "7", "8", "9"]

@@ -112,6 +112,7 @@ def test_tensors_that_share_an_axis_must_agree_unless_one_is_null(tmp_path):
         (lambda: {"T": int, "a": fc.Tensor("int32", ["T"])}, "axis 'T' clashes with the column 'T'"),
         (lambda: {"ID": str}, "column 'ID' clashes"),
         (lambda: {"_base": int}, "underscore"),
+        (lambda: {"a": fc.Tensor("int32", ["T"]), "a_shape": str}, "shapes of 'a' as 'a_shape'"),
         (lambda: {"a": dict}, "Column 'a': .* is not a column type"),
         (lambda: {"id": float}, "key names 'id', which is double"),
         (lambda: {"a": fc.Tensor("float17", [1])}, "Did you mean 'float16'"),

@@ -10,6 +10,7 @@ from featcache.format.errors import SHOWN, CacheError, IdentityError, SchemaErro
 from featcache.format.header import HEADER, Home, create_home, read_home
 from featcache.format.schema import Names, Schema, as_names, declare
 from featcache.format.storage import Store
+from featcache.format.tensor import named_axes
 from featcache.writers.fingerprint import fingerprint
 from featcache.writers.identity import differences, libraries, plain
 
@@ -33,6 +34,13 @@ def open_home(
         schema = Schema(home.schema.columns, as_names(key) or home.schema.key, partition_by)
     else:
         schema = declare(columns, key, partition_by)
+        for name, tensor in schema.tensors.items():
+            if (named_axes(tensor) or tensor.nullable) and f"{name}_shape" in schema.plain.names + [
+                *schema.tensors
+            ]:
+                raise SchemaError(
+                    f"A batch holds the shapes of {name!r} as '{name}_shape'. Rename that column."
+                )
         home = create_home(store, schema, given, described, libraries())
     if (columns is not None or identity is not None) and (found := differences(home.identity, given)):
         raise IdentityError(
