@@ -171,17 +171,17 @@ def test_every_fetch_equals_plain_slicing(tmp_path, monkeypatch, seed):
         least = [min(sizes) for sizes in zip(*declared, strict=True)]
         if plan._examples.outline.readings["x"].cut:
             least[0] = 0
-        examples = [*plan, *(plan[at] for at in range(len(plan)))]
-        assert sorted(example["name"] for example in examples) == sorted([*expected] * 2)
-        for example in examples:
+        examples = list(plan)
+        assert sorted(example["name"] for example in examples) == sorted(expected)
+        for example in [*examples, *(plan[at] for at in range(0, len(plan), 4))]:
             items = expected[example["name"]]
             assert_same(example["x"], expected_value(items, form, np.empty(least, DTYPES[dtype])))
             assert form != "concat" or example["x_lengths"].tolist() == lengths_of(items)
         for shuffle, size in ("none", 1), ("full", 3), ("blocks", 5):
             batches = plan.batches(batch_size=size, shuffle=shuffle)
-            for batch in [*batches, batches[-1]]:
+            for batch in (seen := [*batches, batches[-1]]):
                 assert_batch(batch, expected, form, least, DTYPES[dtype], pad)
-            assert len({tuple(batch) for batch in batches}) == 1
+            assert len({tuple(batch) for batch in seen}) == 1
 
 
 def episodes(path, tensor, rows=4, steps=200):

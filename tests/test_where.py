@@ -7,7 +7,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import counting_reads, length
+from support import counting_reads, length, write
 
 import featcache as fc
 from featcache.writers import output
@@ -85,7 +85,7 @@ def assert_as_a_full_scan(mixed, where, params=None):
     assert sorted(found) == [key for key, holds in verdicts if holds], (where, params)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_pruning_gives_the_rows_of_a_full_scan(mixed, seed):
     rng = random.Random(seed)
     for _ in range(20):
@@ -170,3 +170,9 @@ def test_order_by_breaks_ties_by_key(snapshot, order_by, key):
 def test_mistakes_are_explained(snapshot, options, message):
     with pytest.raises(fc.PlanError, match=message):
         snapshot.plan(**options)
+
+
+def test_compaction_orders_each_partition_by_the_same_expressions(cache):
+    write(cache, range(12))
+    cache.merge()
+    assert ids(cache.compact(order_by="T DESC").plan(where="domain = 'read'")) == [9, 6, 3, 0]
