@@ -34,13 +34,7 @@ def open_home(
         schema = Schema(home.schema.columns, as_names(key) or home.schema.key, partition_by)
     else:
         schema = declare(columns, key, partition_by)
-        for name, tensor in schema.tensors.items():
-            if (named_axes(tensor) or tensor.nullable) and f"{name}_shape" in schema.plain.names + [
-                *schema.tensors
-            ]:
-                raise SchemaError(
-                    f"A batch holds the shapes of {name!r} as '{name}_shape'. Rename that column."
-                )
+        _check_shape_names(schema)
         home = create_home(store, schema, given, described, libraries())
     if (columns is not None or identity is not None) and (found := differences(home.identity, given)):
         raise IdentityError(
@@ -90,6 +84,13 @@ def schema_differences(stored: Schema, given: Schema) -> Iterator[str]:
         was, now = stored.columns.get(name, "none"), given.columns.get(name, "none")
         if type(was) is not type(now) or was != now:
             yield f"column {brief(name)}: stored {was}, given {now}"
+
+
+def _check_shape_names(schema: Schema) -> None:
+    taken = {*schema.columns, *schema.axes}
+    for name, tensor in schema.tensors.items():
+        if (named_axes(tensor) or tensor.nullable) and f"{name}_shape" in taken:
+            raise SchemaError(f"A batch holds the shapes of {name!r} as '{name}_shape'. Rename that column.")
 
 
 def _listed(found: list[str]) -> str:
