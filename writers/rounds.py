@@ -30,6 +30,7 @@ from featcache.writers.team import Watch, heartbeat
 ROUND = "round.json"
 CHECK_SECONDS = 0.5
 LONGEST_PAUSE = 2.0
+SAMPLED_MEMBERS = 16
 
 
 def pauses() -> Iterator[None]:
@@ -66,8 +67,11 @@ class Rounds:
         ]
 
     def encoded_by_others(self) -> int:
-        paths = [f"{self.folder}/members/{name}.json" for name in self.members() if name != self._name]
-        return sum(report.get("in_round", 0) for report in self._store.each(self._watch.report, paths))
+        """Among many, an estimate from a few: if each read every other, requests would grow as their square."""
+        paths = [f"{self.folder}/members/{name}.json" for name in sorted(self.members()) if name != self._name]
+        some = paths[:: 1 + len(paths) // SAMPLED_MEMBERS]
+        rows: int = sum(report.get("in_round", 0) for report in self._store.each(self._watch.report, some))
+        return rows * len(paths) // max(1, len(some))
 
     def begin(self, lead: Callable[[], Round], *, wait: bool) -> Round | None:
         """The round, made by this process or another. None if a later one has begun, or unless `wait`."""
