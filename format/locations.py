@@ -39,26 +39,32 @@ def open_store(location: Location | Store, options: Options = None) -> Store:
     return ObjectStore(_checked(path), options or {})
 
 
-@contextlib.contextmanager
-def downloaded(url: str, near: Iterable[Store]) -> Iterator[str]:
+def downloaded(url: str, near: Iterable[Store]) -> contextlib.AbstractContextManager[str]:
     """A temporary copy of a file in a bucket, reached with the options of a store `near` it, if there is one."""
     scheme, _, rest = _checked(url).partition("://")
     folder, _, name = rest.rpartition("/")
     alike = next((store for store in near if store.url.startswith(f"{scheme}://")), None)
-    scratch = Scratch()
     try:
         if not (folder and name):
             raise FileNotFoundError
         store = (alike.at if alike else open_store)(f"{scheme}://{folder}").uncached()
         size = store.stat(name).size
-        with open(f"{scratch.path}/{name}", "wb") as file:
-            for offset in range(0, size, DOWNLOAD_BYTES):
-                file.write(store.read_range(name, offset, min(DOWNLOAD_BYTES, size - offset)))
-    except (FileNotFoundError, EOFError):
+    except FileNotFoundError:
         raise SchemaError(f"There is no file {brief(url, 400)}. Give the URL of one file.") from None
-    except OSError as error:
-        raise no_room(error) from error
-    with contextlib.closing(scratch):
+    return temporary_copy(store, name, size)
+
+
+@contextlib.contextmanager
+def temporary_copy(store: Store, path: str, size: int) -> Iterator[str]:
+    with contextlib.closing(Scratch()) as scratch:
+        try:
+            with open(f"{scratch.path}/{path.rpartition('/')[2]}", "wb") as file:
+                for offset in range(0, size, DOWNLOAD_BYTES):
+                    file.write(store.read_range(path, offset, min(DOWNLOAD_BYTES, size - offset)))
+        except (FileNotFoundError, EOFError):
+            raise CacheError(f"{store.location(path)} changed while it was being read. Try again.") from None
+        except OSError as error:
+            raise no_room(error) from error
         yield file.name
 
 

@@ -10,15 +10,13 @@ import itertools
 import os
 import posixpath
 import re
-import shutil
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, cast
 
 from featcache.format.errors import CacheError, brief
-from featcache.format.locations import Location, Options, open_store
-from featcache.format.scratch import Scratch
+from featcache.format.locations import Location, Options, open_store, temporary_copy
 from featcache.format.storage import Store, StoredFile
 
 REMOTE_READ = 8 << 20
@@ -53,16 +51,11 @@ class Input:
         with self.open() as file:
             return file.read(size)
 
-    @contextlib.contextmanager
-    def on_disk(self) -> Iterator[str]:
+    def on_disk(self) -> contextlib.AbstractContextManager[str]:
         """A local path: its own, or that of a temporary copy."""
         if self.store is None:
-            yield self.location
-            return
-        with contextlib.closing(Scratch()) as scratch:
-            with self.open() as file, open(path := os.path.join(scratch.path, self.base), "wb") as copy:
-                shutil.copyfileobj(file, copy)
-            yield path
+            return contextlib.nullcontext(self.location)
+        return temporary_copy(self.store, self._path, self.size)
 
     def changed(self) -> bool:
         try:
@@ -176,11 +169,11 @@ def _remote(url: str, options: Options) -> tuple[str, list[Input]]:
     wild = _WILD.search(url)
     folder = url[: wild.start() if wild else None].rpartition("/")[0]
     if not wild and "://" in folder:
-        store = open_store(folder, options)
+        store = open_store(folder, options).uncached()
         with contextlib.suppress(FileNotFoundError):
             entry = store.stat(url[len(folder) + 1 :])
             return store.url, [Input(f"{store.url}/{entry.path}", entry.size, entry.modified, store=store)]
-    store = open_store(folder if wild else url, options)
+    store = open_store(folder if wild else url, options).uncached()
     return store.url, [
         Input(f"{store.url}/{entry.path}", entry.size, entry.modified, store=store, found=not wild)
         for entry in store.entries("")
