@@ -18,8 +18,9 @@ from featcache.readers.ranges import InFiles, InMemory, Ranges
 from featcache.readers.shelf import Shelf
 
 UNKNOWN, INDIRECT = -1, -2
-Access = Literal["once", "warm", "cold"]
-"""`once` is a look-up. The others are a stream, whose bytes are or are not likely to be in the page cache."""
+Access = Literal["once", "warm", "cold", "later"]
+"""`once` is a look-up. The others are a stream, whose bytes are or are not likely to be in the page cache, or
+are in a bucket and will be fetched as a step of their own."""
 SMALL_RANGE = 16 << 10
 
 
@@ -164,7 +165,7 @@ def _decompress(decompressor: zstandard.ZstdDecompressor, frame: memoryview, out
 def _readied(ranges: InFiles, access: Access) -> Ranges:
     """Choose how the bytes will travel. Look-ups use no map, since a mapped file that shrinks is fatal."""
     store = ranges.shelf.home.store
-    if access == "once" or not len(ranges.sizes):
+    if access in ("once", "later") or not len(ranges.sizes):
         return ranges
     if store.remote:
         return ranges.staged()

@@ -139,6 +139,10 @@ class Run:
         self._fetches = [Gathered(*item, sources, table, access) for item in outline.readings.items()]
         self.size = table.nbytes + sum(fetch.size for fetch in self._fetches)
 
+    def fetch(self) -> None:
+        for gathered in self._fetches:
+            gathered.fetch()
+
     def batch(self, start: int, stop: int) -> Batch:
         batch = {name: cut(start, stop) for name, cut in self._cutters.items()}
         for fetch in self._fetches:

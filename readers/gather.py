@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -74,6 +75,15 @@ class Gathered:
         self._filler = np.empty(0, self._dtype)
         self.size = int(sizes.sum()) + 32 * len(sizes)
         """About how many bytes it reads or holds."""
+
+    def fetch(self) -> None:
+        """Read now what is still in files."""
+        if isinstance(self._items.ranges, InFiles) and len(self._items.ranges.sizes):
+            ranges = self._items.ranges.staged()
+            self._items, self._values = (
+                replace(self._items, ranges=ranges),
+                replace(self._values, ranges=ranges),
+            )
 
     def batch(self, start: int, stop: int) -> dict[str, Array]:
         """Examples `start` to `stop`, padded to the largest, with their shapes where those can vary."""

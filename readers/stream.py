@@ -74,6 +74,10 @@ class Stream:
 
     def _early(self, runs: Iterator[tuple[Dealt, Run]]) -> Iterator[tuple[Dealt, Run]]:
         """Each run is located while the one before is in use. A failure there waits its turn."""
+        if self._remote:
+            # Locating and fetching each wait on requests, so one run is located while another is fetched.
+            yield from ahead(map(_fetched, ahead(runs, 1)), 1)
+            return
         if not self._mappable:
             yield from ahead(runs, 1)
             return
@@ -97,7 +101,9 @@ class Stream:
             disk_reads.append(resource.getrusage(resource.RUSAGE_SELF).ru_inblock)
             access: Access = "warm" if self._mappable and disk_reads[0] == disk_reads[-1] else "cold"
             some, steps = steps[:length], steps[length:]
-            dealt, run = self._run(order, np.arange(some.start, some.stop, some.step), access)
+            dealt, run = self._run(
+                order, np.arange(some.start, some.stop, some.step), "later" if self._remote else access
+            )
             yield dealt, run
             room = len(some) * min(most_bytes / max(1, run.size), most_rows / len(dealt.positions))
             wanted = len(some) * GROWTH
@@ -111,6 +117,10 @@ class Stream:
     @property
     def _mappable(self) -> bool:
         return all(source.shelf.mappable for source in self.examples.sources)
+
+    @property
+    def _remote(self) -> bool:
+        return {source.home.store.remote for source in self.examples.sources} == {True}
 
     def _run(self, order: Order, steps: Ints, access: Access) -> tuple[Dealt, Run]:
         dealt = order.deal(steps, self.options.rank, self.options.world_size)
@@ -159,3 +169,8 @@ class Stream:
         names = self.examples.outline.scalars.names
         scalars = self.examples.table.take(ints_of(table["_position"])).select(names)
         return pa.table([*table.columns, *scalars.columns], [*table.column_names, *names])
+
+
+def _fetched(located: tuple[Dealt, Run]) -> tuple[Dealt, Run]:
+    located[1].fetch()
+    return located

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import signal
+import threading
 
 import numpy as np
 import polars as pl
@@ -13,11 +14,12 @@ import pyarrow.parquet as pq
 import pytest
 from object_servers import KEY, SECRET, on_both_servers
 from polars.testing import assert_frame_equal
-from support import COLUMNS, assert_holds, encode, ids, row, todo, write
+from support import COLUMNS, assert_holds, counting_reads, encode, ids, row, todo, write
 
 import featcache as fc
 from featcache.format.locations import open_store
 from featcache.format.storage import StorageError
+from featcache.writers.rounds import Rounds
 
 DECLARED = {"key": "id", "columns": COLUMNS, "partition_by": "domain"}
 
@@ -184,7 +186,27 @@ def test_large_rows_stream_in_few_requests_of_bounded_size(remote, monkeypatch):
         for example in itertools.chain(*batches):
             np.testing.assert_array_equal(example["x"], values[example["id"]])
     sizes = [request.reply_bytes for request in remote.proxy.data_requests() if request.reply_bytes > 50_000]
-    assert len(sizes) == 4 and max(sizes) < 1_400_000
+    # The first batch is read whole, and the 1.8 MB of the second in two replies.
+    assert len(sizes) == 3 and max(sizes[1:]) < 1_400_000
+
+
+def test_later_batches_are_requested_while_the_trainer_is_busy(remote, built):
+    last, asked = built.files[-1].rpartition("/")[2], threading.Event()
+    remote.proxy.meddle = lambda request: asked.set() if last in request.path else None
+    batches = iter(built.plan().batches(batch_size=2))
+    next(batches)
+    assert not asked.is_set()
+    next(batches)
+    assert asked.wait(60)
+
+
+def test_progress_among_a_thousand_builders_reads_a_few_heartbeats(tmp_path, monkeypatch):
+    rounds = Rounds(fc.Cache(tmp_path, **DECLARED)._home, "job", "me")
+    for number in range(1000):
+        open_store(tmp_path).put(f"{rounds.folder}/members/{number}.json", b'{"in_round": 7}')
+    with counting_reads(monkeypatch) as seen:
+        assert rounds.encoded_by_others() == 7000
+    assert len(seen) <= 16
 
 
 def test_a_second_epoch_from_the_disk_cache_makes_no_data_request(remote, cache, built, tmp_path):
@@ -195,6 +217,17 @@ def test_a_second_epoch_from_the_disk_cache_makes_no_data_request(remote, cache,
         batches.set_epoch(epoch)
         assert sorted(key for batch in ids(batches) for key in batch) == list(range(40))
         assert len(remote.proxy.data_requests()) == requests
+
+
+def test_a_source_file_that_is_replaced_is_not_served_from_the_disk_cache(remote, store, tmp_path):
+    for key in (1, 2):
+        pq.write_table(pa.table({"id": [key], "twice": [2 * key]}), sink := pa.BufferOutputStream())
+        store.put("in.parquet", sink.getvalue().to_pybytes())
+        options = disk_cached(remote, tmp_path)
+        snapshot = fc.convert(
+            f"{remote.url}/in.parquet", tmp_path / str(key), key="id", storage_options=options
+        )
+        assert snapshot.get(key)["twice"] == 2 * key
 
 
 def test_verify_looks_at_the_bucket_and_not_at_the_disk_cache(remote, cache, built, store, tmp_path):
