@@ -11,6 +11,7 @@ from support import ids, length, row
 
 import featcache as fc
 from featcache.format.rows import bounds_of
+from featcache.readers.examples import Run
 from featcache.readers.layout import Layout
 from featcache.readers.order import SHUFFLES, Order, block_rows
 from featcache.readers.permutation import key_of, permute
@@ -290,6 +291,13 @@ def test_a_transform_that_changes_nothing_gives_the_usual_batch(snapshot):
     assert mapped.keys() == usual.keys()
     for name, value in usual.items():
         np.testing.assert_array_equal(mapped[name], value, strict=True)
+
+
+def test_without_a_transform_no_example_becomes_a_python_object(plan, monkeypatch):
+    monkeypatch.delattr(Run, "examples")
+    assert (
+        sum(len(batch["id"]) for batch in plan.batches(budget=("T", 99), shuffle="full", checksums=True)) == 101
+    )
 
 
 def test_arrays_that_a_transform_makes_are_padded(plan):

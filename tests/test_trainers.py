@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import training_runs
-from support import COLUMNS, write
+from support import COLUMNS, ids, write
 from training_runs import EPOCHS, STOP, dataset_of, train
 
 import featcache as fc
@@ -137,6 +137,14 @@ def test_accelerate_trains_saves_and_resumes_without_sharding_again(cache, tmp_p
         assert "without skip_first_batches" in rank["skipping"]
         assert [step for step, synced in enumerate(rank["syncs"], 1) if synced] == [3, 6, STEPS]
         assert rank["device"] == "meta"
+
+
+@pytest.mark.full
+def test_accelerate_on_one_process_may_prepare_a_plain_dataloader(cache, unbroken):
+    from accelerate import Accelerator
+
+    loader = Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(dataset_of(cache, 1), batch_size=None))
+    assert [keys for _ in range(EPOCHS) for keys in ids(loader)] == unbroken["steps"]
 
 
 @pytest.mark.full
