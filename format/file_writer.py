@@ -34,7 +34,7 @@ PAGE_OFFSETS = (9, 11)
 
 
 class FileWriter:
-    """Holds no rows: each call writes one row group."""
+    """Holds no rows. Each row group is encoded and then appended, which another thread may do meanwhile."""
 
     def __init__(self, home: Home, partition: dict[str, Any]) -> None:
         self._schema, self._partition = home.schema, partition
@@ -45,8 +45,11 @@ class FileWriter:
         self.groups: list[int] = []
         self.size = 0
 
-    def write_group(self, parts: Sequence[Rows]) -> None:
-        """`parts` must have `_stamp`, `_base` and `_writer`; digests are computed where they have none."""
+    def encode_group(self, parts: Sequence[Rows]) -> list[Bytes]:
+        """The file's next bytes, of which most are views of `parts`.
+
+        `parts` must have `_stamp`, `_base` and `_writer`; digests are computed where they have none.
+        """
         schema = self._schema
         scalars = pa.concat_tables([part.scalars for part in parts])
         columns = dict(zip(scalars.column_names, scalars.columns, strict=True))
@@ -81,16 +84,24 @@ class FileWriter:
             at += gap + page.size
         tensor_bytes = sum(page.size for page in pages.values())
         sizes = {2: (I64, group[2][1] + tensor_bytes), 5: (I64, start), 6: (I64, len(body) + tensor_bytes)}
-        self._append(out)
         self._footers.append({1: group[1], 3: group[3], **sizes})
         self.groups.append(len(table))
+        self.size = at
+        return out
+
+    def append(self, encoded: list[Bytes]) -> None:
+        """Must be given every group, in order, before `finish`."""
+        for part in encoded:
+            self._hash.update(part)
+        self._upload.write(encoded)
 
     def finish(self) -> DataFile:
         rows = sum(self.groups)
         footer = thrift.encode(
             _template(self._schema.stored) | {3: (I64, rows), 4: (LIST, (STRUCT, self._footers))}
         )
-        self._append([trailer(footer)])
+        self.append([end := trailer(footer)])
+        self.size += len(end)
         self._upload.finish()
         ranges = {name: found for name, found in self._ranges.items() if found}
         checksums = self._hash.hexdigest(), xxhash.xxh3_128_hexdigest(footer)
@@ -98,12 +109,6 @@ class FileWriter:
 
     def abort(self) -> None:
         self._upload.abort()
-
-    def _append(self, parts: list[Bytes]) -> None:
-        self._upload.write(parts)
-        for part in parts:
-            self._hash.update(part)
-            self.size += len(part)
 
     def _widen_ranges(self, table: pa.Table) -> list[str]:
         """Take in the group's least and greatest values. Returns the columns that hold NaN."""

@@ -1,7 +1,10 @@
 """What a writer refuses, and that nothing is lost or half stored when it does."""
 
 import errno
+import itertools
 import os
+import threading
+import time
 import tracemalloc
 
 import ml_dtypes
@@ -218,3 +221,38 @@ def test_nanoseconds_are_kept_or_refused_but_never_dropped(tmp_path, nested):
     assert stored("ns") == value
     with pytest.raises(fc.SchemaError, match="time"):
         stored("us")
+
+
+def test_rows_written_behind_the_caller_keep_their_values_and_report_their_errors(tmp_path, monkeypatch):
+    monkeypatch.setattr(output, "GROUP_BYTES", 5000)
+    monkeypatch.setattr(output, "LEAST_BEHIND_BYTES", 0)
+    cache = fc.Cache(tmp_path, key="id", columns={"id": int, "x": fc.Tensor("int32", [100])})
+    buffer, write_at = np.empty((40, 100), np.int32), os.pwritev
+
+    def add(writer, keys):
+        buffer[: len(keys)] = np.array(keys)[:, None]
+        writer.add_batch({"id": list(keys), "x": buffer[: len(keys)]})
+        buffer[:] = -1
+
+    def slowly(*arguments):
+        time.sleep(0.005)
+        return write_at(*arguments)
+
+    def failing_behind(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write_at(*arguments)
+
+    monkeypatch.setattr(os, "pwritev", slowly)
+    with cache.writer() as writer:
+        for start, stop in itertools.pairwise([0, 8, 16, 56, 64, 72, 75]):
+            add(writer, range(start, stop))
+    files = set(tmp_path.glob("data/*"))
+    monkeypatch.setattr(os, "pwritev", failing_behind)
+    with pytest.raises(fc.CacheError, match="Free some space"), cache.writer() as writer:
+        add(writer, range(100, 108))
+        add(writer, range(108, 116))
+    assert set(tmp_path.glob("data/*")) == files
+    snapshot = cache.merge()
+    assert len(snapshot) == 75 and (np.arange(75) == snapshot.take(list(range(75)))["x"].T).all()
+    assert cache.verify(deep=True).ok

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -12,6 +14,7 @@ from featcache.format.file_writer import FileWriter
 from featcache.format.files import DataFile
 from featcache.format.header import Home
 from featcache.format.rows import Rows, codes_of, pieces_of, places_of
+from featcache.format.storage import Bytes
 
 GROUP_BYTES = 8 << 20
 """A partition's rows are written once they come to this."""
@@ -21,6 +24,8 @@ MOST_HELD_BYTES = 32 << 20
 FILE_BYTES = 512 << 20
 MOST_FILE_GROUPS = 1024
 MOST_LOOSE_PARTS = 128
+LEAST_BEHIND_BYTES = 1 << 20
+"""A smaller row group is written sooner than a thread is started."""
 
 
 @dataclass(slots=True)
@@ -33,6 +38,32 @@ class _Partition:
     rows: int = 0
 
 
+class _Behind:
+    """Hashes and writes one row group, which needs no GIL, while the caller prepares the next."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def append(self, file: FileWriter, encoded: list[Bytes]) -> None:
+        def run() -> None:
+            try:
+                file.append(encoded)
+            except BaseException as error:
+                self._error = error
+
+        self._thread = threading.Thread(target=run, name="featcache-behind")
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Raises what the write raised, once."""
+        if self._thread is not None and self._thread.is_alive():
+            self._thread.join()
+        error, self._thread, self._error = self._error, None, None
+        if error is not None:
+            raise error
+
+
 class Output:
     """After any error, call `abort`: rows may have been lost."""
 
@@ -41,7 +72,7 @@ class Output:
         self._home, self._only = home, partition
         self._partitions: dict[tuple[Any, ...], _Partition] = {}
         self._files: list[DataFile] = []
-        self._held = 0
+        self._held, self._behind = 0, _Behind()
         self.size = 0
         """About how many bytes have been added."""
 
@@ -57,7 +88,7 @@ class Output:
             size = int(part.weights().sum())
             self.size += size
             if partition.size + size >= GROUP_BYTES or partition.rows + len(part) >= MOST_GROUP_ROWS:
-                self._write(partition, part)
+                self._write(partition, part.kept() if size < GROUP_BYTES else part)
             else:
                 self._hold(partition, part, size)
             while self._held > MOST_HELD_BYTES:
@@ -73,6 +104,8 @@ class Output:
 
     def abort(self) -> None:
         """Drop all that `finish` has not returned. What cannot be removed now is left to gc."""
+        with contextlib.suppress(Exception):
+            self._behind.wait()
         for partition in self._partitions.values():
             if partition.file:
                 partition.file.abort()
@@ -113,13 +146,20 @@ class Output:
                 held = []
         self._held -= partition.size
         partition.parts, partition.loose, partition.size, partition.rows = [], 0, 0, 0
+        borrowed = more is not None and any(values.borrowed for values in more.tensors.values())
         for parts in groups:
             partition.file = partition.file or FileWriter(self._home, partition.values)
-            partition.file.write_group(parts)
+            encoded = partition.file.encode_group(parts)
+            self._behind.wait()
+            if not borrowed and LEAST_BEHIND_BYTES <= sum(map(len, encoded)) <= MOST_GROUP_BYTES:
+                self._behind.append(partition.file, encoded)
+            else:
+                partition.file.append(encoded)
             if partition.file.size >= FILE_BYTES or len(partition.file.groups) >= MOST_FILE_GROUPS:
                 self._close(partition)
 
     def _close(self, partition: _Partition) -> None:
         if partition.file:
+            self._behind.wait()
             self._files.append(partition.file.finish())
             partition.file = None
