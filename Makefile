@@ -7,12 +7,14 @@ RUN := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python
 # added or removed or the checkout moves. $(INSTALLED)/NAME marks the extra NAME as installed for this state.
 SOURCES := find api cli format readers sql writers -type f ! -name '.*' ! -name '*~' ! -path '*/__pycache__/*'
 INSTALLED := .venv/installed/$(shell (pwd; cat pyproject.toml constraints.txt; $(SOURCES) | sort) | cksum | tr ' ' -)
+# The peers need another torch than the tests do, so the benchmarks have an environment of their own.
+BENCH_INSTALLED := $(INSTALLED:.venv/%=.venv-bench/%)
 
 # A real S3 server for the tests, from conda-forge. One that is on the PATH already will do.
 WEED := $(or $(shell command -v weed),.venv/seaweedfs/bin/weed)
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: test test-all demo
+.PHONY: test test-all demo bench
 .NOTPARALLEL:
 
 test: $(INSTALLED)/dev
@@ -28,6 +30,20 @@ test-all: java $(INSTALLED)/dev-full | $(WEED)
 # On your own text: make demo INPUT=file.csv
 demo: $(INSTALLED)/demo
 	$(RUN) examples/demo.py $(if $(value INPUT),'$(subst ','\'',$(value INPUT))')
+
+# Some sections: make bench ONLY="warm cold". Other options of benchmarks/run.py: OPTIONS="--size 0.1".
+bench: $(BENCH_INSTALLED) | $(if $(filter object_storage,$(or $(ONLY),object_storage)),$(WEED))
+	.venv-bench/bin/python benchmarks/run.py $(if $(ONLY),--only $(ONLY)) $(OPTIONS)
+
+$(BENCH_INSTALLED): .venv-bench/peers $(if $(wildcard build/__editable__*),,relink)
+	@rm -rf $(@D)
+	.venv-bench/bin/python -m pip install --no-deps -e . --config-settings editable_mode=strict
+	@mkdir -p $(@D) && touch $@
+
+.venv-bench/peers: benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --no-deps -r $<
+	@touch $@
 
 # The links live in build/, so deleting that folder calls for a new install too.
 $(INSTALLED)/%: $(if $(wildcard build/__editable__*),,relink) | $(BIN)/pip

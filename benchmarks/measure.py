@@ -1,0 +1,116 @@
+"""Clocks, fresh processes, the page cache and memory. The last two need Linux."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Settings:
+    root: Path
+    size: float
+    """The share of the full number of rows."""
+    peers: bool
+    rounds: int
+    seconds: float
+    """A pass that takes longer is cut short, and judged by the examples that it gave."""
+
+
+def capped(batches: Iterable[Any], seconds: float) -> Iterator[Any]:
+    end = time.perf_counter() + seconds
+    for batch in batches:
+        yield batch
+        if time.perf_counter() > end:
+            return
+
+
+def rate(start: Callable[[], Iterable[Any]], seconds: float) -> float:
+    """Examples a second, from the call of `start` to the last batch."""
+    began, examples = time.perf_counter(), 0
+    for batch in start():
+        examples += len(batch)
+        if (elapsed := time.perf_counter() - began) > seconds:
+            break
+    return examples / elapsed
+
+
+def timed(function: Callable[..., Any], *arguments: Any) -> float:
+    began = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - began
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def made(folder: Path, make: Callable[[Path], Any]) -> Path:
+    """`folder`, filled by `make` unless an earlier run has finished doing so."""
+    done = folder.with_name(folder.name + ".done")
+    if not (done.exists() and folder.exists()):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        make(folder)
+        done.touch()
+    return folder
+
+
+@contextlib.contextmanager
+def emptied(folder: Path) -> Iterator[Path]:
+    """A path where nothing is, before and after."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        # Or the next measurement's first fsync would pay for this removal.
+        descriptor = os.open(folder.parent, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in files_in(folder))
+
+
+def read_through(folder: Path) -> None:
+    """A plain sequential read, which leaves the files in the page cache."""
+    buffer = bytearray(1 << 20)
+    for path in files_in(folder):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def drop_pages(folder: Path) -> None:
+    """Pages that a process has mapped stay, so nothing may have these files open."""
+    for path in files_in(folder):
+        with open(path, "rb") as file:
+            os.fdatasync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def counter(file: str, name: str) -> int:
+    """A number that the kernel keeps for this process."""
+    return int(re.findall(rf"^{name}:\s*(\d+)", Path("/proc/self", file).read_text(), re.MULTILINE)[0])
+
+
+def peak_memory() -> int:
+    """Resident bytes, mapped files included."""
+    return 1024 * counter("status", "VmHWM")
