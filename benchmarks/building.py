@@ -1,6 +1,6 @@
 """What a build costs beside its encoder, which here only sleeps: idle time, and rows encoded twice.
 
-python benchmarks/building.py [--batches 200] [--processes 32] [--folder DIR]
+python benchmarks/building.py [--batches 300] [--processes 32] [--folder DIR]
 """
 
 import argparse
@@ -62,7 +62,7 @@ def together(folder, processes):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--batches", type=int, default=200, help="for the single process")
+    parser.add_argument("--batches", type=int, default=300, help="for the single process")
     parser.add_argument("--processes", type=int, default=32)
     parser.add_argument("--folder", help="where to build; by default the temporary folder")
     options = parser.parse_args()

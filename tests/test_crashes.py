@@ -92,7 +92,10 @@ class Case:
     def check_recovery(self, folder, fault):
         try:
             self.check_whole(folder)
-            self.operation.run(fc.Cache(folder))
+            # The heartbeats that were left behind name this very process, so they are waited out.
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("FEATCACHE_TAKEOVER_SECONDS", "0.2")
+                self.operation.run(fc.Cache(folder))
             self.check_finished(folder)
         except BaseException as error:
             error.add_note(f"This was {self.name}, after {fault}.")
