@@ -181,9 +181,9 @@ class Cache:
         """Check that every file is there with its size; if `deep`, read it all against checksums and digests."""
         return verifying.verify(self._home, bool(deep))
 
-    def repair(self, *, deep: bool = True) -> verifying.Verification:
-        """Mark the keys of damaged rows as missing, and return what was found."""
-        found = repairing.repair(self._home, bool(deep))
+    def repair(self) -> verifying.Verification:
+        """Read every byte, mark the keys of damaged rows as missing, and return what was found."""
+        found = repairing.repair(self._home, deep=True)
         merging.keep_open(self._home)
         return found
 

@@ -78,7 +78,6 @@ def read(
     *,
     columns: Names = None,
     where: str | None = None,
-    order_by: str | None = None,
     storage_options: Options = None,
 ) -> ray.data.Dataset:
     """One row for each example of a plan, a snapshot or a path, with its `_position`.
@@ -89,7 +88,7 @@ def read(
     import_extra("pandas", "ray")
     from featcache._ray_data import PlanSource  # Late, since building needs nothing of Ray Data.
 
-    plan = plan_of(source, {"columns": columns, "where": where, "order_by": order_by}, storage_options)
+    plan = plan_of(source, {"columns": columns, "where": where}, storage_options)
     dataset: ray.data.Dataset = ray.data.read_datasource(PlanSource(plan._examples))
     return dataset
 

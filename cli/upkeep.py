@@ -59,13 +59,10 @@ def verify(cache: str, deep: bool, as_json: bool) -> None:
 
 @command("repair", "caches/speech")
 @click.argument("cache")
-@click.option("--deep/--quick", default=True, help="Read every byte (the default), or check only sizes.")
 @json_option
-def repair(cache: str, deep: bool, as_json: bool) -> None:
+def repair(cache: str, as_json: bool) -> None:
     """Mark the keys of damaged rows as missing, for the next build."""
-    _show_damage(
-        fc.Cache(cache).repair(deep=deep), as_json, "Repaired. Build or import again to restore lost rows."
-    )
+    _show_damage(fc.Cache(cache).repair(), as_json, "Repaired. Build or import again to restore lost rows.")
 
 
 def _show_damage(report: Any, as_json: bool, remedy: str) -> None:

@@ -64,5 +64,7 @@ def _stacked(name: str, values: Sequence[Any], reading: Reading | None) -> dict[
     dtype, axes = kinds.pop()
     shapes = np.array([(0,) * axes if array is None else array.shape for array in arrays], np.int64)
     stacked = padded(arrays, shapes.max(axis=0).tolist(), dtype, reading.pad if reading else 0)
-    fixed = not axes or (reading is not None and not reading.ragged and (shapes == shapes[0]).all())
+    if not axes:
+        shapes = np.array([[array is not None] for array in arrays], np.int64)
+    fixed = (not reading.ragged if reading else not axes) and (shapes == shapes[0]).all()
     return {name: stacked} if fixed else {name: stacked, f"{name}_shape": shapes}

@@ -100,6 +100,8 @@ def _holds(slot: Array, shape: Array | None, value: Any, fetch: Reading) -> bool
         expected[tuple(corner)], sizes = piece, np.maximum(sizes, piece.shape)
     if isinstance(value, list):
         sizes[0] = len(value)
+    if not slot.ndim:
+        sizes = np.array([value is not None], np.int64)
     # Nothing joined has no shape past its first axis.
     axes = 1 if fetch.concat and not sizes[0] else None
     return _same(slot, expected) and (shape is None or shape[:axes].tolist() == sizes[:axes].tolist())

@@ -91,7 +91,10 @@ class Gathered:
         if not reading.ragged and not reading.listed:
             return {name: self._padded(start, stop)}
         if not reading.listed:
-            return {name: self._padded(start, stop), f"{name}_shape": self._values.shapes[start:stop].copy()}
+            shapes = self._values.shapes[start:stop]
+            # A single number has no axis by which a null could show, so it gets the count 1 or 0.
+            shown = shapes if shapes.shape[1] else self._values.valid[start:stop, None]
+            return {name: self._padded(start, stop), f"{name}_shape": shown.astype(np.int64)}
         first, last = self._first_items[start], self._first_items[stop]
         counts, shapes = np.diff(self._first_items[start : stop + 1]), self._items.shapes[first:last]
         owners, slots = np.repeat(np.arange(stop - start), counts), counting(counts)

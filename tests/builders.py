@@ -103,7 +103,8 @@ def _build(path, keys, salt=0, pause_at=None, freeze_at=None, elsewhere=False, m
     identity = (
         {"rates": {8000, 16000}, "layers": {"last", "first", "middle"}} if options.pop("sets", 0) else None
     )
-    cache = fc.Cache(Freezing(path), key="id", columns=COLUMNS, partition_by="domain", identity=identity)
+    store = Freezing(path) if freeze_at else path
+    cache = fc.Cache(store, key="id", columns=COLUMNS, partition_by="domain", identity=identity)
     done = cache.build(todo(keys), encode, **options)
     rows = len(done.snapshot) if done.snapshot else None
     _say("report", {"encoded": done.encoded, "reused": done.reused, "failed": done.failed, "rows": rows})

@@ -122,6 +122,11 @@ class Remote:
     options: dict
     direct: dict
 
+    @property
+    def environment(self):
+        """`options` as variables."""
+        return {f"AWS_{name.upper()}": value for name, value in self.options.items()}
+
 
 @pytest.fixture(scope="session")
 def moto():

@@ -1,10 +1,11 @@
 """The whole API on a cache in a bucket."""
 
 import itertools
-import multiprocessing
 import os
 import re
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -12,6 +13,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from builders import Builder
 from object_servers import KEY, SECRET, on_both_servers
 from polars.testing import assert_frame_equal
 from support import COLUMNS, assert_holds, counting_reads, encode, ids, row, todo, write
@@ -68,31 +70,16 @@ def test_a_cache_is_built_read_changed_and_collected_in_a_bucket(remote, cache, 
     assert_holds(compacted, set(range(30)) - {3})
 
 
-def _build(url, options, killed):
-    def encode_or_die(items):
-        if killed:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return encode(items)
-
-    cache = fc.Cache(url, **DECLARED, storage_options=options)
-    assert len(cache.build(todo(60), encode_or_die, batch_size=6, commit_seconds=0).snapshot) == 60
-
-
 @on_both_servers
 def test_four_builders_end_with_each_key_once_whatever_the_network_does(remote):
     remote.proxy.latency = 0.002
     remote.proxy.fail_at_random(0.15)
-    context = multiprocessing.get_context("spawn")
-    builders = [context.Process(target=_build, args=(remote.url, remote.options, n == 0)) for n in range(5)]
-    for some in (builders[:1], builders[1:]):
-        for builder in some:
-            builder.start()
-        for builder in some:
-            builder.join(240)
-            builder.kill()
-    assert [builder.exitcode for builder in builders] == [-signal.SIGKILL, 0, 0, 0, 0]
+    doomed = Builder(remote.url, 48, env=remote.environment, pause_at=1).until("paused")
+    assert doomed.end(signal.SIGKILL) == -signal.SIGKILL
+    for builder in [Builder(remote.url, 48, env=remote.environment) for _ in range(4)]:
+        builder.finish()
     assert {request.fault for request in remote.proxy.log} >= {"500", "503", "cut", "lost", "half"}
-    assert_holds(fc.open(remote.url, storage_options=remote.direct), range(60))
+    assert_holds(fc.open(remote.url, storage_options=remote.direct), range(48))
     assert fc.Cache(remote.url, storage_options=remote.direct).verify(deep=True).ok
 
 
@@ -198,6 +185,17 @@ def test_later_batches_are_requested_while_the_trainer_is_busy(remote, built):
     assert not asked.is_set()
     next(batches)
     assert asked.wait(60)
+
+
+def test_a_trainer_that_ends_in_mid_epoch_exits_cleanly(remote, cache, built):
+    remote.proxy.latency = 0.05
+    code = (
+        f"b = iter(__import__('featcache').open({cache.path!r}).plan().batches(batch_size=1)); next(b); next(b)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | remote.environment, capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_progress_among_a_thousand_builders_reads_a_few_heartbeats(tmp_path, monkeypatch):

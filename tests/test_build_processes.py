@@ -221,4 +221,4 @@ def test_a_terminal_gets_a_bar(cache, start):
         while b"encoded 40 rows" not in shown:
             shown += file.read(4096)
         builder.finish()
-    assert b"\rcache:  30%|" in shown and b"40/40" in shown
+    assert b"/cache:  30%|" in shown and b"40/40" in shown

@@ -132,6 +132,7 @@ def assert_batch(batch, expected, form, least, dtype, pad):
     else:
         arrays = [expected_value(some, form, np.empty(least, dtype)) for some in items]
         values, shapes = stacked(arrays, least, dtype, pad)
+        shapes = [shape or [int(array is not None)] for shape, array in zip(shapes, arrays, strict=True)]
         if "x_shape" not in batch:
             assert all(array is not None and array.shape == values.shape[1:] for array in arrays)
     assert_same(batch["x"], values)

@@ -77,6 +77,20 @@ def test_an_install_runs_the_first_example_of_the_readme(python, tmp_path):
     run(python, "example.py", cwd=tmp_path)
 
 
+NEEDS = {
+    "torch": "import featcache.torch",
+    "ray": "import featcache.ray",
+    "cloud": "fc.open('s3://bucket/cache', storage_options={'endpoint': 'http://127.0.0.1:1'})",
+    "polars": "fc.Cache('c', key='id', columns={'id': int}).build({'id': [1]}, list).snapshot.to_polars()",
+}
+
+
+@pytest.mark.parametrize("extra", NEEDS)
+def test_a_missing_extra_names_its_install_command(python, extra, tmp_path):
+    code = f"import featcache as fc\ntry: {NEEDS[extra]}\nexcept ImportError as error: print(error)"
+    assert f"pip install 'featcache[{extra}]'" in run(python, "-c", code, cwd=tmp_path)
+
+
 def test_an_install_has_the_command(python, tmp_path):
     assert (
         run(python.with_name("featcache"), "sql", "SELECT 6 * 7", "--format", "csv", cwd=tmp_path).split()[-1]

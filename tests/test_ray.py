@@ -78,6 +78,13 @@ def test_actors_load_the_encoder_once_and_build_in_a_bucket(ray, remote, tmp_pat
 
 
 @full
+def test_actor_options_reach_the_actors(ray, cache, tmp_path):
+    options = {"runtime_env": {"env_vars": {"CUDA_VISIBLE_DEVICES": "7"}}}
+    ray.build(cache, todo(4), functools.partial(Encoder, tmp_path), actor_options=options)
+    assert noted(tmp_path, "loaded") == ["7"]
+
+
+@full
 def test_a_dead_actor_is_replaced_and_what_it_committed_stays(ray, cache, tmp_path):
     report = ray.build(
         cache, todo(20), functools.partial(Encoder, tmp_path, 13), batch_size=4, commit_seconds=0

@@ -68,6 +68,15 @@ def test_take_gives_a_padded_batch_in_the_order_asked_that_is_the_callers_own(sn
     assert snapshot.take([])["pooled"].shape == (0, 4)
 
 
+def test_a_null_shows_in_a_batch_even_if_the_tensor_is_a_single_number(tmp_path):
+    cache = fc.Cache(tmp_path, key="id", columns={"id": int, "x": fc.Tensor("float16", [], nullable=True)})
+    snapshot = cache.build({"id": [0, 1]}, lambda items: {"x": [0, None]}).snapshot
+    transformed = snapshot.plan().batches(batch_size=2, transform=lambda example, rng: example)[0]
+    for batch in (snapshot.take([0, 1]), transformed):
+        assert (batch["x"].tolist(), batch["x_shape"].tolist()) == ([0, 0], [[1], [0]])
+    assert snapshot.plan().check(batch_size=2)["ok"]
+
+
 def test_keys_of_several_columns_are_found_across_the_row_groups_of_the_index(tmp_path, monkeypatch):
     monkeypatch.setitem(lists.write_list.__kwdefaults__, "group_rows", 7)
     cache = fc.Cache(

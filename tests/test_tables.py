@@ -179,7 +179,7 @@ def test_inference_never_changes_an_identifier(saved, cells, values):
         ("a;b\n0,5;1.234\n", "Line 2 .*'1.234'.* decimals or thousands"),
         ("a,b\nx,привет\n".encode("cp1251"), "line 2 .* UTF-8"),
         ("a,b\nx,é\n".encode() + b"y,\xe9\n", "not all UTF-8"),
-        (gzip.compress(CLEAN.encode())[:-9], "cannot be read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot be read"),
         ('[{"a": 1}]', "Line 1 .* JSON array"),
         ('{"a": 1}\n{"a": 2', "Line 2 .* not a JSON object"),
         ('{"a": 1, "a": 2}', "'a' occurs twice"),

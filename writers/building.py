@@ -259,7 +259,7 @@ class _Build:
 
         def follow(others: int) -> None:
             took = 0.0
-            while not stopped.wait(max(1, 200 * took)):
+            while not stopped.wait(max(1, 200 * took, rounds.others / 10)):
                 began = time.monotonic()
                 with contextlib.suppress(StorageError):
                     progress.advance(more := max(0, rounds.encoded_by_others() - others))

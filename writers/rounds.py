@@ -49,6 +49,8 @@ class Rounds:
         self._store, self._job, self._name, self._watch = home.store, f"work/{job}", name, Watch(home.store)
         self._random = random.Random(name)
         self._led = False
+        self.others = 0
+        """How many other members there were when their rows were last counted."""
         self.number = self._newest() or 1
         found = self._published()
         if found and not (found.work and self._is_alive()):
@@ -69,6 +71,7 @@ class Rounds:
     def encoded_by_others(self) -> int:
         """Among many, an estimate from a few: if each read every other, requests would grow as their square."""
         paths = [f"{self.folder}/members/{name}.json" for name in sorted(self.members()) if name != self._name]
+        self.others = len(paths)
         some = paths[:: 1 + len(paths) // SAMPLED_MEMBERS]
         rows: int = sum(report.get("in_round", 0) for report in self._store.each(self._watch.report, some))
         return rows * len(paths) // max(1, len(some))
