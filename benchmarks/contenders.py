@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 from measure import made
 from numpy.lib.stride_tricks import as_strided
 from workloads import Workload, padded
@@ -70,6 +71,10 @@ class Featcache(Contender):
     files: int = FILES
     shuffle: str = "full"
     scalars: tuple[str, ...] = ()
+
+    def load_modules(self) -> None:
+        """featcache imports on first use, and so does pyarrow with pandas."""
+        _ = fc.open, fc.Plan, pa.array([0])
 
     @property
     def stored_as(self) -> str:

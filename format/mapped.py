@@ -24,7 +24,9 @@ CHUNK_ROWS = 262_144
 def map_file(path: str) -> pa.Buffer:
     """A read-only map that holds no file descriptor."""
     with pa.memory_map(path) as file:
-        return file.read_buffer()
+        # Arrow has the kernel read ahead all that is asked for. The first byte keeps the whole map alive.
+        first = file.read_buffer(min(1, file.size()))
+        return pa.foreign_buffer(first.address, file.size(), first) if first.size else first
 
 
 def roomy(kind: pa.DataType) -> pa.DataType:

@@ -138,6 +138,7 @@ class Run:
         self._cutters = {name: _cutter(column) for name, column in self._scalars.items()}
         self._fetches = [Gathered(*item, sources, table, access) for item in outline.readings.items()]
         self.size = table.nbytes + sum(fetch.size for fetch in self._fetches)
+        self.mapped = all(fetch.mapped for fetch in self._fetches)
 
     def fetch(self) -> None:
         for gathered in self._fetches:
@@ -162,8 +163,8 @@ def _cutter(column: pa.Array) -> Callable[[int, int], Any]:
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         if column.null_count:
             return lambda a, b: column[a:b].to_pylist() if column[a:b].null_count else np.array(column[a:b])
-        numbers = column.to_numpy(zero_copy_only=False)
-        return lambda a, b: numbers[a:b].copy()
+        numbers = column.to_numpy(zero_copy_only=False, writable=True)
+        return lambda a, b: numbers[a:b]
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         return lambda a, b: column[a:b].to_numpy(zero_copy_only=False).tolist()
     return lambda a, b: column[a:b].to_pylist()

@@ -19,6 +19,7 @@ from featcache.format.rows import Array, Flags, Ints, bounds_of, counting, ints_
 from featcache.format.tensor import DTYPES
 from featcache.readers.column import Access, Column, Located
 from featcache.readers.ranges import InFiles, InMemory, Padding
+from featcache.readers.shelf import Shelf
 from featcache.readers.source import Source
 
 
@@ -75,6 +76,9 @@ class Gathered:
         self._filler = np.empty(0, self._dtype)
         self.size = int(sizes.sum()) + 32 * len(sizes)
         """About how many bytes it reads or holds."""
+        ranges = self._items.ranges
+        self.mapped = isinstance(ranges, InMemory) and all(isinstance(one, Shelf) for one in ranges.owners)
+        """Whether its bytes stay in mapped files until a batch takes them."""
 
     def fetch(self) -> None:
         """Read now what is still in files."""
@@ -127,7 +131,7 @@ class Gathered:
 
     def pieces(self, most: int) -> Iterator[tuple[int, int]]:
         """All values, in runs of at most `most` bytes or of one larger value."""
-        return pieces_of(self._elements * self._dtype.itemsize, most, len(self._elements))
+        return pieces_of(self._sizes, most, len(self._elements))
 
     def flat(self, start: int, stop: int) -> Array:
         """Values `start` to `stop`, end to end."""
@@ -148,6 +152,18 @@ class Gathered:
         elements: Ints = self._values.shapes.prod(axis=1) * self._values.valid
         return elements
 
+    @cached_property
+    def _sizes(self) -> Ints:
+        return self._elements * self._dtype.itemsize
+
+    @cached_property
+    def _step(self) -> list[int] | None:
+        """The shape past the first axis, if it is the declared one in every value."""
+        shapes = self._values.shapes[self._values.valid]
+        return (
+            self._least[1:].tolist() if len(self._least) and (shapes[:, 1:] == self._least[1:]).all() else None
+        )
+
     def _concatenated(self) -> Located:
         items, firsts = self._items, self._first_items
         owners = np.repeat(np.arange(len(firsts) - 1), np.diff(firsts))[items.valid]
@@ -163,6 +179,10 @@ class Gathered:
     def _padded(self, start: int, stop: int) -> Array:
         if self._only_shape is not None and stop > start:
             return self.flat(start, stop).reshape(stop - start, *self._only_shape)
+        if self._step is not None and stop > start:
+            longest = max(int(self._least[0]), *self._values.shapes[start:stop, 0].tolist())
+            flat = self._filled(start, stop, longest * math.prod(self._step))
+            return flat.reshape(stop - start, longest, *self._step)
         shapes, elements = self._values.shapes[start:stop], self._elements[start:stop]
         largest = np.maximum(shapes.max(axis=0, initial=0), self._least).tolist()
         if (elements == math.prod(largest)).all():
@@ -177,7 +197,7 @@ class Gathered:
         """Each value and then padding, up to `length` numbers. It serves when only the first axis varies."""
         if len(self._filler) < length:
             self._filler = np.full(length, self._reading.pad, self._dtype)
-        sizes, bounds = self._elements[start:stop] * self._dtype.itemsize, self._values.bounds[start : stop + 1]
+        sizes, bounds = self._sizes[start:stop], self._values.bounds[start : stop + 1]
         ranges, gaps = self._values.ranges, length * self._dtype.itemsize - sizes
         if self._stored != self._dtype or (self._reading.concat and not np.diff(bounds).all()):
             # Padding needs a range to follow, in its own dtype.

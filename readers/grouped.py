@@ -108,6 +108,9 @@ class GroupedTable:
             wanted |= held.groups
 
         def load(group: int) -> pa.Table:
+            if held is not None and held.groups[group]:
+                start, stop = self.bounds[group : group + 2] - held.shifts[group]
+                return held.table.table.slice(start, stop - start)
             return self._recent.peek(group) or self.load(group)
 
         table = Mapped.of(self.schema, self._store.each(load, np.flatnonzero(wanted).tolist()))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import resource
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,12 +21,14 @@ from featcache.readers.examples import Examples, Run
 from featcache.readers.layout import Budget, Layout, lay_out
 from featcache.readers.options import Options
 from featcache.readers.order import Dealt, Order, block_rows
+from featcache.readers.warmth import Warmth, most_preloaded
 
 RUN_ROWS = 32_768
 RUN_BYTES = 64 << 20
-WINDOW_RUN_BYTES = 512 << 20
+LONG_RUN_BYTES = 512 << 20
+"""For a window of blocks, and for mapped bytes that are in the page cache, of which a run holds no copy."""
 WINDOW_RUN_ROWS = 262_144
-GROWTH = 4
+GROWTH = 8
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,14 @@ class Stream:
         return Order(self.layout, options.shuffle, options.remainder == "keep", self.block, options.seed, epoch)
 
     def batch(self, order: Order, step: int) -> Any:
-        return self._batch(*self._run(order, np.array([step]), "once"), 0, order.epoch)
+        return next(self._cut(*self._run(order, np.array([step]), "once"), order.epoch))
 
     def batches(self, order: Order, steps: range) -> Iterator[Any]:
         """The first batch costs only its own reads. Later ones are located many at a time, one run ahead."""
-        runs = self._runs(order, steps)
-        for dealt, run in itertools.chain(itertools.islice(runs, 1), self._early(runs)):
-            for at in range(len(dealt.repeats)):
-                yield self._batch(dealt, run, at, order.epoch)
+        with contextlib.closing(Warmth()) as warmth:
+            runs = self._runs(order, steps, warmth)
+            for dealt, run in itertools.chain(itertools.islice(runs, 1), self._early(runs)):
+                yield from self._cut(dealt, run, order.epoch)
 
     def _early(self, runs: Iterator[tuple[Dealt, Run]]) -> Iterator[tuple[Dealt, Run]]:
         """Each run is located while the one before is in use. A failure there waits its turn."""
@@ -91,20 +92,21 @@ class Stream:
                 raise
             yield current
 
-    def _runs(self, order: Order, steps: range) -> Iterator[tuple[Dealt, Run]]:
+    def _runs(self, order: Order, steps: range, warmth: Warmth) -> Iterator[tuple[Dealt, Run]]:
         """`steps` in runs that start with one step and grow until they reach a limit in bytes or rows."""
         window = order.window() if self.options.shuffle == "blocks" else 0
-        most_bytes, most_rows = (WINDOW_RUN_BYTES, WINDOW_RUN_ROWS) if window else (RUN_BYTES, RUN_ROWS)
-        length, disk_reads = 1, deque([-1, -1], maxlen=3)
+        length, first = 1, steps.start
+        access: Access = "later" if self._remote else "cold"
         while steps:
-            # Advice costs a system call for each range, so it stops when the last two runs read nothing from disk.
-            disk_reads.append(resource.getrusage(resource.RUSAGE_SELF).ru_inblock)
-            access: Access = "warm" if self._mappable and disk_reads[0] == disk_reads[-1] else "cold"
             some, steps = steps[:length], steps[length:]
-            dealt, run = self._run(
-                order, np.arange(some.start, some.stop, some.step), "later" if self._remote else access
-            )
+            dealt, run = self._run(order, np.arange(some.start, some.stop, some.step), access)
             yield dealt, run
+            if self._mappable:
+                if some.start == first and steps and warmth.missed():
+                    warmth.preload(self._worth_preloading(run.size / len(dealt.positions)))
+                access = warmth.access()
+            most_bytes = LONG_RUN_BYTES if window or (access == "warm" and run.mapped) else RUN_BYTES
+            most_rows = WINDOW_RUN_ROWS if window else RUN_ROWS
             room = len(some) * min(most_bytes / max(1, run.size), most_rows / len(dealt.positions))
             wanted = len(some) * GROWTH
             if window and steps:
@@ -113,6 +115,16 @@ class Stream:
                 more_windows = int(min(wanted, room / 8)) // window
                 wanted = to_its_end + more_windows * window // steps.step
             length = max(1, int(min(room, wanted)))
+
+    def _worth_preloading(self, example_bytes: float) -> list[str]:
+        """All data files, if they fit in memory and a shuffled epoch reads at least half of their bytes."""
+        sources = self.examples.sources
+        size = sum(int(ints_of(source.files.table["size"]).sum()) for source in sources)
+        if self.options.shuffle == "none" or size > min(
+            most_preloaded(), 2 * example_bytes * len(self.examples)
+        ):
+            return []
+        return [source.home.store.location(path) for source in sources for path in source.files.paths]
 
     @property
     def _mappable(self) -> bool:
@@ -126,21 +138,27 @@ class Stream:
         dealt = order.deal(steps, self.options.rank, self.options.world_size)
         return dealt, self.examples.run(dealt.positions, access, checksums=self.options.checksums)
 
-    def _batch(self, dealt: Dealt, run: Run, at: int, epoch: int) -> Any:
-        options, (start, stop) = self.options, dealt.bounds[at : at + 2].tolist()
-        positions, repeat = dealt.positions[start:stop].copy(), bool(dealt.repeats[at])
-        marks = {"_position": positions, "_repeat": (np.ones if repeat else np.zeros)(stop - start, bool)}
-        if options.transform is None and options.collate is None:
-            return run.batch(start, stop) | marks
-        examples: list[Any] = []
-        for example, position in zip(run.examples(start, stop), positions.tolist(), strict=True):
-            example |= {"_position": position, "_repeat": repeat}
-            if options.transform is None:
-                examples.append(example)
-                continue
-            # Two words each, so that no two different triples run together into the same entropy.
-            entropy = np.array([options.seed, epoch, position], "<u8").view("<u4")
-            examples.append(options.transform(example, np.random.default_rng(entropy)))
+    def _cut(self, dealt: Dealt, run: Run, epoch: int) -> Iterator[Any]:
+        """A run's batches. Their numbers are slices of the run's own arrays, and never overlap."""
+        positions, repeats = dealt.positions.copy(), np.repeat(dealt.repeats, np.diff(dealt.bounds))
+        plain = self.options.transform is None and self.options.collate is None
+        for start, stop in itertools.pairwise(dealt.bounds.tolist()):
+            marks = {"_position": positions[start:stop], "_repeat": repeats[start:stop]}
+            yield (
+                run.batch(start, stop) | marks
+                if plain
+                else self._custom(run.examples(start, stop), marks, epoch)
+            )
+
+    def _custom(self, examples: list[Any], marks: dict[str, Any], epoch: int) -> Any:
+        """A batch by way of the user's `transform` or `collate`."""
+        options, repeat = self.options, bool(marks["_repeat"][0])
+        for at, position in enumerate(marks["_position"].tolist()):
+            examples[at] |= {"_position": position, "_repeat": repeat}
+            if options.transform is not None:
+                # Two words each, so that no two different triples run together into the same entropy.
+                entropy = np.array([options.seed, epoch, position], "<u8").view("<u4")
+                examples[at] = options.transform(examples[at], np.random.default_rng(entropy))
         if options.collate is not None:
             return options.collate(examples)
         return collated(examples, self.examples.outline) | marks

@@ -153,8 +153,8 @@ def spoil_padding(batch):
     ],
 )
 def test_a_wrong_batch_is_named(snapshot, monkeypatch, name, spoil):
-    original = Stream._batch
-    monkeypatch.setattr(Stream, "_batch", lambda *arguments: spoil(batch := original(*arguments)) or batch)
+    original = Stream._cut
+    monkeypatch.setattr(Stream, "_cut", lambda *given: (spoil(batch) or batch for batch in original(*given)))
     with pytest.raises(fc.CorruptError, match=f"'{name}' .*in the batch of step 0"):
         snapshot.plan().check()
 
