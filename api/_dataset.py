@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from featcache import _ranks, _trainers
+from featcache._parcels import for_sending
 from featcache._plan import Plan
 from featcache._snapshot import Snapshot
 from featcache._sources import plan_of
-from featcache._tensors import as_tensors, for_sending, torch
+from featcache._tensors import as_tensors, torch
 from featcache.format.errors import PlanError
 from featcache.format.locations import Location, Options
 from featcache.format.schema import Names

@@ -1,4 +1,4 @@
-"""Batches as torch tensors, and their journey from a worker process."""
+"""Batches as torch tensors."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from featcache.format.arrays import to_numpy
 from featcache.format.errors import import_extra
 from featcache.format.tensor import DTYPES, EXTENDED_DTYPES
 
@@ -15,10 +14,7 @@ if TYPE_CHECKING:
 else:
     torch = import_extra("torch", "torch")
 
-PIPED_BYTES = 256 << 10
-"""Up to this size, a worker's pipe is quicker than a shared-memory segment of the tensor's own."""
 _EXTENDED = {DTYPES[name]: getattr(torch, name) for name in EXTENDED_DTYPES}
-_STORED = {getattr(torch, name) for name in DTYPES}
 
 
 def as_tensors(value: Any) -> Any:
@@ -35,39 +31,3 @@ def as_tensors(value: Any) -> Any:
     if value.dtype in _EXTENDED:
         return torch.from_numpy(value.view(f"i{value.itemsize}")).view(_EXTENDED[value.dtype])
     return torch.from_numpy(value)
-
-
-def for_sending(batch: Any) -> Any:
-    """In a worker, a batch of tensors in the form that reaches the training process soonest."""
-    if type(batch) is not dict:
-        return batch
-    for value in batch.values():
-        # Now, because the thread that would do it later cannot report that shared memory is full.
-        if _is_plain(value) and value.nbytes > PIPED_BYTES:
-            value.share_memory_()
-    return _Parcel(batch)
-
-
-class _Parcel(dict[str, Any]):
-    """Unpickles as a plain dict. Its small tensors travel inside the pickle."""
-
-    def __copy__(self) -> _Parcel:
-        return _Parcel(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        small = [name for name, value in self.items() if _is_plain(value) and value.nbytes <= PIPED_BYTES]
-        return _opened, (self | {name: to_numpy(self[name]) for name in small}, small)
-
-
-def _opened(batch: dict[str, Any], small: list[str]) -> dict[str, Any]:
-    return batch | {name: as_tensors(batch[name]) for name in small}
-
-
-def _is_plain(value: Any) -> bool:
-    return (
-        type(value) is torch.Tensor
-        and value.dtype in _STORED
-        and value.is_cpu
-        and value.layout == torch.strided
-        and not (value.requires_grad or value.is_nested)
-    )

@@ -64,7 +64,7 @@ class LocalStore(Store):
         with self._doing("read", path, absent=True) as full, _opened(full, os.O_RDONLY) as descriptor:
             for offset, parts in reads:
                 if len(parts) > 1 or os.preadv(descriptor, parts, offset) < len(parts[0]):
-                    _move_all(os.preadv, descriptor, parts, offset)
+                    move_all(os.preadv, descriptor, parts, offset)
 
     def advise(self, path: str, ranges: Iterable[tuple[int, int]]) -> None:
         if not hasattr(os, "posix_fadvise"):
@@ -152,7 +152,7 @@ class LocalStore(Store):
         os.makedirs(os.path.dirname(full), exist_ok=True)
         try:
             with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-                _move_all(os.pwritev, descriptor, [content], 0)
+                move_all(os.pwritev, descriptor, [content], 0)
                 if durable:
                     os.fsync(descriptor)
             yield temporary
@@ -195,7 +195,7 @@ class _LocalUpload(Upload):
                 os.makedirs(os.path.dirname(full), exist_ok=True)
             # Only the first write creates, so that a file removed by gc cannot come back with a hole.
             with _opened(self._temporary, os.O_WRONLY | (0 if self._size else os.O_CREAT)) as descriptor:
-                start, self._size = self._size, _move_all(os.pwritev, descriptor, parts, self._size)
+                start, self._size = self._size, move_all(os.pwritev, descriptor, parts, self._size)
                 if hasattr(os, "posix_fadvise"):
                     # On dirty pages this starts write-back, so that the final fsync has little to wait for.
                     os.posix_fadvise(descriptor, start, self._size - start, os.POSIX_FADV_DONTNEED)
@@ -229,7 +229,7 @@ def _sync(full: str) -> None:
         os.fsync(descriptor)
 
 
-def _move_all(
+def move_all(
     call: Callable[[int, list[memoryview], int], int], descriptor: int, parts: Sequence[Bytes], offset: int
 ) -> int:
     """Repeat `preadv` or `pwritev`, which may move less than asked. Return the offset after the last byte."""

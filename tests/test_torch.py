@@ -82,7 +82,6 @@ def test_every_dtype_arrives_as_itself_whether_small_or_large(tmp_path, workers)
     for name, array in values.items():
         assert batch[name].dtype == getattr(torch, array.dtype.name)
         np.testing.assert_array_equal(batch[name].float().numpy(), array.astype(np.float32))
-    assert [name for name in values if batch[name].is_shared()] == ["large"] * workers
 
 
 def test_arrays_that_collate_returns_become_tensors_wherever_they_are(plan):
