@@ -103,8 +103,10 @@ class Values:
     @staticmethod
     def joined(parts: Sequence[Values]) -> Values:
         """A copy that shares no memory with `parts`."""
-        data = np.concatenate([run for part in parts for run in part.runs()])
         sizes = np.concatenate([part.sizes for part in parts])
+        # Arrow's allocator uses freed pages again. With malloc's fresh ones, the faults cost more than the copy.
+        data = np.frombuffer(pa.allocate_buffer(int(sizes.sum())), np.uint8)
+        np.concatenate([run for part in parts for run in part.runs()], out=data)
         return Values.packed(data, sizes, np.concatenate([part.valid for part in parts]))
 
     def take(self, index: Ints | slice) -> Values:

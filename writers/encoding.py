@@ -129,6 +129,8 @@ class Encoder:
                     position = batch.positions[at : at + 1]
                     self._errors[int(position[0])] = self._message(error, "load", position)
                     failed.append(at)
+        if not failed:
+            return items, np.arange(len(items))
         return items, np.flatnonzero(~np.isin(batch.groups, batch.groups[failed]))
 
     def _add_failures(self, found: Finished) -> None:
@@ -159,8 +161,7 @@ class Encoder:
         return text[:LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
 
     def _encoded(self, items: list[Any], positions: Ints) -> Rows:
-        work, what = self._work, "what encode returned"
-        schema, keys = work.home.schema, work.keys(positions)
+        work, schema, what = self._work, self._work.home.schema, "what encode returned"
         columns = as_columns(schema, result := self._encode(items), "What encode returned")
         if not columns and not isinstance(result, dict) and len(result) != len(items):
             raise SchemaError(
@@ -173,7 +174,8 @@ class Encoder:
             if n in work.table.column_names and n not in columns
         }
         rows = rows_of(work.home, columns | given, "What encode returned, with the work list,")
-        if not columns.keys().isdisjoint(schema.key) and not rows.scalars.select(schema.key).equals(keys):
+        keys = None if columns.keys().isdisjoint(schema.key) else work.keys(positions)
+        if keys is not None and not rows.scalars.select(schema.key).equals(keys):
             raise SchemaError(
                 f"encode was given the keys {some_rows(keys)}, but returned "
                 f"{some_rows(rows.scalars.select(schema.key))}. Return the rows in the order of the items."
