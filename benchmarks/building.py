@@ -45,7 +45,9 @@ def alone(folder, batches):
     rows, busy, seconds, running = build(f"{folder}/alone", batches, shape := (64, 768))
     rate = rows * np.prod(shape) * 2 / seconds / 1e6
     print(f"1 process: encoder busy {busy / seconds:.1%} of {seconds:.1f} s, merge included ({rate:.0f} MB/s)")
-    print(f"  {busy / running:.1%} between the first batch and the last; {seconds - running:.1f} s before and after")
+    print(
+        f"  {busy / running:.1%} between the first batch and the last; {seconds - running:.1f} s before and after"
+    )
 
 
 def together(folder, processes):

@@ -36,7 +36,9 @@ def digests(schema: Schema, parts: Sequence[Rows]) -> pa.Array:
 
 
 def _hashes(values: Values) -> bytes:
-    return b"".join(map(xxh3_128_digest, values.views()))
+    matrix = values.matrix()
+    rows = values.views() if matrix is None else matrix.view(f"V{matrix.shape[1]}").ravel().tolist()
+    return b"".join(map(xxh3_128_digest, rows))
 
 
 def records(array: pa.Array) -> pa.Array:

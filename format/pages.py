@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from featcache.format import thrift
-from featcache.format.rows import Flags, Ints, Values
+from featcache.format.rows import SMALL_VALUE, Flags, Ints, Values
 from featcache.format.storage import Bytes
 from featcache.format.tensor import DTYPES, Tensor
 from featcache.format.thrift import BINARY, I32, I64, LIST, STRUCT, varint
@@ -20,7 +20,6 @@ UNCOMPRESSED = 0
 BYTE_ARRAY = 6
 PHYSICAL = {"int32": 1, "uint32": 1, "int64": 2, "uint64": 2, "float32": 4, "float64": 5, "float16": 7}
 ALIGNMENT = 64
-SMALL_VALUE = 4096
 
 
 def physical_type(tensor: Tensor) -> int:
@@ -44,7 +43,11 @@ def tail_of(tensor: Tensor, parts: Sequence[Values]) -> list[Bytes]:
     tail: list[Bytes] = []
     for part in parts:
         present = part.take(np.flatnonzero(part.valid))
-        lengths = present.sizes.astype("<u4").view("V4").tolist()
+        prefixes = present.sizes.astype("<u4")
+        if (matrix := present.matrix()) is not None:
+            tail.append(np.hstack([prefixes.view(np.uint8).reshape(-1, 4), matrix]).reshape(-1).data)
+            continue
+        lengths = prefixes.view("V4").tolist()
         pieces = [piece for pair in zip(lengths, present.views(), strict=True) for piece in pair]
         tail += [b"".join(pieces)] if present.sizes.sum() < SMALL_VALUE * len(lengths) else pieces
     return tail

@@ -17,6 +17,7 @@ Ints = npt.NDArray[np.int64]
 Flags = npt.NDArray[np.bool_]
 Buffer = npt.NDArray[np.uint8]
 Array = npt.NDArray[Any]
+SMALL_VALUE = 4096
 
 
 def bounds_of(sizes: Array | Sequence[int]) -> Ints:
@@ -116,6 +117,13 @@ class Values:
         data = self.data.data
         ranges = zip(self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True)
         return [data[start:stop] for start, stop in ranges]
+
+    def matrix(self) -> Buffer | None:
+        """One row of bytes for each value, if they are small, of one size and end to end: a view each costs more."""
+        size = int(self.sizes.max(initial=0))
+        if not 0 < size <= SMALL_VALUE or self.sizes.min() < size or (np.diff(self.starts) != size).any():
+            return None
+        return self.data[self.starts[0] : self.starts[-1] + size].reshape(-1, size)
 
     def runs(self) -> list[Buffer]:
         """All rows' bytes in order, as few views as possible."""

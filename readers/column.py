@@ -11,7 +11,17 @@ import pyarrow as pa
 import zstandard
 
 from featcache.format.errors import PlanError
-from featcache.format.rows import Flags, Ints, Values, bounds_of, counting, ints_of, places_of, shapes_of
+from featcache.format.rows import (
+    SMALL_VALUE,
+    Flags,
+    Ints,
+    Values,
+    bounds_of,
+    counting,
+    ints_of,
+    places_of,
+    shapes_of,
+)
 from featcache.format.tensor import DTYPES, fixed_bytes, is_regular, named_axes, prefix_bytes
 from featcache.readers.grouped import GroupedTable
 from featcache.readers.ranges import InFiles, InMemory, Ranges
@@ -58,7 +68,10 @@ class Column:
     def values(self, addresses: Ints) -> Values:
         """Whole values, read now."""
         found = self.locate(addresses, None, 1, "once")
-        return Values.packed(found.ranges.read(0, len(addresses)), found.ranges.sizes, found.valid)
+        ranges = found.ranges
+        if isinstance(ranges, InFiles) and len(addresses) and ranges.sizes.mean() < SMALL_VALUE:
+            ranges = ranges.staged()
+        return Values.packed(ranges.read(0, len(addresses)), ranges.sizes, found.valid)
 
     def locate(self, addresses: Ints, span: tuple[Ints, Ints] | None, stride: int, access: Access) -> Located:
         """Every `stride`-th step of the first axis within `span`, where a stop of -1 is the end."""
