@@ -1,5 +1,6 @@
 """How batches travel from real worker processes."""
 
+import contextlib
 import copy
 import os
 import pickle
@@ -41,8 +42,11 @@ def assert_whole(batches):
 
 
 def with_open_files(batch):
-    links = [os.path.realpath(entry.path) for entry in list(os.scandir("/proc/self/fd"))]
-    batch["files"] = sum("featcache-batch" in link for link in links)
+    batch["files"] = 0
+    for number in os.listdir("/proc/self/fd"):
+        # Other threads close descriptors meanwhile.
+        with contextlib.suppress(FileNotFoundError):
+            batch["files"] += "featcache-batch" in os.readlink(f"/proc/self/fd/{number}")
     return batch
 
 
