@@ -202,7 +202,9 @@ def scalar_record(scalar):
         return b"\1" + count(scalar.as_buffer().size) + scalar.as_buffer().to_pybytes()
     if pa.types.is_temporal(kind):
         return b"\1" + scalar.value.to_bytes(kind.byte_width, "little", signed=True)
-    return b"\1" + np.array(scalar.as_py(), np.dtype(kind.to_pandas_dtype()).newbyteorder("<")).tobytes()
+    return (
+        b"\1" + np.array(scalar.as_py(), pa.array([], kind).to_numpy(False).dtype.newbyteorder("<")).tobytes()
+    )
 
 
 def new_id():

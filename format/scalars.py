@@ -87,3 +87,9 @@ def _unknown(declared: Any) -> SchemaError:
         f"{brief(declared)} is not a column type. Use str, int, float, bool, bytes, date, datetime, list[...], "
         "the like Arrow types or a struct of them; for arrays and float16, use fc.Tensor."
     )
+
+
+def dtype_of(kind: pa.DataType) -> np.dtype[Any]:
+    """Of a number or boolean type. Some versions of pyarrow need pandas for `to_pandas_dtype`."""
+    dtype: np.dtype[Any] = pa.array([], kind).to_numpy(zero_copy_only=False).dtype
+    return dtype

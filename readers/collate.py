@@ -12,6 +12,7 @@ import pyarrow as pa
 from featcache.format.arrays import is_array, to_numpy
 from featcache.format.errors import PlanError, brief, some
 from featcache.format.plan_file import Outline, Reading
+from featcache.format.scalars import dtype_of
 from featcache.format.tensor import EXTENDED_DTYPES
 from featcache.readers.gather import padded
 
@@ -48,10 +49,10 @@ def _numbers(values: Sequence[Any], stored: pa.DataType | None) -> Any:
     """A column of the plan that is still Python numbers of its kind gets the dtype that it has without a transform."""
     kinds = set(map(type, values))
     if stored is not None and kinds == {float} and pa.types.is_floating(stored):
-        return np.array(values, stored.to_pandas_dtype())
+        return np.array(values, dtype_of(stored))
     if stored is not None and kinds == {int} and pa.types.is_integer(stored):
         with contextlib.suppress(OverflowError):
-            return np.array(values, stored.to_pandas_dtype())
+            return np.array(values, dtype_of(stored))
     return np.array(values)
 
 

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from featcache.format.casts import REFUSALS, cast, to_array
 from featcache.format.errors import SchemaError, brief
 from featcache.format.rows import Array, ints_of
-from featcache.format.scalars import SIMPLE, is_list, scalar_type, with_leaves
+from featcache.format.scalars import SIMPLE, dtype_of, is_list, scalar_type, with_leaves
 from featcache.format.tensor import MOST_AXES, Tensor
 
 Where = Callable[[int], str]
@@ -154,7 +154,7 @@ class Evidence:
         )
         try:
             if self.arrays or (numbers and not self.mixed and rank <= MOST_AXES):
-                dtype, rank = self.arrays or (np.dtype(leaf.to_pandas_dtype()).name, rank)
+                dtype, rank = self.arrays or (dtype_of(leaf).name, rank)
                 if not rank and dtype in SIMPLE:
                     return SIMPLE[dtype]
                 sizes = [self.sizes.get(axis, (0, 0)) for axis in range(rank)]
