@@ -111,7 +111,9 @@ def plain_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
         values = _plain_type(column.type.value_type, large=True)
         chunks = [chunk.dictionary.cast(values).take(chunk.indices) for chunk in column.chunks]
         column = pa.chunked_array(chunks, values)
-    large = any(chunk.nbytes >= 2**31 for chunk in column.chunks)
+    # Older versions of pyarrow cannot tell the `nbytes` of views.
+    bulky = (chunk for chunk in column.chunks if chunk.get_total_buffer_size() >= 2**31)
+    large = any(chunk.cast(_plain_type(column.type, large=True)).nbytes >= 2**31 for chunk in bulky)
     try:
         return column.cast(_plain_type(column.type, large))
     except (pa.ArrowInvalid, pa.ArrowCapacityError):
