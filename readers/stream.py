@@ -29,6 +29,8 @@ LONG_RUN_BYTES = 512 << 20
 """For a window of blocks, and for mapped bytes that are in the page cache, of which a run holds no copy."""
 WINDOW_RUN_ROWS = 262_144
 GROWTH = 8
+REUSED_BYTES = 31 << 20
+"""Just under the largest block that glibc adapts to."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,9 @@ class Stream:
 
     def batches(self, order: Order, steps: range) -> Iterator[Any]:
         """The first batch costs only its own reads. Later ones are located many at a time, one run ahead."""
+        # glibc returns freed batches to the kernel until it has seen a larger block freed. Faulting each new batch
+        # in again would take twice as long as filling it. This block is never touched, so it costs nothing.
+        np.empty(REUSED_BYTES, np.uint8)
         with contextlib.closing(Warmth()) as warmth:
             runs = self._runs(order, steps, warmth)
             for dealt, run in itertools.chain(itertools.islice(runs, 1), self._early(runs)):

@@ -1,6 +1,9 @@
 """What a stream has the disk read when its files are not in the page cache."""
 
 import os
+import platform
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -100,3 +103,25 @@ def test_mapping_a_file_does_not_read_it(cold):
     maps = [map_file(path) for path in cold.files]
     assert (warmth.disk_reads() - before) * 512 < SIZE / 100
     assert [bytes(one[-4:]) for one in maps] == [b"PAR1"] * FILES
+
+
+FAULTS = """
+import resource, sys, featcache as fc
+batches = fc.open(sys.argv[1]).plan().batches(batch_size=32, shuffle="full")
+for _ in range(3):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    size = sum(batch["x"].nbytes for batch in batches)
+print(size // 4096, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")
+def test_a_new_process_does_not_fault_each_batch_in_afresh(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEATCACHE_IO", "mmap")
+    cache = fc.Cache(tmp_path / "c", key="id", columns={"id": int, "x": fc.Tensor("int16", ["T", 64])})
+    lengths = np.random.default_rng(0).integers(50, 750, 1000)
+    with cache.writer() as writer:
+        writer.add_batch({"id": range(1000), "x": [np.ones((length, 64), np.int16) for length in lengths]})
+    cache.merge()
+    pages, faults = map(int, subprocess.check_output([sys.executable, "-c", FAULTS, cache.path]).split())
+    assert faults < pages / 20
