@@ -114,6 +114,16 @@ class FileList:
         return int(self.starts[-1])
 
     @property
+    def size(self) -> int:
+        """The bytes of all files."""
+        return int(ints_of(self.table["size"]).sum())
+
+    @property
+    def row_bytes(self) -> int:
+        """About how much of its file one row takes."""
+        return max(1, self.size // max(1, self.rows))
+
+    @property
     def paths(self) -> list[str]:
         return list(self.table["path"].to_pylist())
 

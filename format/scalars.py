@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -89,6 +90,7 @@ def _unknown(declared: Any) -> SchemaError:
     )
 
 
+@functools.cache
 def dtype_of(kind: pa.DataType) -> np.dtype[Any]:
     """Of a number or boolean type. Some versions of pyarrow need pandas for `to_pandas_dtype`."""
     dtype: np.dtype[Any] = pa.array([], kind).to_numpy(zero_copy_only=False).dtype

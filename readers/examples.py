@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from featcache.format.errors import PlanError, brief, choices
 from featcache.format.mapped import Mapped
@@ -120,8 +119,7 @@ class Examples:
     def row_bytes(self) -> int:
         """About how much of its file one example's row takes, in the first source that is fetched from."""
         for reading in self.outline.readings.values():
-            files = self.sources[reading.parts[0].source].files
-            return max(1, int(pc.sum(files.table["size"]).as_py() or 0) // max(1, files.rows))
+            return self.sources[reading.parts[0].source].files.row_bytes
         return 64
 
 

@@ -111,8 +111,7 @@ class Source:
         """Whole rows in pieces of bounded size: their addresses, the rows, and which match their digests."""
         schema = self.home.schema
         fields = pa.schema([*schema.plain, *ORIGIN, DIGEST])
-        row_bytes = max(1, int(pc.sum(self.files.table["size"]).as_py() or 0) // max(1, self.files.rows))
-        step = min(PIECE_ROWS, max(1, 4 * PIECE_BYTES // row_bytes))
+        step = min(PIECE_ROWS, max(1, 4 * PIECE_BYTES // self.files.row_bytes))
         for first in range(0, len(addresses), step):
             some = addresses[first : first + step]
             scalars, weights = self.scalars(fields.names).take(some).cast(fields), np.ones(len(some), np.int64)

@@ -124,10 +124,8 @@ class Stream:
     def _worth_preloading(self, example_bytes: float) -> list[str]:
         """All data files, if they fit in memory and a shuffled epoch reads at least half of their bytes."""
         sources = self.examples.sources
-        size = sum(int(ints_of(source.files.table["size"]).sum()) for source in sources)
-        if self.options.shuffle == "none" or size > min(
-            most_preloaded(), 2 * example_bytes * len(self.examples)
-        ):
+        most = min(most_preloaded(), 2 * example_bytes * len(self.examples))
+        if self.options.shuffle == "none" or sum(source.files.size for source in sources) > most:
             return []
         return [source.home.store.location(path) for source in sources for path in source.files.paths]
 

@@ -46,7 +46,7 @@ def export(source: Source, store: Store, format: str, file_bytes: int) -> list[s
             )
     about = json.dumps({"key": home.schema.key, "identity": home.identity, "metadata": home.metadata})
     write = _parquet(home.schema, about) if format == "parquet" else _webdataset(source)
-    stored = int(pc.sum(source.files.table["size"]).as_py() or 0)
+    stored = source.files.size
     files = max(1, min(len(source), -(-stored // file_bytes)))
     names = [
         f"part-{at:05d}-of-{files:05d}.{'parquet' if format == 'parquet' else 'tar'}" for at in range(files)
