@@ -208,7 +208,7 @@ def test_status_shows_another_process_at_work_and_reused_rows_do_not_count_towar
     assert not any(writer["active"] for writer in cache.status().writers)
 
 
-def test_a_terminal_gets_a_bar(cache, start):
+def test_a_terminal_gets_a_bar(cache, start, tmp_path):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
     builder = start(cache.path, 40, pause_at=3, stderr=terminal, env={"FEATCACHE_PROGRESS": "1"})
@@ -221,4 +221,4 @@ def test_a_terminal_gets_a_bar(cache, start):
         while b"encoded 40 rows" not in shown:
             shown += file.read(4096)
         builder.finish()
-    assert b"/cache:  30%|" in shown and b"40/40" in shown
+    assert f"\r{tmp_path.name}/cache:  30%|".encode() in shown and b"40/40" in shown
