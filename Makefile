@@ -3,10 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python
 
-# A strict editable install links each source file by its full path, so it must be made again when a file is
-# added or removed or the checkout moves. $(INSTALLED)/NAME marks the extra NAME as installed for this state.
-SOURCES := find api cli format readers sql writers -type f ! -name '.*' ! -name '*~' ! -path '*/__pycache__/*'
-INSTALLED := .venv/installed/$(shell (pwd; cat pyproject.toml constraints.txt; $(SOURCES) | sort) | cksum | tr ' ' -)
+# $(INSTALLED)/NAME marks the extra NAME as installed from this checkout, with these requirements.
+INSTALLED := .venv/installed/$(shell (pwd; cat pyproject.toml setup.py constraints*.txt) | cksum | tr ' ' -)
 # The peers need another torch than the tests do, so the benchmarks have an environment of their own.
 BENCH_INSTALLED := $(INSTALLED:.venv/%=.venv-bench/%)
 
@@ -35,9 +33,9 @@ demo: $(INSTALLED)/demo
 bench: $(BENCH_INSTALLED) | $(if $(filter object_storage,$(or $(ONLY),object_storage)),$(WEED))
 	.venv-bench/bin/python benchmarks/run.py $(if $(ONLY),--only $(ONLY)) $(OPTIONS)
 
-$(BENCH_INSTALLED): .venv-bench/peers $(if $(wildcard build/__editable__*),,relink)
+$(BENCH_INSTALLED): .venv-bench/peers
 	@rm -rf $(@D)
-	.venv-bench/bin/python -m pip install --no-deps -e . --config-settings editable_mode=strict
+	.venv-bench/bin/python -m pip install --no-deps -e .
 	@mkdir -p $(@D) && touch $@
 
 .venv-bench/peers: benchmarks/requirements.txt
@@ -45,10 +43,9 @@ $(BENCH_INSTALLED): .venv-bench/peers $(if $(wildcard build/__editable__*),,reli
 	.venv-bench/bin/python -m pip install --no-deps -r $<
 	@touch $@
 
-# The links live in build/, so deleting that folder calls for a new install too.
-$(INSTALLED)/%: $(if $(wildcard build/__editable__*),,relink) | $(BIN)/pip
+$(INSTALLED)/%: | $(BIN)/pip
 	@test -d $(INSTALLED) || rm -rf .venv/installed
-	$(BIN)/python -m pip install -c constraints.txt -e '.[$*]' --config-settings editable_mode=strict
+	$(BIN)/python -m pip install -c constraints.txt -e '.[$*]'
 	@mkdir -p $(@D) && touch $@
 
 .venv/seaweedfs/bin/weed: | $(BIN)/pip
@@ -59,9 +56,6 @@ $(INSTALLED)/%: $(if $(wildcard build/__editable__*),,relink) | $(BIN)/pip
 java:
 	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version 2>/dev/null || \
 		{ echo "The Spark tests need Java 17 or newer. Put java on the PATH, or set JAVA_HOME."; exit 1; }
-
-.PHONY: relink
-relink:
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON.")'

@@ -26,7 +26,7 @@ import numpy as np
 import obstore
 
 import featcache as fc
-from featcache.format.locations import open_store
+from featcache.format.storage.locations import open_store
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from fault_proxy import Proxy

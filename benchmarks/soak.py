@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import featcache as fc
-from featcache.format.local import LocalStore
+from featcache.format.storage.local import LocalStore
 
 COLUMNS = {"id": int, "odd": bool, "vector": fc.Tensor("float32", [16])}
 TEAMS = (1, 2, 3, 4, 6, 8)

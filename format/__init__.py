@@ -1,1 +1,1 @@
-"""What is on disk: schema, manifests, versions, the Parquet layout, plan files, storage and errors."""
+"""What is on disk. This folder itself holds the declarations: schemas, tensors, scalar types and errors."""

@@ -14,11 +14,20 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 SHOWN = 5
+RESTORE = "Restore it from a copy of the cache."
 log = logging.getLogger("featcache")
 
 
 class CacheError(Exception):
-    """Base of every error that featcache raises."""
+    """Base of every error that featcache raises.
+
+    Where one file is at fault, `path` is its path or URL. Where the error has it, `cause` says what is wrong in a
+    few words, without the place and the remedy that the message adds.
+    """
+
+    def __init__(self, *args: object, path: str | None = None, cause: str | None = None) -> None:
+        super().__init__(*args)
+        self.path, self.cause = path, cause
 
 
 class SchemaError(CacheError):
@@ -43,6 +52,10 @@ class ConflictError(CacheError):
 
 class CorruptError(CacheError):
     """Stored bytes are absent or damaged."""
+
+
+class StorageError(CacheError):
+    """The file system or object store refused or failed a request."""
 
 
 class UnknownKey(CacheError, KeyError):

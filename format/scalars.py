@@ -95,3 +95,27 @@ def dtype_of(kind: pa.DataType) -> np.dtype[Any]:
     """Of a number or boolean type. Some versions of pyarrow need pandas for `to_pandas_dtype`."""
     dtype: np.dtype[Any] = pa.array([], kind).to_numpy(zero_copy_only=False).dtype
     return dtype
+
+
+_KINDS = {
+    "number": (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal),
+    "text": (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view),
+    "bytes": (
+        pa.types.is_binary,
+        pa.types.is_large_binary,
+        pa.types.is_binary_view,
+        pa.types.is_fixed_size_binary,
+    ),
+    "list": (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list),
+    "date": (pa.types.is_date,),
+    "time": (pa.types.is_time,),
+    "duration": (pa.types.is_duration,),
+    "struct": (pa.types.is_struct,),
+}
+
+
+def sort_of(type: pa.DataType) -> str:
+    """A name shared by the types that hold the same sort of value."""
+    if pa.types.is_timestamp(type):
+        return "instant" if type.tz else "local time"
+    return next((name for name, tests in _KINDS.items() if any(test(type) for test in tests)), str(type))

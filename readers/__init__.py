@@ -1,1 +1,1 @@
-"""Key look-up, batch order and gather. Nothing here touches DuckDB or Polars."""
+"""From addresses to batches, without DuckDB. This folder itself holds small helpers that readers share."""

@@ -1,1 +1,1 @@
-"""Every DuckDB statement: completeness, merge, queries and plan compilation."""
+"""Every DuckDB statement. This folder itself holds the connection."""

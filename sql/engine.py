@@ -13,8 +13,8 @@ from typing import Any, Self
 import pyarrow as pa
 
 from featcache.format.errors import CacheError
-from featcache.format.lists import regrouped
-from featcache.format.scratch import Scratch
+from featcache.format.manifests.lists import regrouped
+from featcache.format.storage.scratch import Scratch
 
 MEMORY_LIMIT = "1GB"
 BATCH_ROWS = 262_144

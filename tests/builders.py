@@ -72,8 +72,8 @@ def _build(path, keys, salt=0, pause_at=None, freeze_at=None, elsewhere=False, m
     from support import COLUMNS, row, todo
 
     import featcache as fc
-    from featcache.format.local import LocalStore
-    from featcache.writers import team
+    from featcache.format.storage.local import LocalStore
+    from featcache.writers.build import heartbeats
 
     class Freezing(LocalStore):
         def create(self, path, content, **options):
@@ -95,7 +95,7 @@ def _build(path, keys, salt=0, pause_at=None, freeze_at=None, elsewhere=False, m
         return [row(key, salt) for key in batches[-1]]
 
     if elsewhere:
-        team._host = lambda: f"host {os.getpid()}"
+        heartbeats._host = lambda: f"host {os.getpid()}"
     if most_bytes:
         resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
     # A test runner in the background hands down SIGINT as ignored.

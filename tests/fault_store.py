@@ -6,8 +6,9 @@ import stat
 import threading
 from pathlib import Path
 
-from featcache.format.local import LocalStore
-from featcache.format.storage import StorageError, Upload
+from featcache.format.errors import StorageError
+from featcache.format.storage.local import LocalStore
+from featcache.format.storage.store import Upload
 
 CHANGES = ("create", "put", "delete", "clear", "write", "finish")
 LOOKS = ("read", "read_into", "stat", "names")

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import featcache as fc
 from featcache.cli.main import main
-from featcache.format.local import LocalStore
+from featcache.format.storage.local import LocalStore
 
 COLUMNS = {
     "id": int,

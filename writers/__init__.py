@@ -1,1 +1,1 @@
-"""Everything that changes a cache: writers, builds, claims, fingerprints, upkeep and importers."""
+"""Everything that changes a cache. This folder itself holds the progress lines that writers share."""

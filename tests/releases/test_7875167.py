@@ -45,4 +45,6 @@ def test_a_stored_cache_is_a_hit_and_can_be_extended_and_kept_up(folder):
     assert cache.verify(deep=True).ok
     assert sorted(example["id"] for example in fc.open(folder / "first").plan()) == [0, 1, 2, *range(4, 50)]
     saved = fc.Plan.load(folder / "windows")
-    assert [saved.fingerprint, program.digest(saved.batches(batch_size=16))] == EXPECTED["seen"]["saved windows"]
+    assert [saved.fingerprint, program.digest(saved.batches(batch_size=16))] == EXPECTED["seen"][
+        "saved windows"
+    ]

@@ -1,1 +1,1 @@
-"""Reading what other tools wrote, one format a module, behind the interface in `source`."""
+"""Reading what other tools wrote, one format a module, behind `interface`."""

@@ -11,11 +11,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from featcache.format.casts import plain_column
 from featcache.format.errors import SchemaError, brief
-from featcache.format.rows import whole
+from featcache.format.memory.rows import one_array
 from featcache.writers.importers.inputs import Input
-from featcache.writers.importers.source import Batch, Format, Request, rows_per_batch
+from featcache.writers.importers.interface import Batch, Format, Request, rows_per_batch
+from featcache.writers.tables.casts import plain_column
 
 READ_BUFFER = 1 << 20
 PROBE_ROWS = 4
@@ -101,7 +101,7 @@ def _plain(field: pa.Field, column: pa.Array, source: Input) -> pa.Array:
         present = pa.FixedSizeListArray.from_arrays(filled, shape[0])
         valid = ~mask.to_numpy(zero_copy_only=False)
         column = present.take(pa.array(valid.cumsum() - 1, mask=~valid)) if column.null_count else present
-    return whole(plain_column(pa.chunked_array([column])))
+    return one_array(plain_column(pa.chunked_array([column])))
 
 
 PARQUET = Format((".parquet", ".pq"), _read_parquet)

@@ -16,8 +16,8 @@ from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, cast
 
 from featcache.format.errors import CacheError, brief
-from featcache.format.locations import Location, Options, open_store, temporary_copy
-from featcache.format.storage import Store, StoredFile
+from featcache.format.storage.locations import Location, Options, open_store, temporary_copy
+from featcache.format.storage.store import Store, StoredFile
 
 REMOTE_READ = 8 << 20
 MOST_EXPANDED = 1_000_000

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.format.errors import CacheError
-from featcache.format.rows import Array, bounds_of
+from featcache.format.memory.rows import Array, bounds_of
 from featcache.writers.importers.inputs import Input, beside
+from featcache.writers.importers.interface import BATCH_BYTES, BATCH_ROWS, Batch, Format, Request
 from featcache.writers.importers.npy import check_size, fill
-from featcache.writers.importers.source import BATCH_BYTES, BATCH_ROWS, Batch, Format, Request
 
 MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")

@@ -9,12 +9,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from featcache.format.casts import to_array
 from featcache.format.errors import SchemaError, brief
-from featcache.format.rows import Array
+from featcache.format.memory.rows import Array
 from featcache.format.tensor import DTYPES, MOST_VALUE_BYTES
 from featcache.writers.importers.inputs import Input
-from featcache.writers.importers.source import VALUE, Batch, Format, Request, decoding, rows_per_batch
+from featcache.writers.importers.interface import VALUE, Batch, Format, Request, decoding, rows_per_batch
+from featcache.writers.tables.casts import to_array
 
 PIECE = 16 << 20
 _HEADERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}

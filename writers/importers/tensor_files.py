@@ -12,12 +12,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from featcache.format.arrays import to_numpy
 from featcache.format.errors import SchemaError, brief, import_extra
+from featcache.format.memory.arrays import to_numpy
 from featcache.format.tensor import DTYPES
 from featcache.writers.importers.inputs import Input
+from featcache.writers.importers.interface import NAME, VALUE, Batch, Format, Request
 from featcache.writers.importers.npy import check_size, fill, read_npy, read_npz
-from featcache.writers.importers.source import NAME, VALUE, Batch, Format, Request
 
 MOST_HEADER_BYTES = 100_000_000
 _SAFETENSORS = {

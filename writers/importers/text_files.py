@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from featcache.format.errors import SchemaError
-from featcache.format.text import stream_text
 from featcache.writers.importers.inputs import Input
-from featcache.writers.importers.source import Batch, Format, Request
+from featcache.writers.importers.interface import Batch, Format, Request
+from featcache.writers.tables.text import stream_text
 
 
 def _batches(path: str, request: Request) -> Iterator[pa.RecordBatch]:

@@ -14,10 +14,10 @@ from typing import Any
 import zstandard
 
 from featcache.format.errors import SchemaError, brief
-from featcache.format.json_lines import STRICT
 from featcache.writers.importers.inputs import Input
+from featcache.writers.importers.interface import NAME, Batch, Format, Request, batched, decoding
 from featcache.writers.importers.npy import check_size, read_npy, read_npz
-from featcache.writers.importers.source import NAME, Batch, Format, Request, batched, decoding
+from featcache.writers.tables.json_lines import STRICT
 
 TEXT = ("txt", "text", "transcript", "caption")
 DECODED = ("npy", "npz", "json", "cls", *TEXT)
@@ -43,11 +43,14 @@ def _members(source: Input) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
             try:
                 header = super().fromtarfile(archive)
             except tarfile.HeaderError as error:
-                kind = type(error).__name__
-                ended |= kind == "EOFHeaderError"
-                if ended and kind in ("EOFHeaderError", "EmptyHeaderError"):
+                ended |= isinstance(error, tarfile.EOFHeaderError)
+                if ended and isinstance(error, tarfile.EOFHeaderError | tarfile.EmptyHeaderError):
                     raise
-                problem = "has no valid tar header" if kind == "InvalidHeaderError" else "is cut short"
+                problem = (
+                    "has no valid tar header"
+                    if isinstance(error, tarfile.InvalidHeaderError)
+                    else "is cut short"
+                )
                 raise ValueError(f"it {problem} at byte {archive.offset:,}") from None
             ended = False
             return header

@@ -1,0 +1,91 @@
+"""Joins what sql/ finds and what readers/ needs into a plan's examples."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from featcache._fetch import Fetch, checked
+from featcache.format.errors import PlanError
+from featcache.format.manifests.plan_file import PlanHeader, Stage
+from featcache.format.schema import Names
+from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.plans.fingerprints import fetch_terms, query_fingerprint, selection_fingerprint
+from featcache.readers.plans.selection import Selection
+from featcache.readers.snapshot.fetches import check_names, chosen_columns, whole_fetch
+from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.sql.plans.compile import compile_plan
+from featcache.sql.plans.selections import Ordering, addresses
+from featcache.sql.query.scope import SnapshotTable
+
+
+def stored(source: SnapshotReader) -> SnapshotTable:
+    return SnapshotTable(source.header, source.files, source.kept)
+
+
+def for_sql(tables: Mapping[str, SnapshotReader | pa.Table]) -> dict[str, SnapshotTable | pa.Table]:
+    return {
+        name: stored(table) if isinstance(table, SnapshotReader) else table for name, table in tables.items()
+    }
+
+
+def plan_of_snapshot(
+    source: SnapshotReader,
+    columns: Names,
+    where: str | None,
+    order_by: Ordering,
+    params: Mapping[str, Any] | None,
+    allow_partial: bool,
+) -> PlanExamples:
+    _check_whole(source, allow_partial)
+    scalars, fetches = chosen_columns(source, columns)
+    check_names(scalars.names, fetches)
+    header = PlanHeader(scalars, fetches, [])
+    if where is None and order_by is None:
+        table = Selection.everything(source, header.stored)
+    else:
+        table = Selection.of(source, header.stored, addresses(stored(source), where, order_by, params))
+    stage = Stage(None, len(table), selection_fingerprint(table, by_key=order_by is not None))
+    return PlanExamples(
+        replace(header, stages=[stage]), [source], [source.header.url.rpartition("/")[2]], table
+    )
+
+
+def plan_of_query(
+    sql: str,
+    tables: Mapping[str, SnapshotReader | pa.Table],
+    fetch: Mapping[str, Fetch],
+    rules: Sequence[str],
+    params: Mapping[str, Any] | None,
+    allow_partial: bool,
+) -> PlanExamples:
+    sources = {name: table for name, table in tables.items() if isinstance(table, SnapshotReader)}
+    for source in sources.values():
+        _check_whole(source, allow_partial)
+    asked = {name: checked(name, given, sources) for name, given in fetch.items()}
+    result, resolved = compile_plan(sql, for_sql(tables), [w for w, _ in asked.values()], rules, params)
+    table, fetches, terms = result.rows.select(result.scalars.names), {}, []
+    for found in resolved:
+        wanted, source = found.wanted, sources[found.wanted.table]
+        as_stored = whole_fetch(source, list(sources).index(wanted.table), wanted.column)
+        spec = asked[wanted.name][1] if wanted.name in asked else as_stored
+        ragged = spec.ragged or found.listed or found.optional
+        fetches[wanted.name] = replace(spec, listed=found.listed, ragged=ragged)
+        terms.append(fetch_terms(wanted.name, source, spec, wanted.on, wanted.span))
+        table |= found.columns
+    check_names(result.scalars.names, fetches)
+    stage = Stage(None, len(table), query_fingerprint(result.scalars, len(table), result.content, terms))
+    return PlanExamples(
+        PlanHeader(result.scalars, fetches, [stage], sql=sql), list(sources.values()), list(sources), table
+    )
+
+
+def _check_whole(source: SnapshotReader, allow_partial: bool) -> None:
+    if source.kept is not None and not allow_partial:
+        raise PlanError(
+            f"{source.header.url} was opened with partial=True, and may lack keys. Finish its build, or pass "
+            "allow_partial=True for a plan that is only to be inspected."
+        )

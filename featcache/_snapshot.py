@@ -1,0 +1,121 @@
+"""`fc.open` and the snapshot that it returns."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from featcache._plan import Plan
+from featcache._planning import plan_of_snapshot
+from featcache.format.errors import IncompleteError, whole_number
+from featcache.format.manifests.header import read_header
+from featcache.format.schema import Names, as_names
+from featcache.format.storage.locations import Location, Options, open_store
+from featcache.readers.snapshot.lookup import Lookup
+from featcache.readers.snapshot.polars_scan import polars_scan
+from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.readers.snapshot.take import take_rows
+from featcache.sql.plans.selections import Ordering
+from featcache.writers.intake.work_list import given_keys
+from featcache.writers.upkeep.open_snapshot import open_snapshot
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+def open(
+    path: Location, *, version: int | None = None, partial: bool = False, storage_options: Options = None
+) -> Snapshot:
+    """The newest snapshot, or the one of `version`. It needs no encoder, sources or write access.
+
+    While keys are missing it raises `IncompleteError`. `partial=True` gives what there is, in whole groups.
+    """
+    number = None if version is None else whole_number(version, "version")
+    return Snapshot(open_snapshot(read_header(open_store(path, storage_options)), number, bool(partial)))
+
+
+class Snapshot:
+    """Rows that never change, each key once. It holds no open file, and pickles small."""
+
+    def __init__(self, source: SnapshotReader) -> None:
+        self._source = source
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        partial = ", partial" * (self._source.kept is not None)
+        return f"<Snapshot of {self._source.header.url!r}, version {self.version}, {len(self):,} rows{partial}>"
+
+    @property
+    def version(self) -> int:
+        return self._source.snapshot.version
+
+    @property
+    def files(self) -> list[str]:
+        """Parquet files that hold exactly these rows, as paths or URLs that any engine can open."""
+        source = self._source
+        if len(source) != source.files.rows:
+            raise IncompleteError(
+                f"The files of this partial view of {source.header.url} also hold rows that do not count. "
+                "Read it with fc.query or to_polars, or finish the build.",
+                source.header.schema.key_fields.empty_table(),
+            )
+        return [source.header.store.location(path) for path in source.files.paths]
+
+    @property
+    def identity(self) -> Any:
+        return copy.deepcopy(self._source.header.identity)
+
+    @property
+    def metadata(self) -> Any:
+        return copy.deepcopy(self._source.header.metadata)
+
+    def get(
+        self,
+        key: Any,
+        *,
+        columns: Names = None,
+        span: tuple[int, int] | None = None,
+        rows: Sequence[int] | None = None,
+    ) -> dict[str, Any]:
+        """One row, as NumPy arrays and scalars. An absent key raises an error that is also a `KeyError`.
+
+        `span=(start, stop)` or `rows=[...]` reads only that much of the first axis of each tensor.
+        """
+        keys = given_keys(self._source.header, [key])
+        row = take_rows(self._source, self._lookup.found(keys), columns, span, rows).examples(0, 1)[0]
+        return {name: row[name] for name in as_names(columns) or self._source.header.schema.columns}
+
+    def take(self, keys: Any, *, columns: Names = None) -> dict[str, Any]:
+        """The rows of a list or table of keys, in that order, as a batch."""
+        addresses = self._lookup.found(given_keys(self._source.header, keys))
+        return take_rows(self._source, addresses, columns).batch(0, len(addresses))
+
+    def plan(
+        self,
+        *,
+        columns: Names = None,
+        where: str | None = None,
+        order_by: Ordering = None,
+        params: Mapping[str, Any] | None = None,
+        allow_partial: bool = False,
+    ) -> Plan:
+        """The rows for which the SQL `where` holds, in storage order or sorted by the SQL `order_by` and by key.
+
+        Only the columns named are read, and only from the files and row groups that can match.
+        """
+        return Plan(plan_of_snapshot(self._source, columns, where, order_by, params, allow_partial))
+
+    def to_polars(self) -> pl.LazyFrame:
+        """The declared columns and the axes, scanned lazily. Tensors are flat lists, or bytes."""
+        return polars_scan(self._source)
+
+    @cached_property
+    def _lookup(self) -> Lookup:
+        return Lookup(self._source)

@@ -1,0 +1,115 @@
+"""`featcache info`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from featcache.cli.support.options import command, json_option
+from featcache.cli.support.printing import cell, counted, figure, pairs, say, say_json, say_table, size
+
+MOST_VERSIONS = 10
+MOST_LINES = 20
+WIDEST = 100
+
+
+@command("info", "caches/speech", "caches/speech@3 --json", "plans/curriculum")
+@click.argument("path")
+@click.option("--all", "everything", is_flag=True, help="List every version, partition and field.")
+@json_option
+def info(path: str, everything: bool, as_json: bool) -> None:
+    """Show a cache's schema, sizes and versions, or a plan's stages.
+
+    It reads no data file. For the keys that a build still lacks, see `status`.
+    """
+    from featcache.cli.support import describe, paths
+
+    if paths.kind_of(path) == "plan":
+        found = describe.describe_plan(path)
+    else:
+        found = describe.describe_cache(*paths.split_version(path), None if everything else MOST_VERSIONS)
+    if as_json:
+        say_json(found)
+    elif found["kind"] == "plan":
+        show_plan(found)
+    else:
+        _show_cache(found, everything)
+
+
+def show_columns(columns: list[dict[str, Any]]) -> None:
+    say_table(["column", "type", "notes"], [[c["name"], c["type"], ", ".join(c["traits"])] for c in columns])
+
+
+def _show_cache(found: dict[str, Any], everything: bool) -> None:
+    def some(title: list[str], rows: list[list[Any]]) -> None:
+        say_table(title, rows if everything else rows[:MOST_LINES])
+        if len(rows) > MOST_LINES and not everything:
+            say(f"... and {len(rows) - MOST_LINES:,} more, which --all lists")
+
+    held = f"{counted(found['rows'], 'row')}, {size(found['bytes'])} in {counted(found['files'], 'file')}"
+    older = f"; version {found['snapshot']} was, with {held}" if found["snapshot"] else ""
+    state = f"complete: {held}" if found["complete"] else f"not complete{older}"
+    say(f"Cache {found['path']}", f"Version {found['version']} is {state}.")
+    if found["unmerged_rows"]:
+        say(f"Committed but not merged: {counted(found['unmerged_rows'], 'row')}.")
+    show_columns(found["columns"])
+    if found["partition_by"]:
+        rows = [
+            [pairs(p["partition"]), figure(p["rows"]), figure(p["files"]), size(p["bytes"])]
+            for p in found["partitions"]
+        ]
+        some(["partition", "rows", "files", "size"], rows)
+    for title in "identity", "metadata":
+        fields = [[name, cell(value)] for name, value in _fields(found[title], "")]
+        cut = [[n, v if everything or len(v) <= WIDEST else v[: WIDEST - 3] + "..."] for n, v in fields]
+        some([title, "value"], cut)
+    say_table(
+        ["version", "time", "operation", "rows", "notes"],
+        [
+            [v["version"], v["time"], v["operation"], figure(v["rows"]), _notes(v, found["pins"])]
+            for v in found["versions"]
+        ],
+    )
+    if earlier := found["version"] - len(found["versions"]):
+        say(f"... and {earlier:,} earlier, which --all lists")
+
+
+def _notes(version: dict[str, Any], pins: list[int]) -> str:
+    return ", ".join(["complete"] * version["complete"] + ["pinned"] * (version["version"] in pins))
+
+
+def _fields(value: Any, place: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        yield place, value
+        return
+    for name, item in value.items():
+        yield from _fields(item, f"{place}.{name}" if place else name)
+
+
+def show_plan(found: dict[str, Any]) -> None:
+    say(f"Plan {found['path']}", f"{counted(found['examples'], 'example')}, fingerprint {found['fingerprint']}")
+    fetches = [
+        {
+            **fetch,
+            "type": f"{fetch['dtype']} tensor",
+            "traits": [f"from {' or '.join(fetch['from'])}", *fetch["traits"]],
+        }
+        for fetch in found["fetches"]
+    ]
+    show_columns([column | {"traits": []} for column in found["columns"]] + fetches)
+    say_table(["cache", "version", "path"], [[c["name"], c["version"], c["path"]] for c in found["caches"]])
+    rows = [
+        [
+            stage["name"] or "(all)",
+            figure(stage["start"]),
+            figure(stage["examples"]),
+            ", ".join(f"{name} {rows / stage['examples']:.1%}" for name, rows in stage["sources"].items()),
+        ]
+        for stage in found["stages"]
+        if stage["name"] is not None or stage["sources"]
+    ]
+    say_table(["stage", "start", "examples", "mixture"], rows)
+    if found["sql"]:
+        say("", *found["sql"].strip().expandtabs(4).splitlines())

@@ -1,0 +1,82 @@
+"""The `featcache` command: its subcommands, and errors as messages and exit codes."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import featcache as fc
+from featcache.cli import check, convert, head_diff, info, query, status, upkeep
+from featcache.cli.support.options import BROKEN_PIPE, DAMAGED, FAILED, INCOMPLETE, INTERRUPTED
+from featcache.cli.support.printing import say
+
+SECTIONS = {
+    "Look": [info.info, status.status, head_diff.head, head_diff.diff],
+    "Query": [query.sql, query.view, query.plan, check.check],
+    "Keep up": [upkeep.merge, upkeep.verify, upkeep.repair, upkeep.compact, upkeep.gc],
+    "Convert": [convert.import_, convert.export],
+}
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"Note: {record.getMessage()}", error=True)
+
+
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    logger, notes = logging.getLogger("featcache"), _Notes(logging.WARNING)
+    logger.addHandler(notes)
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # Or Python would complain when it flushes again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(BROKEN_PIPE)
+    except KeyboardInterrupt:
+        say("Interrupted.", error=True)
+        sys.exit(INTERRUPTED)
+    except (fc.CacheError, ModuleNotFoundError, OSError, UnicodeError) as error:
+        say(*f"Error: {error}".split("\n"), error=True)
+        codes = {fc.IncompleteError: INCOMPLETE, fc.CorruptError: DAMAGED}
+        sys.exit(next((code for kind, code in codes.items() if isinstance(error, kind)), FAILED))
+    finally:
+        logger.removeHandler(notes)
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        with _explaining():
+            return super().invoke(ctx)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{each.name:7}", each.get_short_help_str(70)) for each in commands])
+
+
+@click.group(
+    cls=_Group,
+    commands=[each for commands in SECTIONS.values() for each in commands],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit codes: 0 done, 1 refused or failed, 2 wrong usage, 3 keys are missing, 4 damage, 5 diff found "
+    "differences, 130 interrupted.\n\nExample: featcache info caches/speech",
+)
+@click.version_option(package_name="featcache")
+def main() -> None:
+    """Look at, query, keep up and convert training caches.
+
+    A path can also be an s3://, gs:// or az:// URL. CACHE@3 reads version 3 of a cache.
+    """

@@ -1,0 +1,168 @@
+"""`featcache sql`, `view`, `plan` and `check`."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shlex
+import sys
+from typing import Any
+
+import click
+
+import featcache as fc
+from featcache.cli.info import show_plan
+from featcache.cli.support.options import command, json_option, named_option, partial_option
+from featcache.cli.support.output import Output, output_options
+from featcache.cli.support.printing import say, say_json, some_keys
+
+table_option = named_option(
+    "-t",
+    "--table",
+    "tables",
+    metavar="NAME=PATH",
+    help="A cache, a plan, or a Parquet, CSV or JSON Lines file.",
+)
+param_option = named_option(
+    "-p", "--param", "params", metavar="NAME=VALUE", help="A value for $NAME in the SQL."
+)
+
+
+@command(
+    "sql",
+    'caches/speech "SELECT domain, sum(seconds) FROM c GROUP BY 1"',
+    '"FROM s JOIN l USING (clip)" -t s=caches/speech -t l=labels.csv -o joined.parquet',
+)
+@click.argument("arguments", nargs=-1, required=True, metavar="[PATH] QUERY")
+@table_option
+@param_option
+@partial_option
+@output_options
+def sql(
+    arguments: tuple[str, ...], tables: dict[str, str], params: dict[str, str], partial: bool, output: Output
+) -> None:
+    """Run DuckDB SQL over caches, plans and other tables.
+
+    PATH is the table `c`. QUERY is SQL, the name of a .sql file, or - for standard input.
+    """
+    from featcache.cli.support import paths
+
+    *path, query = arguments
+    if len(path) > 1:
+        raise click.UsageError(
+            "Give at most one PATH, and then the QUERY in quotes. --table names more tables."
+        )
+    if path and "c" in tables:
+        raise click.UsageError("PATH is the table 'c'. Give --table another name.")
+    if query == "-" or re.fullmatch(r"(?is)(?!\s*(select|from|with)\s).*\.sql", query):
+        query = _read_sql(query)
+    with paths.open_tables(dict(zip("c", path, strict=False)) | tables, partial) as opened:
+        output.write(fc.query(query, tables=opened, params=_values(params)))
+
+
+@command("view", "caches/speech --name speech", "caches/speech@3 --macros > init.sql")
+@click.argument("cache")
+@click.option("--name", default="c", help="The view's name; c.")
+@click.option("--macros", is_flag=True, help="Define windows, rand, pack and the tensor decoders too.")
+@json_option
+def view(cache: str, name: str, macros: bool, as_json: bool) -> None:
+    """Print a CREATE VIEW to paste into any DuckDB.
+
+    The view names the files of one snapshot, so it does not follow later changes to the cache.
+    """
+    from featcache.cli.support import paths
+
+    snapshot = paths.open_snapshot(cache)
+    statement = paths.view_of(snapshot, name, macros)
+    if as_json:
+        say_json({"version": snapshot.version, "files": snapshot.files, "sql": statement})
+    else:
+        say(*statement.split("\n"))
+
+
+@command(
+    "plan",
+    "curriculum.sql plans/curriculum -t c=caches/speech -t l=labels.csv",
+    'windows.sql plans/windows -t e=caches/episodes --fetch "obs=e.patches span=start,stop"',
+)
+@click.argument("file")
+@click.argument("destination")
+@table_option
+@named_option(
+    "--fetch",
+    metavar="NAME=TABLE.COLUMN",
+    help="A tensor to fetch. In the same argument may follow: on=A,B span=START,STOP stride=N concat dtype=D pad=X",
+)
+@click.option("--require", metavar="SQL", multiple=True, help="A condition that every example must meet.")
+@param_option
+@json_option
+def plan(
+    file: str,
+    destination: str,
+    tables: dict[str, str],
+    fetch: dict[str, str],
+    require: tuple[str, ...],
+    params: dict[str, str],
+    as_json: bool,
+) -> None:
+    """Compile a .sql file to a saved plan.
+
+    Each row of the SELECT in FILE (- for standard input) is one example, in its order. References, spans and
+    rules are checked before anything is saved.
+    """
+    from featcache.cli.support import describe, paths
+
+    fetches = {name: _fetch(text) for name, text in fetch.items()}
+    with paths.open_tables(tables, partial=False) as opened:
+        made = fc.plan(_read_sql(file), tables=opened, fetch=fetches, require=require, params=_values(params))
+    made.save(destination)
+    found = describe.describe_plan(destination)
+    if as_json:
+        say_json(found | {"unused": {name: len(keys) for name, keys in made.unused.items()}})
+        return
+    show_plan(found | {"sql": None})
+    for name, keys in made.unused.items():
+        if len(keys):
+            say("", f"No example fetches these of {name}: {some_keys(keys)}")
+
+
+def _read_sql(path: str) -> str:
+    from featcache.cli.support import paths
+
+    return sys.stdin.read().removeprefix("\ufeff") if path == "-" else paths.read_text(path)
+
+
+def _value(text: str) -> Any:
+    """A number only where that prints as it was typed, so that 007 and 1.10 stay text. 'Quotes' force text."""
+    for kind in int, float:
+        with contextlib.suppress(ValueError):
+            if str(kind(text)) == text:
+                return kind(text)
+    if len(text) > 1 and text[0] == text[-1] == "'":
+        return text[1:-1]
+    return {"true": True, "false": False, "null": None}.get(text, text)
+
+
+def _values(params: dict[str, str]) -> dict[str, Any]:
+    return {name: _value(text) for name, text in params.items()}
+
+
+def _fetch(text: str) -> fc.Fetch:
+    parsers: dict[str, Any] = {
+        "on": lambda value: value.split(","),
+        "span": lambda value: tuple(int(edge) if edge.isdecimal() else edge for edge in value.split(",")),
+        "stride": int,
+        "concat": {"": True, "true": True, "false": False}.__getitem__,
+        "dtype": str,
+        "pad": lambda value: int(value) if value.lstrip("-").isdecimal() else float(value),
+    }
+    try:
+        tensor, *settings = shlex.split(text)
+        table, column = tensor.split(".", 1)
+        options = {name: parsers[name](value) for name, _, value in (each.partition("=") for each in settings)}
+    except (KeyError, ValueError):
+        raise click.BadParameter(
+            f"{text!r} is not TABLE.COLUMN and then any of on=A,B span=START,STOP stride=N concat dtype=D pad=X.",
+            param_hint="--fetch",
+        ) from None
+    return fc.Fetch(table, column, **options)

@@ -1,0 +1,94 @@
+"""`featcache status`."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import sys
+from time import sleep
+from typing import Any
+
+import click
+
+import featcache as fc
+from featcache.cli.support.options import command
+from featcache.cli.support.output import Output, output_options
+from featcache.cli.support.printing import Figure, counted, figure, pairs, say, say_table, to_json
+
+MOST_WRITERS = 20
+
+
+@command("status", "caches/speech --watch", "caches/speech --missing -o todo.parquet", "caches/speech --failed")
+@click.argument("cache")
+@click.option("--watch", is_flag=True, help="Show it again and again, until the cache is complete.")
+@click.option(
+    "--interval", type=click.FloatRange(0.05, 86_400), default=5, metavar="SECONDS", help="For --watch; 5."
+)
+@click.option("--missing", is_flag=True, help="List the keys that are still to be written.")
+@click.option("--failed", is_flag=True, help="List the keys that failed, with their errors.")
+@output_options
+def status(cache: str, watch: bool, interval: float, missing: bool, failed: bool, output: Output) -> None:
+    """Show how far a build is, by partition and by writer.
+
+    It only reads, so it can run beside any number of builders.
+    """
+    if watch + missing + failed > 1:
+        raise click.UsageError("Give only one of --watch, --missing and --failed.")
+    if missing or failed:
+        output.write(fc.Cache(cache).missing() if missing else fc.Cache(cache).status().failures)
+        return
+    if output.path or output.format in ("csv", "parquet"):
+        raise click.UsageError("--output, CSV and Parquet are for the lists of --missing and --failed.")
+    opened = fc.Cache(cache)
+    while True:
+        now = opened.status()
+        found = {f.name: getattr(now, f.name) for f in dataclasses.fields(now) if f.name != "failures"}
+        if output.format != "table":
+            print(to_json({"path": opened.path, **found}, None if watch or output.format == "jsonl" else 2))
+        else:
+            if watch:
+                click.clear()
+            _show(opened.path, found)
+        if now.complete or not watch:
+            return
+        sys.stdout.flush()
+        sleep(interval)
+
+
+def _show(path: str, found: dict[str, Any]) -> None:
+    done, missing = found["done"], found["missing"]
+    if found["complete"]:
+        say(f"{path} is complete at version {found['version']}: {counted(done, 'key')}.")
+    elif missing:
+        share = done * 1000 // (done + missing) / 10
+        failed = f", of which {found['failed']:,} failed (--failed says why)" * bool(found["failed"])
+        say(f"{path} has {done:,} of {counted(done + missing, 'key')} ({share}%): {missing:,} missing{failed}.")
+    elif done or found["unexpected"]:
+        say(f"{path} has {counted(done, 'key')} and none missing, but is not merged: run `featcache merge`.")
+    else:
+        say(f"{path} has no rows yet.")
+    if found["unexpected"]:
+        say(f"It also has rows for {counted(found['unexpected'], 'unexpected key')}.")
+    counts = ("done", "missing", "failed")
+    partitions = [
+        [pairs(p["partition"]) if p["partition"] else "(not known yet)", *(figure(p[name]) for name in counts)]
+        for p in found["partitions"]
+        if p["partition"] != {}
+    ]
+    say_table(["partition", *counts], partitions)
+    writers = sorted(found["writers"], key=lambda writer: not writer["active"])
+    shown = writers[: max(MOST_WRITERS, sum(writer["active"] for writer in writers))]
+    say_table(["writer", "state", "committed", "rows a second", "time left"], [_writer(w) for w in shown])
+    if len(shown) < len(writers):
+        say(f"... and {len(writers) - len(shown):,} more that are idle, which --json lists")
+
+
+def _writer(writer: dict[str, Any]) -> list[str]:
+    rate, left = writer["rate"], writer["seconds_left"]
+    return [
+        writer["writer"],
+        "active" if writer["active"] else "idle",
+        figure(writer["committed"]),
+        Figure("" if rate is None else f"{rate:,.1f}"),
+        Figure("" if left is None else datetime.timedelta(seconds=round(min(left, 1e9)))),
+    ]

@@ -1,0 +1,1 @@
+"""What the commands share: options, paths, descriptions of caches, and printing."""

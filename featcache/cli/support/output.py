@@ -1,0 +1,108 @@
+"""Rows as a table, CSV, JSON, JSON Lines or Parquet, on standard output or in a file."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import io
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from featcache.cli.support.printing import safe, table, to_json
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+FORMATS = ("table", "csv", "json", "jsonl", "parquet")
+WIDEST = 60
+FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    format: str
+    path: str | None
+
+    def write(self, rows: pa.Table) -> None:
+        from featcache.cli.support import paths
+
+        if self.format != "parquet":
+            self.write_values(rows.column_names, paths.rows_of(rows))
+        elif self.path:
+            paths.write_file(self.path, paths.as_parquet(rows))
+        else:
+            sys.stdout.buffer.write(paths.as_parquet(rows))
+
+    def write_values(self, names: Sequence[str], rows: Iterable[Sequence[Any]], cut: bool = False) -> None:
+        """Long cells of a table are cut on a terminal, or if `cut`."""
+        from featcache.cli.support import paths
+
+        terminal = not self.path and sys.stdout.isatty()
+        if self.format == "table":
+            lines = table(names, rows, WIDEST if cut or terminal else None)
+        elif self.format == "csv":
+            lines = map(safe if terminal else str, _csv(names, rows))
+        else:
+            lines = _json(names, rows, self.format == "json")
+        if self.path:
+            paths.write_file(self.path, "".join(f"{line}\n" for line in lines).encode())
+        else:
+            sys.stdout.writelines(f"{line}\n" for line in lines)
+
+
+def output_options(command: Callable[..., None]) -> Callable[..., None]:
+    """`--format`, `--json` and `--output`, which reach the command as one `output`."""
+
+    @click.option("--format", type=click.Choice(FORMATS), help="By default a table, or what --output ends in.")
+    @click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
+    @click.option("-o", "--output", metavar="FILE", help="Write to this file, replacing it.")
+    @functools.wraps(command)
+    def parsed(format: str | None, as_json: bool, output: str | None, **others: Any) -> None:
+        if as_json and format not in (None, "json"):
+            raise click.UsageError(f"--json and --format {format} disagree. Give one of them.")
+        output = None if output == "-" else output
+        suffix = os.path.splitext(output or "")[1][1:].lower()
+        format = "json" if as_json else format or (suffix if output else "table")
+        if format not in FORMATS:
+            raise click.UsageError(f"The format of {output!r} cannot be told from its name. Give --format.")
+        if format == "parquet" and not output and sys.stdout.isatty():
+            raise click.UsageError("Parquet is not for a terminal. Give --output.")
+        command(output=Output(format, output), **others)
+
+    return parsed
+
+
+def _csv(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
+    def field(value: Any) -> Any:
+        # A spreadsheet would run such text as a formula.
+        if isinstance(value, str):
+            return f"'{value}" if value.startswith(FORMULA) or value.lstrip().startswith(FORMULA) else value
+        return to_json(value) if isinstance(value, list | dict | bool) else value
+
+    writer = csv.writer(line := io.StringIO())
+    for block in [names], rows:
+        for row in block:
+            line.truncate(line.seek(0))
+            writer.writerow(map(field, row))
+            yield line.getvalue().removesuffix("\r\n")
+
+
+def _json(names: Sequence[str], rows: Iterable[Sequence[Any]], array: bool) -> Iterator[str]:
+    for name, times in Counter(names).items():
+        if times > 1:
+            raise click.ClickException(f"There are {times} columns named {name!r}. Rename all but one with AS.")
+    lines = (to_json(dict(zip(names, row, strict=True))) for row in rows)
+    if not array:
+        yield from lines
+        return
+    last = "[" + next(lines, "")
+    for line in lines:
+        yield f"{last},"
+        last = f" {line}"
+    yield f"{last}]"

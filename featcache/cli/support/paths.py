@@ -1,0 +1,114 @@
+"""The paths and URLs of the command line: what they hold, and results written to them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from featcache import _snapshot
+from featcache._plan import Plan
+from featcache._snapshot import Snapshot
+from featcache.format.errors import CacheError, brief
+from featcache.format.manifests.header import HEADER
+from featcache.format.manifests.plan_file import MANIFEST
+from featcache.format.memory.json_values import json_values
+from featcache.format.storage.locations import open_store
+from featcache.sql.query.views import create_view
+from featcache.writers.convert import export as exporting
+from featcache.writers.importers.inputs import Input, find_inputs
+
+BLOCK_ROWS = 1_024
+
+
+def split_version(argument: str) -> tuple[str, int | None]:
+    """`caches/speech@3` is version 3, unless a folder has that very name."""
+    match = re.fullmatch(r"(.+)@([0-9]{1,18})", argument)
+    return (argument, None) if not match or kind_of(argument) else (match[1], int(match[2]))
+
+
+def kind_of(path: str) -> str | None:
+    """Whether `path` is a "cache", a "plan" or neither."""
+    names = [] if os.path.isfile(os.path.expanduser(path)) else open_store(path).names("")
+    return "cache" if HEADER in names else "plan" if MANIFEST in names else None
+
+
+def open_snapshot(argument: str, partial: bool = False) -> Snapshot:
+    path, version = split_version(argument)
+    return _snapshot.open(path, version=version, partial=partial and version is None)
+
+
+def open_either(argument: str, partial: bool = False) -> Snapshot | Plan:
+    return Plan.load(argument) if kind_of(argument) == "plan" else open_snapshot(argument, partial)
+
+
+@contextlib.contextmanager
+def open_tables(arguments: Mapping[str, str], partial: bool) -> Iterator[dict[str, Any]]:
+    """Snapshots, plans and local paths, as `fc.query` takes them."""
+    with contextlib.ExitStack() as copies:
+        yield {
+            name: open_either(path, partial)
+            if kind_of(split_version(path)[0]) or os.path.isdir(path)
+            else copies.enter_context(_one_file(path).on_disk())
+            for name, path in arguments.items()
+        }
+
+
+def _one_file(path: str) -> Input:
+    found = find_inputs(path, "", None)
+    if len(found) > 1 or found[0].found:
+        raise CacheError(f"{brief(path, 300)} is not one file. Name a single file.")
+    return found[0]
+
+
+def read_text(path: str) -> str:
+    """A text file in any of Unicode's encodings."""
+    content = _one_file(path).read()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeError as error:
+        raise CacheError(f"{path} is not valid text ({error}). Save it in UTF-8.") from None
+
+
+def write_file(path: str, content: bytes) -> None:
+    if "://" in path:
+        folder, _, name = path.rpartition("/")
+        open_store(folder).put(name, content)
+    else:
+        with open(os.path.expanduser(path), "wb") as file:
+            file.write(content)
+
+
+def as_parquet(table: pa.Table) -> bytes:
+    try:
+        pq.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
+    except pa.ArrowNotImplementedError as error:
+        raise CacheError(
+            f"Parquet cannot hold the result ({error}). CAST that column to a number or text."
+        ) from None
+    return bytes(sink.getvalue())
+
+
+def rows_of(table: pa.Table) -> Iterator[tuple[Any, ...]]:
+    """As values that JSON can hold."""
+    for start in range(0, len(table), BLOCK_ROWS):
+        yield from zip(*map(json_values, table.slice(start, BLOCK_ROWS).columns), strict=True)
+
+
+def records_of(table: pa.Table) -> list[dict[str, Any]]:
+    return [dict(zip(table.column_names, row, strict=True)) for row in rows_of(table)]
+
+
+def view_of(snapshot: Snapshot, name: str, macros: bool) -> str:
+    return create_view(name, snapshot._source.header.schema, snapshot.files, macros=macros)
+
+
+def export(snapshot: Snapshot, destination: str, format: str, file_bytes: int) -> list[str]:
+    store = open_store(destination)
+    return [store.location(name) for name in exporting.export(snapshot._source, store, format, file_bytes)]

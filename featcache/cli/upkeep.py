@@ -1,0 +1,127 @@
+"""`featcache merge`, `verify`, `repair`, `compact` and `gc`."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from typing import Any
+
+import click
+
+import featcache as fc
+from featcache.cli.support.options import DAMAGED, command, json_option
+from featcache.cli.support.printing import counted, say, say_json, size, some_keys
+
+MOST_FILES = 20
+
+
+def show_snapshot(path: str, snapshot: fc.Snapshot, as_json: bool, **more: Any) -> None:
+    rows, files = len(snapshot), len(snapshot.files)
+    if as_json:
+        say_json({"path": path, "version": snapshot.version, "rows": rows, "files": files, **more})
+    else:
+        say(
+            f"{path} is complete at version {snapshot.version}: {counted(rows, 'row')} in {counted(files, 'file')}."
+        )
+
+
+@command("merge", "caches/speech", "caches/speech --on-conflict last")
+@click.argument("cache")
+@click.option(
+    "--on-conflict",
+    type=click.Choice(["error", "first", "last"]),
+    default="error",
+    help="Which row to keep when two commits differ for a key; by default neither.",
+)
+@json_option
+def merge(cache: str, on_conflict: Any, as_json: bool) -> None:
+    """Make a snapshot of what is committed.
+
+    If it cannot, it names the keys that are missing, unexpected or in conflict.
+    """
+    opened = fc.Cache(cache)
+    show_snapshot(opened.path, opened.merge(on_conflict=on_conflict), as_json)
+
+
+@command("verify", "caches/speech", "caches/speech --deep --json")
+@click.argument("cache")
+@click.option("--deep", is_flag=True, help="Read every byte against the checksums and row digests.")
+@json_option
+def verify(cache: str, deep: bool, as_json: bool) -> None:
+    """Check that every file is there and whole.
+
+    It names each damaged file with its keys, and then exits with 4.
+    """
+    report = fc.Cache(cache).verify(deep=deep)
+    _show_damage(report, as_json, f"Run `featcache repair {cache}`, then build or import again.")
+    sys.exit(0 if report.ok else DAMAGED)
+
+
+@command("repair", "caches/speech")
+@click.argument("cache")
+@json_option
+def repair(cache: str, as_json: bool) -> None:
+    """Mark the keys of damaged rows as missing, for the next build."""
+    _show_damage(fc.Cache(cache).repair(), as_json, "Repaired. Build or import again to restore lost rows.")
+
+
+def _show_damage(report: Any, as_json: bool, remedy: str) -> None:
+    if as_json:
+        from featcache.cli.support import paths
+
+        damage = [
+            {"path": d.path, "problem": d.problem, "keys": paths.records_of(d.keys)} for d in report.damage
+        ]
+        facts = {name: getattr(report, name) for name in ("ok", "version", "deep", "files", "rows")}
+        say_json(facts | {"damage": damage})
+    elif report.ok:
+        how = "every byte" if report.deep else "only the sizes (--deep reads every byte)"
+        held = f"{counted(report.files, 'file')} with {counted(report.rows, 'row')}"
+        say(f"No damage in version {report.version}. Checked {how} of {held}.")
+    else:
+        for found in report.damage:
+            say(f"{found.path}: {found.problem}" + f"; {some_keys(found.keys)}" * bool(len(found.keys)))
+        say(remedy)
+
+
+@command("compact", "caches/speech", 'caches/speech --order-by "rand(0, clip)"')
+@click.argument("cache")
+@click.option("--order-by", metavar="SQL", help="Also sort the rows of each partition.")
+@json_option
+def compact(cache: str, order_by: str | None, as_json: bool) -> None:
+    """Join small files, and reorder rows if asked.
+
+    The old files stay until `gc` removes them.
+    """
+    opened = fc.Cache(cache)
+    show_snapshot(opened.path, opened.compact(order_by=order_by), as_json)
+
+
+@command("gc", "caches/speech", "caches/speech --retention-days 1 --unpin 4 --yes")
+@click.argument("cache")
+@click.option("--yes", is_flag=True, help="Delete them.")
+@click.option(
+    "--retention-days",
+    type=click.FloatRange(0),
+    default=7,
+    metavar="DAYS",
+    help="Keep all that was written or current this recently; 7. With 0, nothing else may be using the cache.",
+)
+@click.option(
+    "--unpin", type=click.IntRange(0), multiple=True, metavar="VERSION", help="Release a plan's snapshot."
+)
+@json_option
+def gc(cache: str, yes: bool, retention_days: float, unpin: tuple[int, ...], as_json: bool) -> None:
+    """List the files that nothing needs, or with --yes delete them."""
+    garbage = fc.Cache(cache).gc(dry_run=not yes, retention_days=retention_days, unpin=unpin)
+    if as_json:
+        say_json(dataclasses.asdict(garbage))
+    elif not garbage.files:
+        say(f"Nothing to delete that is older than {retention_days:g} days.")
+    else:
+        more = len(garbage.files) - MOST_FILES
+        say(*garbage.files[:MOST_FILES], *[f"... and {more:,} more, which --json lists"] * (more > 0))
+        what = f"{counted(len(garbage.files), 'file')}, {size(garbage.size)}"
+        say(
+            f"Deleted {what}." if yes else f"Would delete {what}. This was a dry run: add --yes to delete them."
+        )

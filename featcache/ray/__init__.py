@@ -1,0 +1,176 @@
+"""The Ray adapter. Actors run the ordinary build, and read tasks the ordinary gather."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from featcache._as_plan import plan_of
+from featcache._cache import Cache, Report
+from featcache._plan import Plan
+from featcache._snapshot import Snapshot, open
+from featcache.format.errors import CacheError, brief, import_extra, log, whole_number
+from featcache.format.manifests.header import HEADER, CacheHeader
+from featcache.format.manifests.state import read_state
+from featcache.format.schema import Names
+from featcache.format.storage.locations import Location, Options
+from featcache.writers.build.encoder import Encode
+from featcache.writers.intake.work_list import read_work_list
+
+if TYPE_CHECKING:
+    import ray
+    import ray.data
+else:
+    ray = import_extra("ray", "ray")
+
+__all__ = ["build", "read"]
+
+MOST_FRUITLESS_DEATHS = 3
+DEATHS = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.WorkerCrashedError,
+)
+
+
+def build(
+    cache: Cache,
+    todo: Any,
+    encoder: Callable[[], Encode],
+    *,
+    workers: int = 1,
+    num_gpus: float = 0,
+    actor_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Report:
+    """`cache.build(todo, encoder(), **options)` in `workers` actors, each with `num_gpus`. Counts are for all.
+
+    An actor calls `encoder`, usually a class, once, when it first has work. One that dies is replaced, and costs
+    only what it had not committed. `actor_options` are Ray's, such as `num_cpus`. No tensor reaches the driver.
+    """
+    if not isinstance(cache, Cache):
+        raise CacheError(f"cache is {brief(cache)}. Give an fc.Cache.")
+    if not callable(encoder):
+        raise CacheError(f"encoder is {brief(encoder)}. Give a class whose instances encode a list of items.")
+    if not options.get("wait", True):
+        raise CacheError(
+            "featcache.ray.build always waits, to take over from actors that die. Leave out wait=."
+        )
+    if options.get("force") is True:
+        # Or else each actor, and each replacement, would throw away what the others had done.
+        options["force"] = secrets.token_hex(8)
+    header, workers = cache._header, whole_number(workers, "workers", 1)
+    table = read_work_list(header, todo, options.get("keep_together")).table
+    before = _rows_by_commit(header)
+    actors = ray.remote(_Builder).options(**{"num_cpus": 1, "num_gpus": num_gpus, **(actor_options or {})})
+    failed, unnamed, version = _supervise(header, actors, workers, [cache, ray.put(table), encoder, options])
+    encoded = sum(rows for commit, rows in _rows_by_commit(header).items() if commit not in before)
+    snapshot = None if version is None else open(header.store, version=version)  # type: ignore[arg-type]
+    return Report(encoded, max(0, len(table) - encoded - failed), failed, unnamed, snapshot)
+
+
+def read(
+    source: Plan | Snapshot | Location,
+    *,
+    columns: Names = None,
+    where: str | None = None,
+    storage_options: Options = None,
+) -> ray.data.Dataset:
+    """One row for each example of a plan, a snapshot or a path, with its `_position`.
+
+    Only `columns` are read, and only of the rows for which the SQL `where` holds. Tasks read the tensors from
+    storage themselves. Ray lacks bfloat16 and float8, so they arrive as float32; a null tensor is empty.
+    """
+    import_extra("pandas", "ray")
+    from featcache.ray._datasource import PlanSource
+
+    plan = plan_of(source, {"columns": columns, "where": where}, storage_options)
+    dataset: ray.data.Dataset = ray.data.read_datasource(PlanSource(plan._examples))
+    return dataset
+
+
+Outcome = tuple[int, int, int | None]
+"""Keys failed, keys unnamed, and the complete version."""
+
+
+class _NoEncoder(BaseException):
+    """Not an `Exception`, so that `on_error="record"` does not blame the keys for it."""
+
+
+class _Builder:
+    def ready(self) -> None:
+        """Returns once the cluster has room for this actor."""
+
+    def run(self, cache: Cache, todo: Any, encoder: Callable[[], Encode], options: dict[str, Any]) -> Outcome:
+        if HEADER not in cache._header.store.names(""):
+            raise CacheError(
+                f"An actor cannot see {cache.path}. Put the cache on a file system that all nodes share, or a bucket."
+            )
+
+        @functools.cache
+        def loaded() -> Encode:
+            try:
+                if not callable(encode := encoder()):
+                    raise CacheError(f"{brief(encode)} cannot be called. Give its class __call__(self, items).")
+            except Exception as error:
+                raise _NoEncoder(error) from None
+            return encode
+
+        try:
+            report = cache.build(todo, lambda items: loaded()(items), **options)
+        except _NoEncoder as failure:
+            raise failure.args[0] from None
+        return report.failed, report.unnamed, report.snapshot.version if report.snapshot else None
+
+
+def _supervise(header: CacheHeader, actors: Any, workers: int, arguments: list[Any]) -> Outcome:
+    """Keep `workers` actors at work until the build is over. Those that never found room are not waited for."""
+    calls: dict[Any, tuple[int, Any, bool]] = {}
+    deaths = Counter[tuple[int, int]]()
+    outcome: Outcome | None = None
+
+    def start(slot: int) -> None:
+        actor = actors.remote()
+        calls[actor.ready.remote()] = slot, actor, False
+
+    try:
+        for slot in range(workers):
+            start(slot)
+        while awaited := [call for call, (_, _, running) in calls.items() if running or outcome is None]:
+            (call,), _ = ray.wait(awaited)
+            slot, actor, running = calls[call]
+            try:
+                result = ray.get(call)
+            except DEATHS as error:
+                if outcome is None:
+                    deaths[at := (slot, sum(_rows_by_commit(header).values()))] += 1
+                    if deaths[at] >= MOST_FRUITLESS_DEATHS:
+                        raise CacheError(
+                            f"Actors building {header.url} keep dying without committing a row. See Ray's logs for "
+                            "a crash in the encoder or a lack of memory; what was committed is intact."
+                        ) from error
+                    log.warning("An actor building %s died, and is replaced.", header.url)
+                    start(slot)
+            else:
+                if not running:
+                    calls[actor.run.remote(*arguments)] = slot, actor, True
+                outcome = result or outcome
+            del calls[call]
+            if not any(other is actor for _, other, _ in calls.values()):
+                ray.kill(actor)
+    finally:
+        for _, actor, _ in calls.values():
+            ray.kill(actor)
+    assert outcome is not None
+    return outcome
+
+
+def _rows_by_commit(header: CacheHeader) -> Counter[str | None]:
+    state, rows = read_state(header, strict=False), Counter[str | None]()
+    for file in (*state.merged, *state.unmerged):
+        rows[file.commit] += file.rows
+    return rows

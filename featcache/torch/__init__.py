@@ -1,0 +1,6 @@
+"""The torch adapter. Order and reading are featcache's own; this only deals steps to workers and wraps arrays."""
+
+from featcache.readers.torch.loader import Loader
+from featcache.torch._dataset import Dataset
+
+__all__ = ["Dataset", "Loader"]

@@ -1,0 +1,200 @@
+"""What a plan is, apart from its examples, and the folder in which it is saved."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from featcache.format.errors import PlanError
+from featcache.format.manifests import documents
+from featcache.format.manifests.documents import typed
+from featcache.format.manifests.lists import ListFile, ListReader, write_list
+from featcache.format.memory.rows import Ints
+from featcache.format.scalars import type_from_json, type_to_json
+from featcache.format.storage.store import Store
+from featcache.format.tensor import dtype_name
+
+MANIFEST = "plan.json"
+GROUP_ROWS = 32_768
+AGAIN = "Restore it from a copy, or make and save the plan again."
+
+
+@dataclass(frozen=True, slots=True)
+class FetchColumn:
+    """A tensor column of one of the plan's sources."""
+
+    source: int
+    column: str
+    stride: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class FetchSpec:
+    """How one output is fetched. Its references count rows through the sources of its parts, in order."""
+
+    parts: tuple[FetchColumn, ...]
+    dtype: str
+    pad: int | float = 0
+    ragged: bool = False
+    """Whether shapes can differ between examples, so that batches carry them."""
+    spanned: bool = False
+    listed: bool = False
+    concat: bool = False
+
+    @property
+    def cut(self) -> bool:
+        """Whether the first axis can have another size than is stored."""
+        return self.spanned or self.concat or any(part.stride > 1 for part in self.parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    name: str | None
+    rows: int
+    fingerprint: str
+    """Of the plan up to the end of this stage."""
+
+
+@dataclass(frozen=True, slots=True)
+class MixProgress:
+    """How far a mixture has gone through one of its plans."""
+
+    rows: int
+    seed: int
+    fingerprint: str
+
+
+@dataclass(frozen=True, slots=True)
+class PlanHeader:
+    scalars: pa.Schema
+    fetches: dict[str, FetchSpec]
+    stages: list[Stage]
+    drawn: dict[str, MixProgress] = field(default_factory=dict)
+    sql: str | None = None
+    """For information. It is never run."""
+
+    @property
+    def fingerprint(self) -> str:
+        return self.stages[-1].fingerprint
+
+    @property
+    def stored(self) -> pa.Schema:
+        """The columns of the table of examples."""
+        hidden = [
+            (column, pa.list_(pa.int64()) if spec.listed else pa.int64())
+            for name, spec in self.fetches.items()
+            for column in reference_columns(name, spec)
+        ]
+        return pa.schema([*self.scalars, *hidden])
+
+
+@dataclass(frozen=True, slots=True)
+class SnapshotRef:
+    """A snapshot, as a saved plan names it."""
+
+    name: str
+    path: str
+    uuid: str
+    version: int
+    content: str
+    order: str
+
+
+def reference_columns(name: str, spec: FetchSpec) -> list[str]:
+    return [f"_{role}:{name}" for role in (("row", "start", "stop") if spec.spanned else ("row",))]
+
+
+def reference_array(flat: Ints, bounds: Ints | None = None, absent: pa.Array = None) -> pa.Array:
+    """A hidden column, in which -1 becomes null. With `bounds` it holds a list for each example."""
+    values = pa.array(flat, mask=flat < 0 if flat.min(initial=0) < 0 else None)
+    return values if bounds is None else pa.LargeListArray.from_arrays(bounds, values, mask=absent)
+
+
+def write_plan(
+    store: Store, header: PlanHeader, sources: Sequence[SnapshotRef], tables: Iterable[pa.Table]
+) -> bool:
+    """Examples first, manifest last. False if the folder already has a plan."""
+    examples = write_list(store, header.stored, tables, folder="examples", group_rows=GROUP_ROWS)
+    described = [
+        {
+            "name": name,
+            **asdict(spec),
+            "pad": spec.pad if math.isfinite(spec.pad) else str(spec.pad),
+        }
+        for name, spec in header.fetches.items()
+    ]
+    document = {
+        "format": "featcache-plan",
+        "format_version": documents.FORMAT_VERSION,
+        "features": [],
+        "examples": asdict(examples),
+        "columns": [{"name": column.name, "type": type_to_json(column.type)} for column in header.scalars],
+        "sources": [asdict(source) for source in sources],
+        "fetches": described,
+        "stages": [asdict(stage) for stage in header.stages],
+        "drawn": {name: asdict(drawn) for name, drawn in header.drawn.items()},
+        "sql": header.sql,
+    }
+    if store.publish(MANIFEST, documents.dump(document)):
+        return True
+    store.delete(examples.path)
+    return False
+
+
+def read_plan(store: Store) -> tuple[PlanHeader, list[SnapshotRef], ListReader]:
+    try:
+        document = documents.load(store, MANIFEST, AGAIN)
+    except FileNotFoundError:
+        raise PlanError(
+            f"{store.url} is not a saved plan: it has no {MANIFEST}. Check the path; if plan.save was "
+            "interrupted, call it again."
+        ) from None
+    with documents.parsing(store, MANIFEST, AGAIN):
+        if document.get("format") != "featcache-plan":
+            raise PlanError(f"{store.url} is not a saved plan: its {MANIFEST} is another program's.")
+        sources = [_fields(SnapshotRef, source, version=int) for source in document["sources"]]
+        if any("\0" in source.path for source in sources):
+            raise ValueError("the path of a source holds a NUL")
+        header = PlanHeader(
+            pa.schema([(typed(c["name"], str), type_from_json(c["type"])) for c in document["columns"]]),
+            {typed(fetch["name"], str): _spec(fetch, len(sources)) for fetch in document["fetches"]},
+            [_stage(stage) for stage in document["stages"]],
+            {
+                name: _fields(MixProgress, drawn, rows=int, seed=int)
+                for name, drawn in document["drawn"].items()
+            },
+            document.get("sql"),
+        )
+        examples = ListFile.from_json(document["examples"], "examples")
+        if not header.stages or sum(stage.rows for stage in header.stages) != examples.rows:
+            raise ValueError("its stages do not add up to its examples")
+        if not header.stored.names or len(header.fetches) < len(document["fetches"]):
+            raise ValueError("it has no columns, or two fetches of one name")
+    return header, sources, ListReader(store, examples, header.stored, AGAIN)
+
+
+def _fields(kind: Any, document: Any, **types: type) -> Any:
+    """A dataclass whose fields are text unless `types` says otherwise."""
+    return kind(*(typed(document[name], types.get(name, str)) for name in kind.__dataclass_fields__))
+
+
+def _stage(document: Any) -> Stage:
+    name = None if document["name"] is None else typed(document["name"], str)
+    return Stage(name, typed(document["rows"], int), typed(document["fingerprint"], str))
+
+
+def _spec(document: Any, sources: int) -> FetchSpec:
+    parts = tuple(_fields(FetchColumn, part, source=int, stride=int) for part in document["parts"])
+    flags = {name: typed(document[name], bool) for name in ("ragged", "spanned", "listed", "concat")}
+    if (
+        not parts
+        or any(p.source >= sources or not p.stride for p in parts)
+        or flags["concat"] > flags["listed"]
+    ):
+        raise ValueError(f"its fetch {document['name']!r} is impossible")
+    pad = document["pad"]
+    return FetchSpec(parts, dtype_name(document["dtype"]), pad if isinstance(pad, int) else float(pad), **flags)

@@ -1,0 +1,143 @@
+"""All that a cache holds at one moment: a version and the commits that it has not absorbed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.errors import CorruptError
+from featcache.format.manifests.commits import Commit, commit_ids, failure_fields, failure_table, read_commit
+from featcache.format.manifests.file_list import FileList
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.lists import ListReader, read_list
+from featcache.format.manifests.versions import (
+    Version,
+    head_number,
+    index_fields,
+    key_list_fields,
+    read_head,
+    read_names,
+)
+from featcache.format.parquet.data_file import DataFile
+from featcache.format.parquet.file_reader import FileReader
+
+REINDEX = "Run `featcache repair` on the cache, which rebuilds the index from the data files."
+
+
+class HeadMoved(CorruptError):
+    """A newer version appeared while the commits were being read, so they may not be all."""
+
+
+@dataclass(frozen=True)
+class State:
+    header: CacheHeader
+    head: Version
+    commits: list[Commit]
+    listed: list[str]
+    """The ids of all commit manifests present, absorbed or not."""
+    unreadable: dict[str, CorruptError]
+
+    @cached_property
+    def merged(self) -> FileList:
+        return FileList.read(self.header.store, self.head.snapshot.files if self.head.snapshot else None)
+
+    @cached_property
+    def unmerged(self) -> list[DataFile]:
+        """In commit order. A commit that was published twice counts once."""
+        files = [
+            *FileList.read(self.header.store, self.head.pending),
+            *(f for c in self.commits for f in c.files),
+        ]
+        merged = set(self.merged.paths)
+        unique = {file.path: file for file in files if file.path not in merged}
+        return sorted(unique.values(), key=lambda file: file.commit or "")
+
+    @cached_property
+    def failures(self) -> pa.Table:
+        schema, kept = self.header.schema, self.head.failures
+        absorbed = [read_list(self.header.store, kept, failure_fields(schema))] if kept else []
+        return pa.concat_tables([*absorbed, failure_table(schema, self.commits)])
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The size of each data file that is present and not condemned."""
+        condemned = read_names(self.header, self.head.condemned)
+        return {
+            entry.path: entry.size for entry in self.header.store.entries("data") if entry.path not in condemned
+        }
+
+    def lost(self, files: FileList) -> list[int]:
+        """The positions of the files that are absent, condemned or of the wrong size."""
+        recorded = zip(files.paths, files.table["size"].to_pylist(), strict=True)
+        return [at for at, (path, size) in enumerate(recorded) if self.sizes.get(path) != size]
+
+    def without(self, commits: Collection[str | None]) -> list[DataFile]:
+        """The unmerged files of all other commits: a commit counts whole or not at all."""
+        return [file for file in self.unmerged if file.commit not in commits]
+
+
+def state_at(header: CacheHeader, head: Version, *, strict: bool = True) -> State:
+    """Raises `HeadMoved` if `head` is no longer the head. Unless `strict`, damaged commits are set aside."""
+    listed = commit_ids(header)
+    absorbed = read_names(header, head.absorbed) if listed else set()
+    fresh = [commit_id for commit_id in listed if commit_id not in absorbed]
+
+    def attempt(commit_id: str) -> Commit | CorruptError | None:
+        try:
+            return read_commit(header, commit_id)
+        except FileNotFoundError:
+            return None
+        except CorruptError as error:
+            return error
+
+    found = dict(zip(fresh, header.store.each(attempt, fresh), strict=True))
+    if head_number(header) != head.version:
+        raise HeadMoved(f"{header.url} changed while it was being read. Try again.")
+    unreadable = {commit_id: error for commit_id, error in found.items() if isinstance(error, CorruptError)}
+    if strict and unreadable:
+        raise next(iter(unreadable.values()))
+    return State(header, head, [c for c in found.values() if isinstance(c, Commit)], listed, unreadable)
+
+
+def read_state(header: CacheHeader, *, strict: bool = True) -> State:
+    while True:
+        head = read_head(header)
+        try:
+            return state_at(header, head, strict=strict)
+        except CorruptError:
+            if head_number(header) == head.version:
+                raise
+
+
+def key_rows(header: CacheHeader, head: Version) -> Iterator[pa.Table]:
+    """The key list, in key order."""
+    if head.keys:
+        yield from ListReader(header.store, head.keys, key_list_fields(header.schema))
+
+
+def index_rows(header: CacheHeader, head: Version) -> Iterator[pa.Table]:
+    """The newest snapshot's key index, in key order."""
+    if head.snapshot:
+        yield from ListReader(header.store, head.snapshot.index, index_fields(header.schema), REINDEX)
+
+
+def file_rows(header: CacheHeader, files: Sequence[DataFile], first: int = 0) -> Iterator[pa.Table]:
+    """What a key index would say of `files`, which are numbered from `first`. No tensor is read."""
+    return header.store.each(functools.partial(_file_rows, header), enumerate(files, first))
+
+
+def _file_rows(header: CacheHeader, numbered: tuple[int, DataFile]) -> pa.Table:
+    number, file = numbered
+    fields, reader = index_fields(header.schema), FileReader(header.store, header.schema, file)
+    table = pa.concat_tables([reader.scalars(group, fields.names[:-2]) for group in range(len(file.groups))])
+    with reader.as_corrupt_error():
+        if any(table[name].null_count for name in (*header.schema.key, "_base")):
+            raise ValueError("it holds a row without a key or without `_base`")
+    return pa.Table.from_arrays(
+        [*table.columns, np.full(file.rows, number), np.arange(file.rows)], schema=fields
+    )

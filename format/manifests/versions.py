@@ -1,0 +1,172 @@
+"""`versions/<n>.json`: the numbered log. Each version is a whole state, made from the one before it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import pyarrow as pa
+
+from featcache.format.errors import CacheError
+from featcache.format.manifests import documents
+from featcache.format.manifests.documents import typed
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.lists import ListFile, read_list, write_list
+from featcache.format.schema import DIGEST, Schema
+
+LISTS = ("keys", "pending", "absorbed", "failures", "condemned")
+NAME_LIST = pa.schema([("name", pa.string())])
+DAMAGED = "Restore it from a copy. If it is the newest, moving it away goes back to the version before."
+
+
+@dataclass(frozen=True, slots=True)
+class SnapshotRecord:
+    """A snapshot: files in which every key occurs once."""
+
+    version: int
+    files: ListFile
+    index: ListFile
+    keys: str | None
+    """The path of the key list that it was complete against."""
+    content: str
+    """A hash of its rows, whatever their order."""
+    order: str
+    """A hash of where each key is in storage order."""
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    """Version 0 is the state of a new cache, and has no file."""
+
+    version: int = 0
+    operation: str = "create"
+    closed: bool = False
+    """Whether keys have been declared, so that any other is unexpected."""
+    keys: ListFile | None = None
+    work_list: str | None = None
+    """A hash of the last declaration, while declaring it again would change nothing."""
+    invalidated: int = 0
+    """The last version that took rows away or changed groups."""
+    forced: dict[str, int] = field(default_factory=dict)
+    snapshot: SnapshotRecord | None = None
+    """The newest snapshot, which keys may have changed since."""
+    pending: ListFile | None = None
+    """The files of absorbed commits that are not merged yet."""
+    absorbed: ListFile | None = None
+    failures: ListFile | None = None
+    condemned: ListFile | None = None
+    pins: list[int] = field(default_factory=list)
+    unknown: dict[str, Any] = field(default_factory=dict)
+    """Fields from a later release, which are carried forward."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether the snapshot holds exactly the wanted keys."""
+        return self.snapshot is not None and self.snapshot.keys == (self.keys and self.keys.path)
+
+    def lists(self) -> list[ListFile]:
+        """Every list that this version points to."""
+        own = [getattr(self, name) for name in LISTS]
+        return [file for file in own if file] + (
+            [self.snapshot.files, self.snapshot.index] if self.snapshot else []
+        )
+
+
+def key_list_fields(schema: Schema) -> pa.Schema:
+    texts = [(name, pa.string()) for name in ("_stamp", "_group", "_partition")]
+    return pa.schema([*schema.key_fields, ("_wanted", pa.bool_()), ("_since", pa.int64()), *texts])
+
+
+def index_fields(schema: Schema) -> pa.Schema:
+    numbers = [(name, pa.int64()) for name in ("_base", "_file", "_row")]
+    return pa.schema([*schema.key_fields, ("_stamp", pa.string()), DIGEST, *numbers])
+
+
+def version_path(number: int) -> str:
+    return f"versions/{number:010d}.json"
+
+
+def head_number(header: CacheHeader) -> int:
+    # A listing, because NFS remembers for a while that a name was absent.
+    found = (re.fullmatch(r"([0-9]{10})\.json", name) for name in header.store.names("versions"))
+    return max((int(match[1]) for match in found if match), default=0)
+
+
+def read_head(header: CacheHeader) -> Version:
+    return read_version(header, head_number(header))
+
+
+def read_version(header: CacheHeader, number: int) -> Version:
+    if number == 0:
+        return Version()
+    path = version_path(number)
+    try:
+        document = documents.load(header.store, path, DAMAGED)
+    except FileNotFoundError:
+        raise CacheError(
+            f"{header.url} has no version {number}. Its newest is {head_number(header)}."
+        ) from None
+    with documents.parsing(header.store, path, DAMAGED):
+        if document["version"] != number:
+            raise ValueError("it holds another version's number")
+        lists: dict[str, Any] = {name: document[name] and ListFile.from_json(document[name]) for name in LISTS}
+        known = {*Version.__dataclass_fields__, "nonce", "time"}
+        return Version(
+            version=number,
+            operation=typed(document["operation"], str),
+            closed=typed(document["closed"], bool),
+            work_list=document.get("work_list"),
+            invalidated=typed(document["invalidated"], int),
+            forced={token: typed(at, int) for token, at in document["forced"].items()},
+            snapshot=None if document["snapshot"] is None else _merged(document["snapshot"]),
+            pins=[typed(pin, int) for pin in document["pins"]],
+            unknown={name: value for name, value in document.items() if name not in known},
+            **lists,
+        )
+
+
+def _merged(document: Any) -> SnapshotRecord:
+    files, index = ListFile.from_json(document["files"]), ListFile.from_json(document["index"])
+    hashes = typed(document["content"], str), typed(document["order"], str)
+    return SnapshotRecord(typed(document["version"], int), files, index, document["keys"], *hashes)
+
+
+def publish_version(header: CacheHeader, version: Version) -> bool:
+    """Try to make `version` the head. False means that another change took its number."""
+    document = asdict(version)
+    return header.store.publish(
+        version_path(version.version), documents.dump(document.pop("unknown") | document)
+    )
+
+
+def successor(head: Version, operation: str, **changes: Any) -> Version:
+    return replace(head, version=head.version + 1, operation=operation, **changes)
+
+
+def advance(header: CacheHeader, change: Callable[[Version], Version]) -> Version:
+    """Publish `change(head)`, computing it again for as long as other changes come first.
+
+    `change` returns the head itself when there is nothing to do.
+    """
+    while True:
+        head = read_head(header)
+        try:
+            following = change(head)
+        except CacheError:
+            # What the old head pointed to may have been collected while it was being read.
+            if head_number(header) == head.version:
+                raise
+            continue
+        if following is head or publish_version(header, following):
+            return following
+
+
+def read_names(header: CacheHeader, file: ListFile | None) -> set[str]:
+    """The `absorbed` or `condemned` list."""
+    return set(read_list(header.store, file, NAME_LIST)["name"].to_pylist()) if file else set()
+
+
+def write_names(header: CacheHeader, names: set[str]) -> ListFile | None:
+    return write_list(header.store, NAME_LIST, [pa.table({"name": sorted(names)})]) if names else None

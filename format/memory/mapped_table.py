@@ -1,0 +1,205 @@
+"""Tables held in memory-mapped scratch files: any row in constant time, one copy for all workers."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featcache.format.memory.digest import fixed_bytes_of
+from featcache.format.memory.rows import Array, Flags, Ints, ints_of, one_array
+from featcache.format.scalars import is_list, is_text
+from featcache.format.storage.scratch import Scratch, no_room
+
+IN_MEMORY_BYTES = 16 << 10
+CHUNK_ROWS = 262_144
+
+
+def map_file(path: str) -> pa.Buffer:
+    """A read-only map that holds no file descriptor."""
+    with pa.memory_map(path) as file:
+        # Arrow has the kernel read ahead all that is asked for. The first byte keeps the whole map alive.
+        first = file.read_buffer(min(1, file.size()))
+        return pa.foreign_buffer(first.address, file.size(), first) if first.size else first
+
+
+def large_type(kind: pa.DataType) -> pa.DataType:
+    """The type with 64-bit offsets, so that a column can pass 2 GiB."""
+    if is_text(kind):
+        return pa.large_string()
+    if kind in (pa.binary(), pa.binary_view()):
+        return pa.large_binary()
+    if is_list(kind):
+        return pa.large_list(large_type(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, large_type(field.type)) for field in kind])
+    return kind
+
+
+class _Spool:
+    """Appends arrays to flat files, one per Arrow buffer."""
+
+    def __init__(self, path: str, kind: pa.DataType) -> None:
+        self.path, self.kind, self.length, self.nulls, self.end = path, kind, 0, 0, 0
+        inner = (
+            [kind.value_type] if is_list(kind) else [f.type for f in kind] if pa.types.is_struct(kind) else []
+        )
+        self.children = [_Spool(f"{path}.{at}", child) for at, child in enumerate(inner)]
+        self.ragged = is_list(kind) or kind in (pa.large_string(), pa.large_binary())
+        self._bits = {"valid": np.empty(0, bool), "data": np.empty(0, bool)}
+        if self.ragged:
+            self._write("offsets", np.zeros(1, np.int64))
+
+    def append(self, array: pa.Array) -> None:
+        if not len(array):
+            return
+        if array.null_count or self.nulls:
+            if not self.nulls:
+                self._write("valid", np.full(self.length // 8, 255, np.uint8))
+                self._bits["valid"] = np.ones(self.length % 8, bool)
+            self._write_bits("valid", array.is_valid().to_numpy(zero_copy_only=False))
+        self.length, self.nulls = self.length + len(array), self.nulls + array.null_count
+        if is_list(self.kind):
+            self._write_ends(np.cumsum(ints_of(pc.list_value_length(array))))
+            self.children[0].append(array.flatten())
+        elif self.ragged:
+            offsets = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, array.offset * 8)
+            self._write_ends(offsets[1:] - offsets[0])
+            self._write("data", memoryview(array.buffers()[2] or b"")[offsets[0] : offsets[-1]])
+        elif self.children:
+            for child, field in zip(self.children, array.flatten(), strict=True):
+                child.append(field)
+        elif pa.types.is_boolean(self.kind):
+            self._write_bits("data", array.fill_null(False).to_numpy(zero_copy_only=False))
+        else:
+            self._write("data", fixed_bytes_of(array))
+
+    def finish(self) -> None:
+        for name, bits in self._bits.items():
+            self._write(name, np.packbits(bits, bitorder="little"))
+        for child in self.children:
+            child.finish()
+
+    def open(self) -> pa.Array:
+        names = ["offsets"] * self.ragged + ["data"] * (not self.children)
+        buffers = [self._map("valid") if self.nulls else None, *map(self._map, names)]
+        children = [child.open() for child in self.children] or None
+        return pa.Array.from_buffers(self.kind, self.length, buffers, self.nulls, children=children)
+
+    def _map(self, name: str) -> pa.Buffer:
+        path = f"{self.path}-{name}"
+        return map_file(path) if os.path.getsize(path) else pa.py_buffer(b"")
+
+    def _write(self, name: str, data: Array | memoryview) -> None:
+        try:
+            with open(f"{self.path}-{name}", "ab") as file:
+                file.write(data if isinstance(data, memoryview) else data.data)
+        except OSError as error:
+            raise no_room(error) from error
+
+    def _write_ends(self, ends: Ints) -> None:
+        self._write("offsets", ends + self.end)
+        self.end += int(ends[-1])
+
+    def _write_bits(self, name: str, flags: Flags) -> None:
+        bits = np.concatenate([self._bits[name], flags])
+        cut = len(bits) // 8 * 8
+        self._write(name, np.packbits(bits[:cut], bitorder="little"))
+        self._bits[name] = bits[cut:]
+
+
+@dataclass(frozen=True, slots=True)
+class _Spooled:
+    scratch: Scratch
+    spool: _Spool
+
+
+class MappedTable:
+    """A table whose columns are each one array. It pickles as paths, unless it is tiny."""
+
+    def __init__(self, columns: dict[str, _Spooled | pa.Array]) -> None:
+        self._columns = columns
+        self.table = pa.table(
+            {name: c.spool.open() if isinstance(c, _Spooled) else c for name, c in columns.items()}
+        )
+        self.schema = self.table.schema
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedTable, (self._columns,)
+
+    @staticmethod
+    def of(schema: pa.Schema, tables: Iterable[pa.Table | pa.RecordBatch]) -> MappedTable:
+        """Stream `tables` to scratch; memory holds one at a time."""
+        schema = pa.schema([(field.name, large_type(field.type)) for field in schema])
+        stream = (pa.table(table).cast(schema) for table in tables)
+        first, size = [schema.empty_table()], 0
+        for table in stream:
+            first.append(table)
+            if (size := size + table.nbytes) > IN_MEMORY_BYTES:
+                break
+        else:
+            columns = pa.concat_tables(first).columns
+            return MappedTable(
+                {name: pa.concat_arrays(c.chunks) for name, c in zip(schema.names, columns, strict=True)}
+            )
+        scratch = Scratch()
+        spools = [_Spool(f"{scratch.path}/{at}", field.type) for at, field in enumerate(schema)]
+        for table in itertools.chain(first, stream):
+            for spool, column in zip(spools, table.columns, strict=True):
+                spool.append(one_array(column))
+        for spool in spools:
+            spool.finish()
+        return MappedTable(
+            {name: _Spooled(scratch, spool) for name, spool in zip(schema.names, spools, strict=True)}
+        )
+
+    @staticmethod
+    def of_arrays(**arrays: Array) -> MappedTable:
+        table = pa.table(arrays)
+        return MappedTable.of(table.schema, table.to_batches(CHUNK_ROWS))
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __or__(self, other: MappedTable) -> MappedTable:
+        """The columns of both, side by side."""
+        return MappedTable(self._columns | other._columns)
+
+    def select(self, names: Iterable[str]) -> MappedTable:
+        return MappedTable({name: self._columns[name] for name in names})
+
+    def ints(self, name: str) -> Ints:
+        """A view of an int64 column that has no nulls."""
+        return ints_of(one_array(self.table[name]))
+
+    def take(self, index: Ints) -> pa.Table:
+        return self.table.take(index)
+
+    def scan(self) -> Iterator[pa.Table]:
+        return (self.table.slice(at, CHUNK_ROWS) for at in range(0, len(self), CHUNK_ROWS))
+
+    def mapped(self) -> MappedTable:
+        return self
+
+
+def scratch_ints(length: int, fill: int) -> Ints:
+    """A writable array that takes disk, not memory, when it is large."""
+    if length <= CHUNK_ROWS:
+        return np.full(length, fill, np.int64)
+    scratch = Scratch()
+    try:
+        # Written out, since a store into a hole on a full disk would kill the process.
+        with open(f"{scratch.path}/array", "wb") as file:
+            for at in range(0, length, CHUNK_ROWS):
+                file.write(np.full(min(CHUNK_ROWS, length - at), fill, np.int64).data)
+        return np.asarray(np.memmap(f"{scratch.path}/array", np.int64, "r+"))
+    except OSError as error:
+        raise no_room(error) from error
+    finally:
+        scratch.close()

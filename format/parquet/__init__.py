@@ -1,0 +1,1 @@
+"""One data file: its pages and footer, written and read."""

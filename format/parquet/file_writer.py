@@ -1,0 +1,165 @@
+"""Writes one data file. pyarrow encodes the scalars and the schema; tensor pages and the footer are ours."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import xxhash
+import zstandard
+
+from featcache.format.memory.digest import digests
+from featcache.format.memory.rows import Rows, Values
+from featcache.format.parquet import thrift
+from featcache.format.parquet.data_file import DataFile
+from featcache.format.parquet.footer import MAGIC, footer_size, trailer
+from featcache.format.parquet.pages import ALIGNMENT, chunk_of, page_of
+from featcache.format.parquet.thrift import I64, LIST, STRUCT
+from featcache.format.schema import Schema, size_column
+from featcache.format.storage.store import Bytes, Store, new_id
+from featcache.format.tensor import has_size_column
+
+LONGEST_RANGE_TEXT = 128
+LONGEST_FOLDER_PART = 40
+PAGE_OFFSETS = (9, 11)
+
+
+class FileWriter:
+    """Holds no rows. Each row group is encoded and then appended, which another thread may do meanwhile."""
+
+    def __init__(self, store: Store, schema: Schema, partition: dict[str, Any]) -> None:
+        self._schema, self._partition = schema, partition
+        self._path = "/".join(["data", *map(_folder, partition.items()), f"{new_id()}.parquet"])
+        self._upload, self._hash = store.upload(self._path), xxhash.xxh3_128()
+        self._footers: list[thrift.Struct] = []
+        self._ranges: dict[str, list[Any] | None] = {}
+        self.groups: list[int] = []
+        self.size = 0
+
+    def encode_group(self, parts: Sequence[Rows]) -> list[Bytes]:
+        """The file's next bytes, of which most are views of `parts`.
+
+        `parts` must have `_stamp`, `_base` and `_writer`; digests are computed where they have none.
+        """
+        schema = self._schema
+        scalars = pa.concat_tables([part.scalars for part in parts])
+        columns = dict(zip(scalars.column_names, scalars.columns, strict=True))
+        if "_digest" not in columns:
+            columns["_digest"] = digests(schema, parts)
+        pages = {}
+        for name, tensor in schema.tensors.items():
+            values = [part.tensors[name] for part in parts]
+            if tensor.encoding == "zstd":
+                values = [_compressed(values)]
+            if has_size_column(tensor):
+                absent = ~np.concatenate([part.valid for part in values])
+                columns[size_column(name)] = pa.array(
+                    np.concatenate([part.sizes for part in values]), mask=absent
+                )
+            pages[name] = page_of(tensor, values)
+        table = pa.table(columns, schema=schema.stored_scalars)
+        body, footer = _encode(table, unordered=self._widen_ranges(table))
+
+        out: list[Bytes] = [body] if self.size else [MAGIC, body]
+        start = self.size or len(MAGIC)
+        (group,) = footer[4][1][1]
+        chunks = group[1][1][1]
+        for chunk in chunks:
+            metadata = chunk[3][1]
+            metadata |= {n: (I64, metadata[n][1] + start - len(MAGIC)) for n in PAGE_OFFSETS if n in metadata}
+        at = start + len(body)
+        for name, page in pages.items():
+            gap = -(at + len(page.head)) % ALIGNMENT
+            out += [bytes(gap) + page.head, *page.tail]
+            chunks.append(chunk_of(name, schema.tensors[name], page, at + gap))
+            at += gap + page.size
+        tensor_bytes = sum(page.size for page in pages.values())
+        sizes = {2: (I64, group[2][1] + tensor_bytes), 5: (I64, start), 6: (I64, len(body) + tensor_bytes)}
+        self._footers.append({1: group[1], 3: group[3], **sizes})
+        self.groups.append(len(table))
+        self.size = at
+        return out
+
+    def append(self, encoded: list[Bytes]) -> None:
+        """Must be given every group, in order, before `finish`."""
+        for part in encoded:
+            self._hash.update(part)
+        self._upload.write(encoded)
+
+    def finish(self) -> DataFile:
+        rows = sum(self.groups)
+        footer = thrift.encode(
+            _template(self._schema.stored) | {3: (I64, rows), 4: (LIST, (STRUCT, self._footers))}
+        )
+        self.append([end := trailer(footer)])
+        self.size += len(end)
+        self._upload.finish()
+        ranges = {name: found for name, found in self._ranges.items() if found}
+        checksums = self._hash.hexdigest(), xxhash.xxh3_128_hexdigest(footer)
+        return DataFile(self._path, self.size, *checksums, rows, self.groups, self._partition, ranges)
+
+    def abort(self) -> None:
+        self._upload.abort()
+
+    def _widen_ranges(self, table: pa.Table) -> list[str]:
+        """Take in the group's least and greatest values. Returns the columns that hold NaN."""
+        unordered = []
+        for field in self._schema.plain:
+            column, floating = table[field.name], pa.types.is_floating(field.type)
+            if not (floating or pa.types.is_integer(field.type) or field.type in (pa.string(), pa.bool_())):
+                continue
+            if column.null_count == len(column):
+                continue
+            found = list(pc.min_max(column).as_py().values())
+            if floating and pc.any(pc.is_nan(column)).as_py():
+                unordered.append(field.name)
+            known = self._ranges.get(field.name, found)
+            if known is None or field.name in unordered or not all(map(_fits_json, found)):
+                self._ranges[field.name] = None
+            else:
+                self._ranges[field.name] = [min(known[0], found[0]), max(known[1], found[1])]
+        return unordered
+
+
+def _fits_json(value: Any) -> bool:
+    return len(value) <= LONGEST_RANGE_TEXT if isinstance(value, str) else math.isfinite(value)
+
+
+def _folder(item: tuple[str, Any]) -> str:
+    """For people only: the values themselves are in the files and manifests, so names may collide."""
+    name, value = (re.sub(r"[^A-Za-z0-9]+", "_", "null" if part is None else str(part)) for part in item)
+    return f"{name.strip('_')[:LONGEST_FOLDER_PART] or 'part'}-{value[:LONGEST_FOLDER_PART]}"
+
+
+def _compressed(parts: Sequence[Values]) -> Values:
+    compress = zstandard.ZstdCompressor(write_checksum=True).compress
+    valid = np.concatenate([part.valid for part in parts])
+    views = [view for part in parts for view in part.views()]
+    frames = [compress(view) if present else b"" for view, present in zip(views, valid.tolist(), strict=True)]
+    sizes = np.fromiter(map(len, frames), np.int64, len(frames))
+    return Values.packed(np.frombuffer(b"".join(frames), np.uint8), sizes, valid)
+
+
+def _encode(table: pa.Table, unordered: Sequence[str] = ()) -> tuple[Bytes, thrift.Struct]:
+    """The column chunks and the footer of `table` as a file of one row group."""
+    sink = pa.BufferOutputStream()
+    # Statistics leave NaN out, and engines that prune by them then lose its rows.
+    measured = [name for name in table.column_names if name not in (*unordered, "_digest")]
+    texts = [field.name for field in table.schema if field.type == pa.string()]
+    options = {"write_statistics": measured, "use_dictionary": texts, "dictionary_pagesize_limit": 1 << 16}
+    pq.write_table(table, sink, max(1, len(table)), compression="zstd", write_page_checksum=True, **options)
+    data = memoryview(sink.getvalue()).cast("B")
+    end = len(data) - 8 - footer_size(bytes(data[-8:]), len(data))
+    return data[len(MAGIC) : end], thrift.decode(bytes(data[end:-8]))
+
+
+@functools.lru_cache(16)
+def _template(schema: pa.Schema) -> thrift.Struct:
+    return _encode(schema.empty_table())[1]

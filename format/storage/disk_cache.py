@@ -1,0 +1,183 @@
+"""Blocks of immutable remote files, kept on a local disk within a size limit for all processes of a node.
+
+A block is written as `<name>.part`, made durable and renamed, so one with its name is whole after any crash.
+Whoever holds the lock on the part fetches the block, and the others wait for it. A ledger counts bytes before
+they are written, so a kill can only make it count too many, which the next eviction corrects.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from featcache.format.errors import CacheError, brief
+from featcache.format.storage.fork_safety import process
+
+BLOCK_BYTES = 2 << 20
+DISK_UNIT = 4096
+KEPT_SHARE = 0.9
+WAIT_SECONDS = 20
+POLL_SECONDS = 0.005
+SETTINGS = {"disk_cache": "FEATCACHE_DISK_CACHE", "disk_cache_size": "FEATCACHE_DISK_CACHE_SIZE"}
+UNITS = {"": 1} | {
+    f"{letter}{infix}b": base**power
+    for power, letter in enumerate("kmgt", 1)
+    for infix, base in (("", 1000), ("i", 1024))
+}
+
+
+@dataclass(frozen=True, slots=True)
+class DiskCache:
+    folder: str
+    limit: int
+
+    def read_or_fetch(
+        self, key: str, pieces: Sequence[tuple[int, memoryview]], fetch: Callable[[], memoryview]
+    ) -> memoryview | None:
+        """Fill `pieces` from the block named `key` and return None, or else return `fetch()` and keep it."""
+        name = xxhash.xxh3_128_hexdigest(key.encode())
+        path = f"{self.folder}/{name[:2]}/{name}"
+        if _read(path, pieces):
+            return None
+        with contextlib.ExitStack() as stack:
+            part = None
+            with self._optional():
+                part = stack.enter_context(self._turn(f"{path}.part"))
+            if _read(path, pieces):
+                return None
+            block = fetch()
+            if part is not None:
+                with self._optional():
+                    self._keep(part, block, path)
+            return block
+
+    @contextlib.contextmanager
+    def _optional(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            pass  # Evicted, or the folder was emptied, in mid-write.
+        except OSError as error:
+            message = (
+                f"Cannot add to the disk cache in {self.folder}: {error.strerror}. Reading goes on without it."
+            )
+            warnings.warn(message, stacklevel=1)
+
+    @contextlib.contextmanager
+    def _turn(self, part: str) -> Iterator[int | None]:
+        """The locked part file; None if its holder takes too long, as a stopped process would."""
+        os.makedirs(self.folder, 0o700, exist_ok=True)
+        if os.stat(self.folder).st_uid != os.getuid():
+            raise PermissionError(0, "it belongs to another user")
+        os.makedirs(os.path.dirname(part), exist_ok=True)
+        deadline = time.monotonic() + WAIT_SECONDS
+        while time.monotonic() < deadline:
+            with open(os.open(part, os.O_RDWR | os.O_CREAT, 0o600), "rb", 0) as file:
+                while not _locked(file.fileno()) and time.monotonic() < deadline:
+                    time.sleep(POLL_SECONDS)
+                if not _locked(file.fileno()):
+                    break
+                try:
+                    if _is_named(file.fileno(), part):
+                        yield file.fileno()
+                        return
+                finally:
+                    if _is_named(file.fileno(), part):
+                        Path(part).unlink(missing_ok=True)
+                    # Closing is not enough where a child was forked meanwhile.
+                    fcntl.flock(file, fcntl.LOCK_UN)
+        yield None
+
+    def _keep(self, part: int, block: memoryview, path: str) -> None:
+        with process().ledger, open(os.open(f"{self.folder}/ledger", os.O_RDWR | os.O_CREAT), "rb", 0) as file:
+            # This kind of lock is not inherited by a forked child, and does not tell threads apart.
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            counted = file.read(8)
+            used = int.from_bytes(counted) if len(counted) == 8 else self.limit
+            if used + _on_disk(len(block)) > self.limit:
+                used = self._evict(int(self.limit * KEPT_SHARE) - len(block))
+            os.pwrite(file.fileno(), (used + _on_disk(len(block))).to_bytes(8), 0)
+            # At its full size from now on, so that an eviction counts it.
+            os.ftruncate(part, len(block))
+        with open(part, "wb", closefd=False) as out:
+            out.write(block)
+        os.fsync(part)
+        if _is_named(part, f"{path}.part"):
+            os.rename(f"{path}.part", path)
+
+    def _evict(self, target: int) -> int:
+        """Remove the blocks that were read longest ago. Return the bytes that stay."""
+        found: dict[int, tuple[float, int, str]] = {}
+        # Twice, since a listing can miss a part that is being renamed.
+        for _ in range(2):
+            for path in Path(self.folder).glob("??/*"):
+                with contextlib.suppress(FileNotFoundError):
+                    status = path.stat()
+                    found[status.st_ino] = status.st_mtime, _on_disk(status.st_size), str(path)
+        used = sum(size for _, size, _ in found.values())
+        for _, size, name in sorted(found.values()):
+            if used > target and size:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(name)
+                    used -= size
+        return used
+
+
+def disk_cache_from(options: Mapping[str, Any]) -> tuple[DiskCache | None, dict[str, Any]]:
+    """The disk cache that the options, or else the environment, ask for; and the other options."""
+    folder, size = (options.get(name, os.environ.get(variable)) for name, variable in SETTINGS.items())
+    others = {name: value for name, value in options.items() if name not in SETTINGS}
+    if not folder:
+        return None, others
+    if not isinstance(folder, str | os.PathLike) or "://" in str(folder):
+        raise CacheError("disk_cache (or FEATCACHE_DISK_CACHE) must be the path of a local folder.")
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *([a-z]*)", str(size).strip().lower())
+    limit = int(float(match[1]) * UNITS.get(match[2], 0)) if match else 0
+    if limit < 2 * BLOCK_BYTES:
+        raise CacheError(
+            f"The disk cache needs a limit of at least {2 * BLOCK_BYTES >> 20}MiB, and has {brief(size)}. "
+            "Set disk_cache_size (or FEATCACHE_DISK_CACHE_SIZE) to bytes, or to a size such as '200GB'."
+        )
+    # A folder of our own, since eviction deletes, and of this user's own, since the bucket may be private.
+    return DiskCache(f"{os.path.abspath(os.path.expanduser(folder))}/featcache-{os.getuid()}", limit), others
+
+
+def _read(path: str, pieces: Sequence[tuple[int, memoryview]]) -> bool:
+    try:
+        with open(path, "rb", 0) as file:
+            if os.fstat(file.fileno()).st_uid != os.getuid():
+                return False
+            with contextlib.suppress(OSError):
+                os.utime(file.fileno())
+            return all(os.preadv(file.fileno(), [view], offset) == len(view) for offset, view in pieces)
+    except OSError:
+        return False
+
+
+def _locked(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _is_named(descriptor: int, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // DISK_UNIT) * DISK_UNIT

@@ -1,0 +1,259 @@
+"""Storage on a POSIX file system, local or shared."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from featcache.format.errors import CacheError, CorruptError, StorageError
+from featcache.format.storage.scratch import Scratch
+from featcache.format.storage.store import Bytes, Entry, Read, Store, Upload, UploadGone
+
+MOST_BUFFERS = 1024
+ADVICE_BYTES = 128 << 10
+LOCAL_FILE_SYSTEMS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
+NO_ROOM = "Free some space, then try again; what was committed is intact."
+NO_RIGHT = "Check the folder's permissions; only reading works without write access."
+REMEDIES = {errno.ENOSPC: NO_ROOM, errno.EDQUOT: NO_ROOM, errno.EFBIG: NO_ROOM}
+REMEDIES |= {errno.EACCES: NO_RIGHT, errno.EROFS: NO_RIGHT}
+
+
+class LocalStore(Store):
+    """Publishes with `link()`, which is atomic on local file systems and on NFS."""
+
+    def __init__(self, folder: str) -> None:
+        self.url = os.path.abspath(folder)
+        self._inside: set[str] = set()
+        self._durable: set[str] = set()
+
+    def at(self, url: str) -> Store:
+        return LocalStore(url)
+
+    def location(self, path: str) -> str:
+        full = f"{self.url}/{path}"
+        if path not in self._inside:
+            if not (os.path.realpath(full) + "/").startswith(self._real):
+                raise CorruptError(
+                    f"{full} is a link that leads outside {self.url}. Replace the link with a copy (`cp -rL`)."
+                )
+            if path.endswith(".parquet"):
+                self._inside.add(path)
+        return full
+
+    @functools.cached_property
+    def _real(self) -> str:
+        return os.path.realpath(self.url).rstrip("/") + "/"
+
+    def mappable(self) -> bool:
+        choice = os.environ.get("FEATCACHE_IO") or "auto"
+        if choice not in ("auto", "mmap", "pread"):
+            raise CacheError(f"FEATCACHE_IO is {choice!r}. Set it to auto, mmap or pread.")
+        return choice == "mmap" or (choice == "auto" and _file_system(self._real) in LOCAL_FILE_SYSTEMS)
+
+    def read(self, path: str) -> bytes:
+        with self._doing("read", path, absent=True) as full, open(full, "rb") as file:
+            return file.read()
+
+    def read_into(self, path: str, reads: Sequence[Read]) -> None:
+        with self._doing("read", path, absent=True) as full, _opened(full, os.O_RDONLY) as descriptor:
+            for offset, parts in reads:
+                if len(parts) > 1 or os.preadv(descriptor, parts, offset) < len(parts[0]):
+                    move_all(os.preadv, descriptor, parts, offset)
+
+    def advise(self, path: str, ranges: Iterable[tuple[int, int]]) -> None:
+        if not hasattr(os, "posix_fadvise"):
+            return
+        with contextlib.suppress(OSError), _opened(self.location(path), os.O_RDONLY) as descriptor:
+            for offset, size in ranges:
+                # The kernel cuts each request down to the device's read-ahead size.
+                for at in range(0, size, ADVICE_BYTES):
+                    os.posix_fadvise(
+                        descriptor, offset + at, min(ADVICE_BYTES, size - at), os.POSIX_FADV_WILLNEED
+                    )
+
+    def stat(self, path: str) -> Entry:
+        with self._doing("read", path, absent=True) as full:
+            found = os.stat(full)
+        return Entry(path, found.st_size, found.st_mtime)
+
+    def entries(self, folder: str) -> list[Entry]:
+        found = []
+        base = self.location(folder)
+        for name in self.names(folder):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(f"{base}/{name}")
+                if stat.S_ISDIR(status.st_mode):
+                    found += self.entries(f"{folder}/{name}")
+                    continue
+                path = f"{folder}/{name}"
+                link = stat.S_ISLNK(status.st_mode)
+                found.append(self.stat(path) if link else Entry(path, status.st_size, status.st_mtime))
+        return found
+
+    def names(self, folder: str) -> list[str]:
+        with contextlib.suppress(FileNotFoundError), self._doing("list", folder, absent=True) as full:
+            return os.listdir(full)
+        return []
+
+    def create(self, path: str, content: bytes, *, durable: bool = True) -> bool:
+        with self._doing("create", path) as full, self._temporary(full, content, durable) as temporary:
+            try:
+                os.link(temporary, full)
+            except FileExistsError:
+                return False
+            except OSError as error:
+                if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                    raise
+                raise StorageError(
+                    f"{self.url} is on a file system without hard links, so files cannot be published safely. "
+                    "Build on another file system and copy the cache here, or give the bucket's own URL."
+                ) from error
+            if durable:
+                self.sync_folder(os.path.dirname(full))
+        return True
+
+    def settle(self, path: str) -> None:
+        with self._doing("create", path) as full:
+            self.sync_folder(os.path.dirname(full))
+
+    def put(self, path: str, content: bytes) -> None:
+        with self._doing("write", path) as full, self._temporary(full, content, False) as temporary:
+            os.replace(temporary, full)
+
+    def upload(self, path: str) -> Upload:
+        return _LocalUpload(self, path)
+
+    def delete(self, path: str) -> None:
+        with self._doing("delete", path) as full, contextlib.suppress(FileNotFoundError):
+            os.unlink(full)
+
+    def clear(self, folder: str) -> None:
+        shutil.rmtree(self.location(folder), ignore_errors=True)
+
+    def sync_folder(self, folder: str) -> None:
+        """Make a folder's entries durable, and the folder's own entry in each parent up to the store's."""
+        _sync(folder)
+        while folder not in self._durable and len(folder) >= len(self.url) > 1:
+            parent = os.path.dirname(folder)
+            with contextlib.suppress(PermissionError):
+                _sync(parent)
+            self._durable.add(folder)
+            folder = parent
+
+    @contextlib.contextmanager
+    def _temporary(self, full: str, content: bytes, durable: bool) -> Iterator[str]:
+        temporary = _temporary_name(full)
+        os.makedirs(os.path.dirname(full), exist_ok=True)
+        try:
+            with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+                move_all(os.pwritev, descriptor, [content], 0)
+                if durable:
+                    os.fsync(descriptor)
+            yield temporary
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+
+    @contextlib.contextmanager
+    def _doing(self, verb: str, path: str, *, absent: bool = False) -> Iterator[str]:
+        try:
+            yield self.location(path)
+        except OSError as error:
+            if absent and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                raise FileNotFoundError(errno.ENOENT, "No such file", f"{self.url}/{path}") from None
+            if verb == "write" and error.errno in (errno.ENOENT, errno.ESTALE):
+                raise UploadGone(
+                    f"{self.url}/{path} was removed while it was being written. Write its rows again, and give "
+                    "gc a retention period longer than any writer takes between commits."
+                ) from error
+            remedy = REMEDIES.get(error.errno or 0, "Check the storage, then try again.")
+            raise StorageError(f"Cannot {verb} {self.url}/{path}: {error.strerror}. {remedy}") from error
+
+
+class ScratchStore(LocalStore):
+    """A temporary folder that lasts as long as the store does."""
+
+    def __init__(self) -> None:
+        self._scratch = Scratch()
+        super().__init__(self._scratch.path)
+
+
+class _LocalUpload(Upload):
+    def __init__(self, store: LocalStore, path: str) -> None:
+        self._store, self._path, self._size = store, path, 0
+        self._temporary = _temporary_name(store.location(path))
+
+    def write(self, parts: Sequence[Bytes]) -> None:
+        with self._store._doing("write", self._path) as full:
+            if not self._size:
+                os.makedirs(os.path.dirname(full), exist_ok=True)
+            # Only the first write creates, so that a file removed by gc cannot come back with a hole.
+            with _opened(self._temporary, os.O_WRONLY | (0 if self._size else os.O_CREAT)) as descriptor:
+                start, self._size = self._size, move_all(os.pwritev, descriptor, parts, self._size)
+                if hasattr(os, "posix_fadvise"):
+                    # On dirty pages this starts write-back, so that the final fsync has little to wait for.
+                    os.posix_fadvise(descriptor, start, self._size - start, os.POSIX_FADV_DONTNEED)
+
+    def finish(self) -> None:
+        with self._store._doing("write", self._path) as full:
+            _sync(self._temporary)
+            os.rename(self._temporary, full)
+            self._store.sync_folder(os.path.dirname(full))
+
+    def abort(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._temporary)
+
+
+def _temporary_name(full: str) -> str:
+    return f"{os.path.dirname(full)}/.{secrets.token_hex(8)}.tmp"
+
+
+@contextlib.contextmanager
+def _opened(full: str, flags: int) -> Iterator[int]:
+    descriptor = os.open(full, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync(full: str) -> None:
+    with _opened(full, os.O_RDONLY) as descriptor:
+        os.fsync(descriptor)
+
+
+def move_all(
+    call: Callable[[int, list[memoryview], int], int], descriptor: int, parts: Sequence[Bytes], offset: int
+) -> int:
+    """Repeat `preadv` or `pwritev`, which may move less than asked. Return the offset after the last byte."""
+    views = [memoryview(part) for part in parts if len(part)]
+    done = 0
+    while done < len(views):
+        moved = call(descriptor, views[done : done + MOST_BUFFERS], offset)
+        if not moved:
+            raise EOFError(f"it ends before byte {offset + 1:,}")
+        offset += moved
+        while done < len(views) and moved >= len(views[done]):
+            moved -= len(views[done])
+            done += 1
+        if moved:
+            views[done] = views[done][moved:]
+    return offset
+
+
+def _file_system(folder: str) -> str:
+    """The type of the file system that holds `folder`, or "" where the system does not say."""
+    try:
+        with open("/proc/self/mounts", errors="replace") as file:
+            mounts = [line.split() for line in file]
+    except OSError:
+        return ""
+    kinds = {point.replace("\\040", " ").rstrip("/") + "/": kind for _, point, kind, *_ in mounts}
+    return kinds.get(max((point for point in kinds if folder.startswith(point)), key=len, default=""), "")

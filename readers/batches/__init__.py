@@ -1,0 +1,1 @@
+"""The order of an epoch, its steps, and a position in it."""

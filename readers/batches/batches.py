@@ -1,0 +1,100 @@
+"""What `plan.batches` returns: a stream and a position in it."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from featcache.format.errors import PlanError, count
+from featcache.readers.batches.cursor import Cursor
+from featcache.readers.batches.options import checked_options
+from featcache.readers.batches.order import Order
+from featcache.readers.batches.stream import Stream
+from featcache.readers.plans.examples import PlanExamples
+
+
+class Batches:
+    """One rank's batches of one epoch. Iterating starts at step 0, or once from a restored position."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._cursor, self._last_order = Cursor(stream), stream.order(0)
+        if self.repeated:
+            warnings.warn(
+                f"Short steps leave some ranks without an example, so each epoch repeats "
+                f"{count(self.repeated, 'example')}. Mask the loss with batch['_repeat'], or pass remainder='drop'.",
+                stacklevel=4,
+            )
+        if len(stream.examples) and not len(self):
+            raise PlanError(
+                f"remainder='drop' drops all {count(len(stream.examples), 'example')}: no stage or bucket fills "
+                "a step. Lower batch_size, or keep the remainder."
+            )
+
+    @property
+    def _stream(self) -> Stream:
+        return self._cursor.stream
+
+    @property
+    def _order(self) -> Order:
+        """Kept between calls, since the order of buckets takes a sort to work out."""
+        if self._last_order.epoch != self._cursor.epoch:
+            self._last_order = self._stream.order(self._cursor.epoch)
+        return self._last_order
+
+    def __len__(self) -> int:
+        """The steps of an epoch, the same on every rank."""
+        return self._stream.steps
+
+    @property
+    def dropped(self) -> int:
+        """How many examples an epoch leaves out, over all ranks."""
+        return self._order.dropped()
+
+    @property
+    def repeated(self) -> int:
+        """How many examples an epoch gives a second time, over all ranks."""
+        return self._order.repeated(self._stream.options.world_size)
+
+    def __getitem__(self, step: int) -> Any:
+        """The batch of any step. The position does not move."""
+        step = operator.index(step)
+        if not -len(self) <= step < len(self):
+            raise IndexError(f"An epoch has {count(len(self), 'step')}, so there is no step {step}.")
+        return self._stream.batch(self._order, step % len(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        steps, order = self._cursor.begin(), self._order
+        yield from self._cursor.counted(self._stream.batches(order, steps), order.epoch, steps)
+
+    def table(self, start: int = 0, stop: int | None = None) -> pa.Table:
+        """The examples of all ranks in steps `start` to `stop` of this epoch, for `fc.query`.
+
+        It has the plan's scalar columns, `_step`, `_rank`, `_position` and `_repeat`. No tensor is read.
+        """
+        return self._stream.table(self._order, range(len(self))[start:stop])
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of `epoch`. A position just restored in that epoch is kept."""
+        self._cursor.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A few JSON values, the same on every rank. It counts the batches that have been handed out."""
+        return self._cursor.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next iteration continue from `state`, with any world size at the same global batch."""
+        self._cursor.restore(state)
+        self._last_order = self._stream.order(self._cursor.epoch)
+
+
+def batches_of(examples: PlanExamples, **options: Any) -> Batches:
+    """`options` are those of `Plan.batches`, not yet checked."""
+    return Batches(Stream.of(examples, checked_options(**options)))
+
+
+def stream_of(examples: PlanExamples, options: Mapping[str, Any], rank: int, world_size: int) -> Stream:
+    return batches_of(examples, **options, rank=rank, world_size=world_size)._stream

@@ -1,0 +1,76 @@
+"""The options of a stream of batches, checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from featcache.format.errors import PlanError, brief, one_of, whole_number
+from featcache.format.schema import Names, as_names
+from featcache.readers.batches.order import SHUFFLES
+
+Transform = Callable[[dict[str, Any], np.random.Generator], Any]
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class StreamOptions:
+    batch_size: int | None
+    shuffle: str
+    seed: int
+    budget: tuple[str, int] | None
+    bucket_by: tuple[str, ...]
+    rank: int
+    world_size: int
+    remainder: str
+    transform: Transform | None
+    collate: Collate | None
+    checksums: bool
+
+    @property
+    def global_batch(self) -> int | None:
+        return self.batch_size and self.batch_size * self.world_size
+
+
+def checked_options(
+    *,
+    batch_size: int | None = None,
+    shuffle: str = "none",
+    seed: int = 0,
+    budget: tuple[str, int] | None = None,
+    bucket_by: Names = None,
+    rank: int = 0,
+    world_size: int = 1,
+    remainder: str = "keep",
+    transform: Transform | None = None,
+    collate: Collate | None = None,
+    checksums: bool = False,
+) -> StreamOptions:
+    if batch_size is None and budget is None:
+        raise PlanError("Batches need a size. Pass batch_size=, budget= or both.")
+    if budget is not None:
+        if not (isinstance(budget, tuple | list) and len(budget) == 2 and isinstance(budget[0], str)):
+            raise PlanError(f'budget is {brief(budget)}. Give a column and a padded total, like ("T", 16000).')
+        budget = budget[0], whole_number(budget[1], "The budget", 1, PlanError)
+    world_size = whole_number(world_size, "world_size", 1, PlanError)
+    if whole_number(rank, "rank", 0, PlanError) >= world_size:
+        raise PlanError(f"rank is {rank}, but world_size is {world_size}. Ranks count from 0.")
+    for name, function in (("transform", transform), ("collate", collate)):
+        if function is not None and not callable(function):
+            raise PlanError(f"{name} is {brief(function)}. Give a function.")
+    return StreamOptions(
+        None if batch_size is None else whole_number(batch_size, "batch_size", 1, PlanError),
+        one_of(shuffle, "shuffle", SHUFFLES, PlanError),
+        whole_number(seed, "seed", 0, PlanError),
+        budget,
+        as_names(bucket_by),
+        int(rank),
+        world_size,
+        one_of(remainder, "remainder", ("keep", "drop"), PlanError),
+        transform,
+        collate,
+        bool(checksums),
+    )

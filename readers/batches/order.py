@@ -1,0 +1,168 @@
+"""Which examples are in which step: a pure function of the layout, the seed and the epoch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from featcache.format.memory.rows import Flags, Ints, bounds_of, counting
+from featcache.readers.batches.segments import Segments
+from featcache.readers.permutation import Words, key_of, permute
+
+SHUFFLES = ("none", "blocks", "full")
+# Saved positions rest on every number and rule here. Changing one changes the batches that they resume with.
+ROWS, BLOCKS, ROTATION, LANES, TURNS = range(5)
+"""What a key is for."""
+MIXED_BLOCKS = 64
+"""A window mixes at least this many blocks."""
+WINDOW_BYTES = 128 << 20
+SMALLEST_BLOCK_BYTES = 512 << 10
+STRANDS = 8
+PLACES = np.array([0, 4, 2, 6, 1, 5, 3, 7]) ^ np.arange(STRANDS)[:, None]
+"""By flip and strand: with its bits reversed, a strand lies next to those that are 4, then 2 steps away."""
+LONGER_BEFORE = (PLACES[:, None, :] < PLACES[:, :, None]) @ np.triu(np.ones((STRANDS, STRANDS), np.int64), 1)
+"""By flip, strand and n: how many of the first n strands, which have one more row, lie before it."""
+
+
+def block_rows(row_bytes: int, global_batch: int) -> int:
+    """As many as let a window fit `WINDOW_BYTES`, unless that would make reads too small."""
+    return max(1, max(SMALLEST_BLOCK_BYTES, WINDOW_BYTES // max(MIXED_BLOCKS, global_batch)) // row_bytes)
+
+
+def _in_strands(steps: Ints, lengths: Ints, keys: Words) -> Ints:
+    """A keyed permutation under which every second, fourth or eighth step falls in one stretch.
+
+    Loader workers take steps in turn, so 2, 4 or 8 of them each read a stretch of a block, and not all of it.
+    """
+    turn, strand = np.divmod(steps, STRANDS)
+    rows, longer = np.divmod(lengths, STRANDS)
+    flip = (keys % STRANDS).view(np.int64)
+    start = PLACES[flip, strand] * rows + LONGER_BEFORE[flip, strand, longer]
+    within: Ints = start + permute(turn, rows + (strand < longer), key_of(keys.view(np.int64), strand))
+    return within
+
+
+@dataclass(frozen=True, slots=True)
+class RankSteps:
+    """One rank's share of some steps. Step i has `positions[bounds[i]:bounds[i + 1]]`."""
+
+    positions: Ints
+    bounds: Ints
+    repeats: Flags
+    """By step: whether the rank had no example of its own, and repeats another's."""
+
+
+@dataclass(frozen=True)
+class Order:
+    layout: Segments
+    shuffle: str
+    keep: bool
+    block: int
+    seed: int
+    epoch: int
+
+    @cached_property
+    def _sizes(self) -> Ints:
+        return np.diff(self.layout.bounds)
+
+    @cached_property
+    def _steps(self) -> Ints:
+        """The bounds of each segment's steps, were the segments taken one after the other."""
+        batch = self.layout.batch
+        return bounds_of((self._sizes + (batch - 1) * self.keep) // batch)
+
+    def __len__(self) -> int:
+        return int(self._steps[-1])
+
+    def dropped(self) -> int:
+        return 0 if self.keep else int((self._sizes % self.layout.batch).sum())
+
+    def repeated(self, ranks: int) -> int:
+        """Whole steps can be too small as well, under a budget that was laid out for fewer ranks."""
+        whole, last = np.divmod(self._sizes, self.layout.batch)
+        in_whole = whole * np.maximum(ranks - self.layout.batch, 0)
+        in_last = np.maximum(ranks - last, 0) * (last > 0) * self.keep
+        return int((in_whole + in_last).sum())
+
+    def window(self) -> int:
+        """For how many steps the same blocks are read."""
+        return int(self._window(self.layout.batch, self._sizes)[1].max(initial=1))
+
+    def deal(self, steps: Ints, rank: int, ranks: int) -> RankSteps:
+        """A segment's steps take its slots in turn, each rank gets a run of those, and the shuffle fills them."""
+        steps = steps if self._turns is None else self._turns[steps]
+        segments = np.searchsorted(self._steps, steps, "right") - 1
+        batch = self.layout.batch[segments]
+        first = (steps - self._steps[segments]) * batch
+        rows = np.minimum(batch, self._sizes[segments] - first)
+
+        share, extra = np.divmod(rows, ranks)
+        counts = share + (rank < extra)
+        repeats = counts == 0
+        first += np.where(repeats, rank % rows, rank * share + np.minimum(rank, extra))
+        counts += repeats
+        slots = np.repeat(first, counts) + counting(counts)
+
+        # One segment stands for all slots where it can, so that its key is worked out once.
+        segments = segments[:1] if (segments == segments[:1]).all() else np.repeat(segments, counts)
+        index = self.layout.bounds[segments] + self._shuffled(slots, segments)
+        return RankSteps(self.layout.positions(index), bounds_of(counts), repeats)
+
+    @cached_property
+    def _turns(self) -> Ints | None:
+        """Where a stage has several segments, the order of all steps. Each segment's stay in sequence."""
+        stage, counts = self.layout.stage, np.diff(self._steps)
+        if not (stage[1:] == stage[:-1]).any():
+            return None
+        segments, within = np.repeat(np.arange(len(counts)), counts), counting(counts)
+        if self.shuffle == "none":
+            first = self.layout.bounds[segments] + within * self.layout.batch[segments]
+            return np.argsort(self.layout.positions(first), kind="stable")
+        # Each segment's steps are spread evenly over the stage, at a random point of their own share of it.
+        jitter = (self._key(TURNS, segments, within) >> 11) / float(1 << 53)
+        return np.lexsort(((within + jitter) / counts[segments], stage[segments]))
+
+    def _key(self, *values: int | Ints) -> Words:
+        return key_of(self.seed, self.epoch, *values)
+
+    def _shuffled(self, slots: Ints, segments: Ints) -> Ints:
+        """Which member of its segment fills each slot."""
+        if self.shuffle == "none" or not len(slots):
+            return slots
+        if self.shuffle == "full":
+            return permute(slots, self._sizes[segments], self._key(ROWS, segments))
+        return self._in_shuffled_blocks(self._in_lanes(slots, segments), segments)
+
+    def _in_lanes(self, slots: Ints, segments: Ints) -> Ints:
+        """Where each slot reads in the line of shuffled blocks.
+
+        Each place in the global batch is a lane. For a window of steps a lane reads a stretch of that line of its
+        own, in a random order, so ranks never read each other's blocks. A short last step reads the line's end.
+        """
+        batch, sizes = self.layout.batch[segments], self._sizes[segments]
+        window, whole_steps = self._window(batch, sizes)[1], sizes // batch
+        step, lane = np.divmod(slots, batch)
+        first = step // window * window
+        stretch = np.clip(whole_steps - first, 1, window)
+        within = _in_strands((step - first) % stretch, stretch, self._key(LANES, segments, first, lane))
+        return np.where(step < whole_steps, first * batch + lane * stretch + within, slots)
+
+    def _in_shuffled_blocks(self, places: Ints, segments: Ints) -> Ints:
+        """The members at these places of the line: whole blocks in a random order, then what is left over.
+
+        The segment is first rotated by a random amount, so that blocks and leftovers differ between epochs.
+        """
+        sizes = self._sizes[segments]
+        block = self._window(self.layout.batch[segments], sizes)[0]
+        blocks, (number, offset) = sizes // block, np.divmod(places, block)
+        moved = permute(np.minimum(number, blocks - 1), blocks, self._key(BLOCKS, segments))
+        rotation = (self._key(ROTATION, segments) >> 1).view(np.int64) % sizes
+        members: Ints = (np.where(number < blocks, moved, number) * block + offset + rotation) % sizes
+        return members
+
+    def _window(self, batch: Ints, sizes: Ints) -> tuple[Ints, Ints]:
+        """The rows of a block and the steps of a window. A small segment gets small blocks."""
+        block = np.clip(sizes // (2 * np.maximum(batch, MIXED_BLOCKS)), 1, self.block)
+        return block, block * -(-MIXED_BLOCKS // batch)

@@ -1,0 +1,202 @@
+"""A plan's batches for one rank, for any epoch and any steps. It keeps no position."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
+from featcache.format.memory.rows import Ints, ints_of
+from featcache.readers.batches.collate import collated
+from featcache.readers.batches.options import StreamOptions
+from featcache.readers.batches.order import Order, RankSteps, block_rows
+from featcache.readers.batches.segments import Budget, Segments, lay_out
+from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.prefetch import prefetch
+from featcache.readers.snapshot.located import LocatedExamples
+from featcache.readers.tensors.column import Access
+from featcache.readers.tensors.page_cache import PageCacheMonitor, most_preloaded
+
+RUN_ROWS = 32_768
+RUN_BYTES = 64 << 20
+LONG_RUN_BYTES = 512 << 20
+"""For a window of blocks, and for mapped bytes that are in the page cache, of which a run holds no copy."""
+WINDOW_RUN_ROWS = 262_144
+GROWTH = 8
+REUSED_BYTES = 31 << 20
+"""Just under the largest block that glibc adapts to."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    examples: PlanExamples
+    options: StreamOptions
+    layout: Segments
+    block: int
+    budget: Budget | None
+    """The one that the layout was made for: a restored run keeps the budget and ranks that it began with."""
+
+    @staticmethod
+    def of(examples: PlanExamples, options: StreamOptions, budget: Budget | None = None) -> Stream:
+        if budget is None and options.budget:
+            budget = Budget(*options.budget, options.world_size)
+        layout = lay_out(
+            examples,
+            global_batch=options.global_batch,
+            bucket_by=options.bucket_by,
+            budget=budget,
+            by_address=options.shuffle == "blocks",
+        )
+        block = block_rows(examples.row_bytes(), int(layout.batch[:1].sum()))
+        return Stream(examples, options, layout, block, budget)
+
+    @cached_property
+    def steps(self) -> int:
+        """Of an epoch, on every rank."""
+        return len(self.order(0))
+
+    def order(self, epoch: int) -> Order:
+        options = self.options
+        return Order(self.layout, options.shuffle, options.remainder == "keep", self.block, options.seed, epoch)
+
+    def batch(self, order: Order, step: int) -> Any:
+        return next(self._cut(*self._run(order, np.array([step]), "once"), order.epoch))
+
+    def batches(self, order: Order, steps: range) -> Iterator[Any]:
+        """The first batch costs only its own reads. Later ones are located many at a time, one run ahead."""
+        # glibc returns freed batches to the kernel until it has seen a larger block freed. Faulting each new batch
+        # in again would take twice as long as filling it. This block is never touched, so it costs nothing.
+        np.empty(REUSED_BYTES, np.uint8)
+        with contextlib.closing(PageCacheMonitor()) as page_cache:
+            runs = self._runs(order, steps, page_cache)
+            for dealt, run in itertools.chain(itertools.islice(runs, 1), self._early(runs)):
+                yield from self._cut(dealt, run, order.epoch)
+
+    def _early(
+        self, runs: Iterator[tuple[RankSteps, LocatedExamples]]
+    ) -> Iterator[tuple[RankSteps, LocatedExamples]]:
+        """Each run is located while the one before is in use. A failure there waits its turn."""
+        if self._remote:
+            # Locating and fetching each wait on requests, so one run is located while another is fetched.
+            yield from prefetch(map(_fetched, prefetch(runs, 1)), 1)
+            return
+        if not self._mappable:
+            yield from prefetch(runs, 1)
+            return
+        # Locating only advises the kernel, which reads by itself, so no thread is needed.
+        following = next(runs, None)
+        while current := following:
+            try:
+                following = next(runs, None)
+            except Exception:
+                yield current
+                raise
+            yield current
+
+    def _runs(
+        self, order: Order, steps: range, page_cache: PageCacheMonitor
+    ) -> Iterator[tuple[RankSteps, LocatedExamples]]:
+        """`steps` in runs that start with one step and grow until they reach a limit in bytes or rows."""
+        window = order.window() if self.options.shuffle == "blocks" else 0
+        length, first = 1, steps.start
+        access: Access = "later" if self._remote else "cold"
+        while steps:
+            some, steps = steps[:length], steps[length:]
+            dealt, run = self._run(order, np.arange(some.start, some.stop, some.step), access)
+            yield dealt, run
+            if self._mappable:
+                if some.start == first and steps and page_cache.missed():
+                    page_cache.preload(self._worth_preloading(run.size / len(dealt.positions)))
+                access = page_cache.access()
+            most_bytes = LONG_RUN_BYTES if window or (access == "warm" and run.mapped) else RUN_BYTES
+            most_rows = WINDOW_RUN_ROWS if window else RUN_ROWS
+            room = len(some) * min(most_bytes / max(1, run.size), most_rows / len(dealt.positions))
+            wanted = len(some) * GROWTH
+            if window and steps:
+                # To the end of a window, whose blocks are then read whole; or of several, if they are small.
+                to_its_end = len(range(steps.start % window, window, steps.step))
+                more_windows = int(min(wanted, room / 8)) // window
+                wanted = to_its_end + more_windows * window // steps.step
+            length = max(1, int(min(room, wanted)))
+
+    def _worth_preloading(self, example_bytes: float) -> list[str]:
+        """All data files, if they fit in memory and a shuffled epoch reads at least half of their bytes."""
+        sources = self.examples.sources
+        most = min(most_preloaded(), 2 * example_bytes * len(self.examples))
+        if self.options.shuffle == "none" or sum(source.files.size for source in sources) > most:
+            return []
+        return [source.header.store.location(path) for source in sources for path in source.files.paths]
+
+    @property
+    def _mappable(self) -> bool:
+        return all(source.open_files.mappable for source in self.examples.sources)
+
+    @property
+    def _remote(self) -> bool:
+        return {source.header.store.remote for source in self.examples.sources} == {True}
+
+    def _run(self, order: Order, steps: Ints, access: Access) -> tuple[RankSteps, LocatedExamples]:
+        dealt = order.deal(steps, self.options.rank, self.options.world_size)
+        return dealt, self.examples.run(dealt.positions, access, checksums=self.options.checksums)
+
+    def _cut(self, dealt: RankSteps, run: LocatedExamples, epoch: int) -> Iterator[Any]:
+        """A run's batches. Their numbers are slices of the run's own arrays, and never overlap."""
+        positions, repeats = dealt.positions.copy(), np.repeat(dealt.repeats, np.diff(dealt.bounds))
+        plain = self.options.transform is None and self.options.collate is None
+        for start, stop in itertools.pairwise(dealt.bounds.tolist()):
+            marks = {"_position": positions[start:stop], "_repeat": repeats[start:stop]}
+            yield (
+                run.batch(start, stop) | marks
+                if plain
+                else self._custom(run.examples(start, stop), marks, epoch)
+            )
+
+    def _custom(self, examples: list[Any], marks: dict[str, Any], epoch: int) -> Any:
+        """A batch by way of the user's `transform` or `collate`."""
+        options, repeat = self.options, bool(marks["_repeat"][0])
+        for at, position in enumerate(marks["_position"].tolist()):
+            examples[at] |= {"_position": position, "_repeat": repeat}
+            if options.transform is not None:
+                # Two words each, so that no two different triples run together into the same entropy.
+                entropy = np.array([options.seed, epoch, position], "<u8").view("<u4")
+                examples[at] = options.transform(examples[at], np.random.default_rng(entropy))
+        if options.collate is not None:
+            return options.collate(examples)
+        return collated(examples, self.examples.header) | marks
+
+    def table(self, order: Order, steps: range) -> pa.Table:
+        """The examples of all ranks in these steps, without their tensors."""
+        marks = [(name, pa.int64()) for name in ("_step", "_rank", "_position")] + [("_repeat", pa.bool_())]
+        schema = pa.schema([*marks, *self.examples.header.scalars])
+        length = max(1, CHUNK_ROWS // int(self.layout.batch.max(initial=1)))
+        pieces = (np.array(steps[at : at + length]) for at in range(0, len(steps), length))
+        return MappedTable.of(schema, (self._table(order, piece) for piece in pieces)).table
+
+    def _table(self, order: Order, steps: Ints) -> pa.Table:
+        shares = []
+        for rank in range(self.options.world_size):
+            dealt = order.deal(steps, rank, self.options.world_size)
+            counts = np.diff(dealt.bounds)
+            marks = {
+                "_step": np.repeat(steps, counts),
+                "_rank": np.full(len(dealt.positions), rank),
+                "_position": dealt.positions,
+                "_repeat": np.repeat(dealt.repeats, counts),
+            }
+            shares.append(pa.table(marks))
+        table = pa.concat_tables(shares).sort_by("_step")
+        names = self.examples.header.scalars.names
+        scalars = self.examples.table.take(ints_of(table["_position"])).select(names)
+        return pa.table([*table.columns, *scalars.columns], [*table.column_names, *names])
+
+
+def _fetched(located: tuple[RankSteps, LocatedExamples]) -> tuple[RankSteps, LocatedExamples]:
+    located[1].fetch()
+    return located

@@ -1,0 +1,129 @@
+"""A second way to read examples, for `plan.check` to compare with: whole values through pyarrow's decoder.
+
+It is slow and plain on purpose, and shares no offsets, maps or gathering with the reader that it checks.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zstandard
+
+from featcache.format.manifests.plan_file import FetchSpec, reference_columns
+from featcache.format.memory.rows import Array
+from featcache.format.parquet.damage import as_corrupt_error
+from featcache.format.parquet.file_reader import REPAIR
+from featcache.format.storage.store import StoredFile
+from featcache.format.tensor import DTYPES, Tensor, named_axes
+from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.plans.selection import Selection
+from featcache.readers.snapshot.reader import SnapshotReader
+
+Reference = tuple[int | None, int | None, int | None]
+"""A row, and the start and stop of a span."""
+
+
+def reference_examples(examples: PlanExamples, positions: Sequence[int]) -> list[dict[str, Any]]:
+    """These examples in the form of `plan[i]`. It decodes each row group that they touch, one at a time."""
+    table = examples.table.take(np.array(positions, np.int64))
+    columns = _scalars(examples, table, positions)
+    for name, fetch in examples.header.fetches.items():
+        stored = zip(*(table[column].to_pylist() for column in reference_columns(name, fetch)), strict=True)
+        columns |= _fetched(examples.sources, name, fetch, [_references(fetch, *row) for row in stored])
+    return [{name: values[at] for name, values in columns.items()} for at in range(len(positions))]
+
+
+def _scalars(examples: PlanExamples, table: pa.Table, positions: Sequence[int]) -> dict[str, list[Any]]:
+    """From the data files where the plan shows them as stored; a query's results exist only in the plan."""
+    fields = examples.header.scalars
+    if not isinstance(examples.table, Selection) or not fields.names:
+        return {name: table[name].to_pylist() for name in fields.names}
+    starts, firsts = examples.table.runs.ints("position"), examples.table.runs.ints("address")
+    runs = [bisect.bisect_right(starts, position) - 1 for position in positions]
+    addresses = [
+        int(firsts[run] + position - starts[run]) for run, position in zip(runs, positions, strict=True)
+    ]
+    rows = _rows(examples.table.source, fields.names, addresses)
+    return {f.name: [rows[at][f.name].cast(f.type)[0].as_py() for at in addresses] for f in fields}
+
+
+def _references(fetch: FetchSpec, row: Any, start: Any = None, stop: Any = None) -> list[Reference] | None:
+    if not fetch.listed:
+        return [(row, start, stop)]
+    return None if row is None else list(itertools.zip_longest(row, start or (), stop or ()))
+
+
+def _fetched(
+    sources: Sequence[SnapshotReader], name: str, fetch: FetchSpec, wanted: list[list[Reference] | None]
+) -> dict[str, list[Any]]:
+    rows = {row for references in wanted for row, _, _ in references or () if row is not None}
+    values: dict[int | None, Array | None] = {None: None}
+    strides, first = {}, 0
+    for part in fetch.parts:
+        source = sources[part.source]
+        tensor = source.header.schema.tensors[part.column]
+        own = [row - first for row in rows if first <= row < first + source.files.rows]
+        for address, stored in _rows(source, [part.column, *named_axes(tensor)], own).items():
+            values[first + address], strides[first + address] = _value(stored, part.column, tensor), part.stride
+        first += source.files.rows
+
+    def cut(row: int | None, start: int | None, stop: int | None) -> Array | None:
+        if row is None or (value := values[row]) is None:
+            return None
+        return (value[start : stop : strides[row]] if value.ndim else value).astype(DTYPES[fetch.dtype])
+
+    found = [None if references is None else [cut(*each) for each in references] for references in wanted]
+    if not fetch.listed:
+        return {name: [items[0] for items in found if items]}
+    if not fetch.concat:
+        return {name: found}
+    lengths = [np.array([0 if v is None else len(v) for v in items or ()], np.int64) for items in found]
+    return {name: [_joined(items, fetch) for items in found], f"{name}_lengths": lengths}
+
+
+def _joined(items: list[Array | None] | None, fetch: FetchSpec) -> Array | None:
+    if items is None:
+        return None
+    present = [item for item in items if item is not None]
+    return np.concatenate(present) if present else np.empty(0, DTYPES[fetch.dtype])
+
+
+def _value(row: pa.Table, name: str, tensor: Tensor) -> Array | None:
+    cell, dtype = row[name][0], DTYPES[tensor.dtype]
+    if not cell.is_valid:
+        return None
+    shape = [axis if isinstance(axis, int) else row[axis][0].as_py() for axis in tensor.shape]
+    if tensor.encoding == "list":
+        return np.asarray(cell.values.to_numpy(), dtype).reshape(shape)
+    data = cell.as_py()
+    if tensor.encoding == "zstd" and data:
+        data = zstandard.ZstdDecompressor().stream_reader(data).read(int(np.prod(shape)) * dtype.itemsize)
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _rows(source: SnapshotReader, names: Sequence[str], addresses: Iterable[int]) -> dict[int, pa.Table]:
+    """Some columns of each of these rows, as a table of its own."""
+    by_file, store = defaultdict(list), source.header.store
+    found: dict[int, pa.Table] = {}
+    for address in sorted(set(addresses)):
+        by_file[bisect.bisect_right(source.files.starts, address) - 1].append(address)
+    for number, wanted in by_file.items():
+        file, first = source.files[number], int(source.files.starts[number])
+        with as_corrupt_error(store, file.path, REPAIR):
+            parquet = pq.ParquetFile(StoredFile(store, file.path, file.size), pre_buffer=False)
+            # By index, since pyarrow takes a dot in a name for a path into a struct.
+            leaves = [at for at, path in enumerate(parquet.reader.column_paths) if path[0] in names]
+            for group in range(parquet.num_row_groups):
+                stop = first + parquet.metadata.row_group(group).num_rows
+                if inside := wanted[bisect.bisect_left(wanted, first) : bisect.bisect_left(wanted, stop)]:
+                    table = parquet.reader.read_row_group(group, leaves, use_threads=False)
+                    found |= {address: table.take([address - first]) for address in inside}
+                first = stop
+    return found

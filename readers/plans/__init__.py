@@ -1,0 +1,1 @@
+"""A plan's examples, and plans that are made from other plans."""

@@ -1,0 +1,141 @@
+"""A plan's examples: its header, its snapshots, and a table of columns and references."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.errors import PlanError, brief, choices, count
+from featcache.format.manifests.plan_file import FetchSpec, PlanHeader
+from featcache.format.memory.mapped_table import MappedTable
+from featcache.format.memory.rows import Ints, one_array
+from featcache.readers.plans.selection import Selection
+from featcache.readers.snapshot.gather import references, split
+from featcache.readers.snapshot.located import LocatedExamples
+from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.readers.tensors.column import Access
+from featcache.readers.tensors.row_groups import Table
+
+
+@dataclass(frozen=True)
+class PlanExamples:
+    header: PlanHeader
+    sources: list[SnapshotReader]
+    names: list[str]
+    """What the plan calls each source."""
+    table: Table
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def run(self, positions: Ints, access: Access, *, checksums: bool = False) -> LocatedExamples:
+        table = self.table.take(positions)
+        if checksums:
+            for number, addresses in self.referenced(table).items():
+                for _ in self.sources[number].verified_rows(np.unique(addresses)):
+                    pass
+        return LocatedExamples(self.header, self.sources, table, access)
+
+    def at(self, positions: Sequence[int]) -> list[dict[str, Any]]:
+        """Whole examples, with one read. Negative positions count from the end."""
+        index = [operator.index(position) for position in positions]
+        if outside := [position for position in index if not -len(self) <= position < len(self)]:
+            raise IndexError(f"The plan has {count(len(self), 'example')}, so there is none at {outside[0]}.")
+        index = [position % len(self) for position in index]
+        examples = self.run(np.array(index, np.int64), "once").examples(0, len(index))
+        return [example | {"_position": position} for example, position in zip(examples, index, strict=True)]
+
+    def prepare(self) -> None:
+        """Do now, and once for all workers, what reading in any order would need."""
+        self.table.mapped()
+        used = [np.zeros(len(source.open_files.file_of), bool) for source in self.sources]
+        if isinstance(self.table, Selection):
+            used = [self.table.groups()]
+        elif self.header.fetches:
+            for table in self.table.scan():
+                for number, addresses in self.referenced(table).items():
+                    used[number][
+                        np.searchsorted(self.sources[number].open_files.bounds, addresses, "right") - 1
+                    ] = True
+        for spec in self.header.fetches.values():
+            for part in spec.parts:
+                self.sources[part.source].column(part.column).prepare(used[part.source])
+
+    def referenced(self, table: pa.Table) -> dict[int, Ints]:
+        """The addresses that some rows of `self.table` fetch, by source."""
+        found: dict[int, list[Ints]] = {}
+        for name, spec in self.header.fetches.items():
+            for part, _, addresses in split(spec, self.sources, references(name, spec, table)[0]):
+                found.setdefault(spec.parts[part].source, []).append(addresses)
+        return {source: np.concatenate(pieces) for source, pieces in found.items()}
+
+    def scalars(self) -> pa.Table:
+        """All examples' scalar columns and `_position`, in mapped memory."""
+        schema = self.header.scalars.append(pa.field("_position", pa.int64()))
+
+        def pieces() -> Iterator[pa.Table]:
+            start = 0
+            for table in self.table.scan():
+                positions = np.arange(start, start := start + len(table))
+                yield pa.table([*table.select(schema.names[:-1]).columns, positions], schema.names)
+
+        return MappedTable.of(schema, pieces()).table
+
+    def unused(self) -> dict[str, pa.Table]:
+        """For each source that is fetched from, the keys that no example fetches."""
+        fetched = sorted({part.source for spec in self.header.fetches.values() for part in spec.parts})
+        unused = {number: np.ones(self.sources[number].files.rows, bool) for number in fetched}
+        for table in self.table.scan():
+            for number, addresses in self.referenced(table).items():
+                unused[number][addresses] = False
+        keys = {}
+        for number, flags in unused.items():
+            source = self.sources[number]
+            addresses = np.flatnonzero(flags) if source.kept is None else source.kept[flags[source.kept]]
+            keys[self.names[number]] = source.keys(addresses)
+        return keys
+
+    def column(self, name: str) -> pa.Array:
+        """A whole scalar column of the plan; or else of the rows that it fetches whole, such as an axis."""
+        if name in self.table.schema.names:
+            return _joined(table[name] for table in self.table.scan())
+        known = list(self.header.scalars.names)
+        if isinstance(self.table, Selection):
+            known = self.table.source.header.schema.plain.names
+            if name in known:
+                return _joined(table[name] for table in self.table.showing([name]).scan())
+        for fetch, spec in self.header.fetches.items():
+            if spec.spanned or spec.listed or any(part.stride > 1 for part in spec.parts):
+                continue
+            if all(name in self.sources[part.source].header.schema.plain.names for part in spec.parts):
+                return _joined(self._fetched(fetch, spec, name, table) for table in self.table.scan())
+        raise PlanError(f"The plan has no scalar column {brief(name)}. Select it. {choices(name, known)}")
+
+    def _fetched(self, fetch: str, spec: FetchSpec, name: str, table: pa.Table) -> pa.ChunkedArray:
+        index, pieces, length = np.full(len(table), -1), [], 0
+        for part, at, own in split(spec, self.sources, references(fetch, spec, table)[0]):
+            pieces.append(self.sources[spec.parts[part].source].scalars([name]).take(own))
+            index[at], length = np.arange(length, length + len(own)), length + len(own)
+        pieces.append(self.sources[spec.parts[0].source].scalars([name]).schema.empty_table())
+        found = pa.concat_tables(pieces, promote_options="permissive")
+        return found[name].take(pa.array(index, mask=index < 0))
+
+    def row_bytes(self) -> int:
+        """About how much of its file one example's row takes, in the first source that is fetched from."""
+        for spec in self.header.fetches.values():
+            return self.sources[spec.parts[0].source].files.row_bytes
+        return 64
+
+
+def _joined(columns: Iterator[pa.ChunkedArray]) -> pa.Array:
+    tables = [pa.table([column], ["values"]) for column in columns]
+    return (
+        one_array(pa.concat_tables(tables, promote_options="permissive")[0])
+        if tables
+        else pa.array([], "int64")
+    )

@@ -1,0 +1,63 @@
+"""What names a plan. Saved plans and positions hold these values, so the way they are computed can never change."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from featcache.format.manifests.plan_file import FetchSpec, MixProgress
+from featcache.format.memory.digest import record_bytes
+from featcache.format.memory.rows import one_array
+from featcache.format.scalars import type_to_json
+from featcache.readers.plans.selection import Selection
+from featcache.readers.snapshot.fetches import hashed
+from featcache.readers.snapshot.reader import SnapshotReader
+
+
+def selection_fingerprint(table: Selection, *, by_key: bool) -> str:
+    """By key, it is the same for a cache that was built in another order. Otherwise no key is read."""
+    source, digest = table.source, xxhash.xxh3_128()
+    if by_key:
+        for keys in table.showing(source.header.schema.key).scan():
+            digest.update(record_bytes([one_array(column) for column in keys.columns]))
+    else:
+        digest.update(source.snapshot.order.encode())
+        for name in ("position", "address"):
+            digest.update(table.runs.ints(name).data)
+    return hashed("rows", source.snapshot.content, digest.hexdigest(), len(table), table.schema.names)
+
+
+def fetch_terms(
+    name: str, source: SnapshotReader, spec: FetchSpec, on: Sequence[str], span: Sequence[str | int]
+) -> list[Any]:
+    """All that decides what a fetch gives, apart from the rows of the query."""
+    (part,) = spec.parts
+    pad = float(spec.pad) if "float" in spec.dtype else spec.pad
+    return [
+        name,
+        source.snapshot.content,
+        part.column,
+        spec.dtype,
+        pad,
+        on,
+        span,
+        part.stride,
+        spec.concat,
+    ]
+
+
+def query_fingerprint(scalars: pa.Schema, rows: int, content: str, fetches: Sequence[list[Any]]) -> str:
+    """It does not depend on the text of the SQL, on the names of tables, or on where rows are stored."""
+    columns = [[column.name, type_to_json(column.type)] for column in scalars]
+    return hashed("query", columns, rows, content, sorted(fetches, key=lambda terms: terms[0]))
+
+
+def mixture_fingerprint(starts: dict[str, MixProgress], counts: dict[str, int]) -> str:
+    return hashed("mix", [[name, s.fingerprint, s.seed, s.rows, counts[name]] for name, s in starts.items()])
+
+
+def stage_fingerprint(before: str, label: str, own: str) -> str:
+    return hashed("stage", before, label, own)

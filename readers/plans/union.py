@@ -1,0 +1,168 @@
+"""The columns, sources and fetches that serve several plans at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featcache.format.errors import PlanError, some
+from featcache.format.manifests.plan_file import (
+    FetchColumn,
+    FetchSpec,
+    MixProgress,
+    PlanHeader,
+    Stage,
+    reference_array,
+    reference_columns,
+)
+from featcache.format.memory.mapped_table import MappedTable, large_type
+from featcache.format.memory.rows import bounds_of, one_array
+from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.snapshot.fetches import check_names
+from featcache.readers.snapshot.gather import references, split
+from featcache.readers.snapshot.reader import SnapshotReader
+
+LABELS = ("_source", "_stage")
+
+
+class Union:
+    """A column that is NULL throughout one plan takes its type from the others, or stands for their fetch."""
+
+    def __init__(self, plans: Mapping[str, PlanExamples], label: str) -> None:
+        """The column `label` will hold the plans' names."""
+        self._plans, self._label = plans, label
+        self._sources: list[SnapshotReader] = []
+        self._names: list[str] = []
+        self._numbers = {name: list(map(self._adopt, plan.sources, plan.names)) for name, plan in plans.items()}
+        (first, model), *_ = plans.items()
+        for name, plan in plans.items():
+            if odd := sorted(_outputs(plan) ^ _outputs(model)):
+                raise PlanError(
+                    f"The plans {first!r} and {name!r} differ in {some(odd)}. Give all plans the same columns "
+                    "and fetches; select NULL where one has nothing."
+                )
+        fetches = {name: self._spec(name) for plan in plans.values() for name in plan.header.fetches}
+        names = [name for name in model.header.scalars.names if name not in (*LABELS, *fetches)]
+        # Stages keep the sources of their mixtures. A mixture has no stages, whatever its plans had.
+        mixed = any("_source" in plan.header.scalars.names for plan in plans.values())
+        labels = LABELS if label == "_stage" and mixed else (label,)
+        fields = [*((name, self._type(name)) for name in names), *((name, pa.string()) for name in labels)]
+        check_names(names, fetches)
+        self._header = PlanHeader(pa.schema(fields), fetches, [])
+
+    def adapted(self, name: str, table: pa.Table) -> pa.Table:
+        """Some rows of one plan's table, as rows of the union's."""
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        labels = pa.repeat(pa.scalar(name, pa.string()), len(table))
+        if self._label in columns:
+            nested = pc.binary_join_element_wise(labels, columns[self._label].cast(pa.string()), "/")
+            labels = pc.coalesce(nested, labels)
+        columns[self._label] = labels
+        for fetch in self._plans[name].header.fetches:
+            columns |= self._references(name, fetch, table)
+        schema = self._header.stored
+        return pa.table([_fitted(name, columns.get(f.name), f, len(table)) for f in schema], schema.names)
+
+    def examples(
+        self, pieces: Iterator[pa.Table], stages: list[Stage], drawn: dict[str, MixProgress]
+    ) -> PlanExamples:
+        """The plan whose rows are `pieces`, each from `adapted`."""
+        header = replace(self._header, stages=stages, drawn=drawn)
+        return PlanExamples(header, self._sources, self._names, MappedTable.of(header.stored, pieces))
+
+    def _adopt(self, source: SnapshotReader, name: str) -> int:
+        for number, known in enumerate(self._sources):
+            if known is source or (known.header.url == source.header.url and known.snapshot == source.snapshot):
+                return number
+        names = (name, *(f"{name}_{suffix}" for suffix in range(2, len(self._names) + 2)))
+        self._names.append(next(free for free in names if free not in self._names))
+        self._sources.append(source)
+        return len(self._sources) - 1
+
+    def _type(self, column: str) -> pa.DataType:
+        plans = list(self._plans.values())
+        if len({plan.header.scalars.field(column).type for plan in plans}) > 1:
+            plans = [plan for plan in plans if not _is_all_null(plan, column)] or plans[:1]
+        schemas = [pa.schema([plan.header.scalars.field(column)]) for plan in plans]
+        try:
+            return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+        except pa.ArrowException:
+            kinds = some(list(dict.fromkeys(str(schema.field(0).type) for schema in schemas)))
+            raise PlanError(f"The plans hold {column!r} in several types: {kinds}. CAST it to one.") from None
+
+    def _parts(self, plan: str, fetch: str) -> list[FetchColumn]:
+        parts = self._plans[plan].header.fetches[fetch].parts
+        return [replace(part, source=self._numbers[plan][part.source]) for part in parts]
+
+    def _spec(self, fetch: str) -> FetchSpec:
+        having = {
+            n: plan.header.fetches[fetch] for n, plan in self._plans.items() if fetch in plan.header.fetches
+        }
+        for name, plan in self._plans.items():
+            if name not in having and not _is_all_null(plan, fetch):
+                raise PlanError(
+                    f"{fetch!r} is a tensor in the plan {next(iter(having))!r} and a scalar in {name!r}. Rename one."
+                )
+        fetches = list(having.values())
+        parts = tuple(dict.fromkeys(part for name in having for part in self._parts(name, fetch)))
+        shapes = [self._sources[part.source].header.schema.tensors[part.column].shape for part in parts]
+        for trait, values, remedy in (
+            ("dtypes", [r.dtype for r in fetches], "Give each an fc.Fetch with the same dtype="),
+            ("pads", [str(r.pad + 0.0) for r in fetches], "Give each an fc.Fetch with the same pad="),
+            ("numbers of axes", [len(shape) for shape in shapes], "Give them different names"),
+            (
+                "forms",
+                list(map(_form, fetches)),
+                "Fetch lists in all of them or in none, with the same concat=",
+            ),
+        ):
+            if len(distinct := list(dict.fromkeys(values))) > 1:
+                raise PlanError(f"The plans fetch {fetch!r} with several {trait}: {some(distinct)}. {remedy}.")
+        unlike = len(set(shapes)) > 1 or len({part.stride for part in parts}) > 1
+        ragged = unlike or len(having) < len(self._plans) or any(r.ragged for r in fetches)
+        return replace(fetches[0], parts=parts, ragged=ragged, spanned=any(r.spanned for r in fetches))
+
+    def _references(self, name: str, fetch: str, table: pa.Table) -> dict[str, pa.Array]:
+        """One plan's hidden columns, counting rows through the union's parts."""
+        plan, spec = self._plans[name], self._header.fetches[fetch]
+        own, parts = plan.header.fetches[fetch], self._parts(name, fetch)
+        firsts = bounds_of([self._sources[part.source].files.rows for part in spec.parts])
+        addresses, span, bounds = references(fetch, own, table)
+        moved = np.full(len(addresses), -1)
+        for part, at, local in split(own, plan.sources, addresses):
+            moved[at] = local + firsts[spec.parts.index(parts[part])]
+        # Among spans, a whole tensor runs from 0 to a null stop.
+        flats = [moved, *(span or (np.zeros_like(moved), np.full_like(moved, -1)))]
+        absent = one_array(table[f"_row:{fetch}"]).is_null()
+        return {
+            column: reference_array(flat, bounds if spec.listed else None, absent)
+            for column, flat in zip(reference_columns(fetch, spec), flats, strict=False)
+        }
+
+
+def _outputs(plan: PlanExamples) -> set[str]:
+    return {*plan.header.scalars.names, *plan.header.fetches} - {*LABELS}
+
+
+def _is_all_null(plan: PlanExamples, column: str) -> bool:
+    return all(table[column].null_count == len(table) for table in plan.table.scan())
+
+
+def _form(spec: FetchSpec) -> str:
+    return "a joined list" if spec.concat else "a list" if spec.listed else "one tensor"
+
+
+def _fitted(plan: str, column: pa.Array | pa.ChunkedArray | None, field: pa.Field, rows: int) -> pa.Array:
+    if column is None or column.null_count == rows:
+        return pa.nulls(rows, large_type(field.type))
+    try:
+        return column.cast(large_type(field.type))
+    except pa.ArrowException as error:
+        raise PlanError(
+            f"{field.name!r} of the plan {plan!r} does not fit {field.type}, the type that the plans share "
+            f"({error}). CAST it to one type in all of them."
+        ) from None

@@ -1,0 +1,1 @@
+"""A snapshot's rows as arrays, by key or by address."""

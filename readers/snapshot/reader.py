@@ -1,0 +1,142 @@
+"""The rows of one snapshot, by address. An address counts the rows before it in storage order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featcache.format.errors import CacheError, CorruptError, count, some_rows
+from featcache.format.manifests.file_list import FileList
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.lists import ListReader
+from featcache.format.manifests.state import REINDEX
+from featcache.format.manifests.versions import SnapshotRecord, head_number, index_fields
+from featcache.format.memory.digest import digests
+from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
+from featcache.format.memory.rows import Flags, Ints, Rows, pieces_of
+from featcache.format.parquet.file_reader import REPAIR
+from featcache.format.schema import DIGEST, ORIGIN
+from featcache.format.tensor import DTYPES
+from featcache.readers.tensors.column import Column
+from featcache.readers.tensors.open_files import OpenFiles
+from featcache.readers.tensors.row_groups import RowGroupTable
+
+PIECE_BYTES = 16 << 20
+PIECE_ROWS = 65_536
+
+
+@dataclass(frozen=True, slots=True)
+class PartialView:
+    """A view of an unfinished cache: only some rows of its files count."""
+
+    version: int
+    index: MappedTable
+    addresses: MappedTable
+    """The rows that count, ascending, as `_address`."""
+    content: str
+    order: str
+
+
+class SnapshotReader:
+    def __init__(
+        self, header: CacheHeader, files: FileList, snapshot: SnapshotRecord | PartialView | None = None
+    ) -> None:
+        self.header, self.files, self._snapshot = header, files, snapshot
+        self.open_files = OpenFiles(header, files)
+        self._scalars: dict[tuple[str, ...], RowGroupTable] = {}
+        self._columns: dict[str, Column] = {}
+
+    @staticmethod
+    def open(header: CacheHeader, merged: SnapshotRecord) -> SnapshotReader:
+        try:
+            return SnapshotReader(header, FileList.read(header.store, merged.files), merged)
+        except CorruptError:
+            if merged.files.path.removeprefix("lists/") in header.store.names("lists"):
+                raise
+            if head_number(header) == merged.version:
+                raise
+            raise CorruptError(
+                f"Version {merged.version} of {header.url} is gone: {merged.files.path} is missing. gc removes "
+                "old snapshots unless a saved plan pins them. Open the newest version, or restore a copy."
+            ) from None
+
+    @property
+    def snapshot(self) -> SnapshotRecord | PartialView:
+        if self._snapshot is None:
+            raise CacheError(f"These files of {self.header.url} are not a snapshot.")
+        return self._snapshot
+
+    @property
+    def kept(self) -> Ints | None:
+        """The addresses that count, or None if all do."""
+        return self._snapshot.addresses.ints("_address") if isinstance(self._snapshot, PartialView) else None
+
+    def __len__(self) -> int:
+        return self.files.rows if self.kept is None else len(self.kept)
+
+    @cached_property
+    def index(self) -> RowGroupTable:
+        """The key index, in key order."""
+        store, index = self.header.store, self.snapshot.index
+        if not isinstance(index, MappedTable):
+            return RowGroupTable.of_list(
+                store, ListReader(store, index, index_fields(self.header.schema), REINDEX)
+            )
+        bounds = np.array([*range(0, len(index), CHUNK_ROWS), len(index)])
+        return RowGroupTable(store, index.schema, bounds, functools.partial(_chunk_of, index))
+
+    def scalars(self, names: Sequence[str]) -> RowGroupTable:
+        """Some columns other than tensors, by address."""
+        key = tuple(names)
+        if key not in self._scalars:
+            schema = pa.schema([self.header.schema.stored_scalars.field(name) for name in key])
+            load = functools.partial(self.open_files.scalars, key)
+            self._scalars[key] = RowGroupTable(self.header.store, schema, self.open_files.bounds, load)
+        return self._scalars[key]
+
+    def column(self, name: str) -> Column:
+        if name not in self._columns:
+            self._columns[name] = Column(self.open_files, name)
+        return self._columns[name]
+
+    def keys(self, addresses: Ints) -> pa.Table:
+        schema = self.header.schema
+        return self.scalars(schema.key).take(addresses).cast(schema.key_fields)
+
+    def rows(self, addresses: Ints) -> Iterator[tuple[Ints, Rows, Flags]]:
+        """Whole rows in pieces of bounded size: their addresses, the rows, and which match their digests."""
+        schema = self.header.schema
+        fields = pa.schema([*schema.plain, *ORIGIN, DIGEST])
+        step = min(PIECE_ROWS, max(1, 4 * PIECE_BYTES // self.files.row_bytes))
+        for first in range(0, len(addresses), step):
+            some = addresses[first : first + step]
+            scalars, weights = self.scalars(fields.names).take(some).cast(fields), np.ones(len(some), np.int64)
+            for name, tensor in schema.tensors.items():
+                weights += self.column(name).shapes(some)[0].prod(axis=1) * DTYPES[tensor.dtype].itemsize
+            for start, stop in pieces_of(weights, PIECE_BYTES, PIECE_ROWS):
+                tensors = {name: self.column(name).values(some[start:stop]) for name in schema.tensors}
+                rows = Rows(scalars.slice(start, stop - start), tensors)
+                sound = pc.equal(digests(schema, [rows]), rows.scalars["_digest"])
+                yield some[start:stop], rows, sound.to_numpy(zero_copy_only=False)
+
+    def verified_rows(self, addresses: Ints) -> Iterator[Rows]:
+        """Whole rows in pieces of bounded size. One that does not match its digest raises `CorruptError`."""
+        for some, rows, sound in self.rows(addresses):
+            if not sound.all():
+                file = int(np.searchsorted(self.files.starts, some[sound.argmin()], "right")) - 1
+                keys = rows.scalars.select(self.header.schema.key).filter(pa.array(~sound))
+                raise CorruptError(
+                    f"{self.header.url}/{self.open_files.paths[file]} is damaged: the digest is wrong in "
+                    f"{count(len(keys), 'row')} ({some_rows(keys)}). {REPAIR}"
+                )
+            yield rows
+
+
+def _chunk_of(table: MappedTable, group: int) -> pa.Table:
+    return table.table.slice(group * CHUNK_ROWS, CHUNK_ROWS)

@@ -1,0 +1,68 @@
+"""`get` and `take`: a few rows by address, through the same gather as batches."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.errors import PlanError, brief
+from featcache.format.manifests.plan_file import PlanHeader, reference_array
+from featcache.format.memory.rows import Ints
+from featcache.format.schema import Names
+from featcache.readers.snapshot.fetches import chosen_columns
+from featcache.readers.snapshot.located import LocatedExamples
+from featcache.readers.snapshot.reader import SnapshotReader
+
+
+def take_rows(
+    source: SnapshotReader, addresses: Ints, columns: Names, span: Any = None, rows: Any = None
+) -> LocatedExamples:
+    """`span` or `rows` is for one address. It cuts the tensors whose first axis is named, or else all."""
+    scalars, fetches = chosen_columns(source, columns)
+    table = source.scalars(scalars.names).take(addresses) if len(scalars) else None
+    found = {name: table[name] for name in scalars.names} if table is not None else {}
+    found |= {f"_row:{name}": pa.array(addresses) for name in fetches}
+    if span is not None or rows is not None:
+        starts, stops = _steps(span, rows)
+        for name in _sliced(source, list(fetches)):
+            present = source.column(name).shapes(addresses)[1]
+            fetches[name] = replace(fetches[name], spanned=True, listed=True, concat=True)
+            for role, flat in (("row", np.repeat(addresses, len(starts))), ("start", starts), ("stop", stops)):
+                found[f"_{role}:{name}"] = reference_array(flat, np.array([0, len(starts)]), pa.array(~present))
+    return LocatedExamples(PlanHeader(scalars, fetches, []), [source], pa.table(found), "once")
+
+
+def _sliced(source: SnapshotReader, names: list[str]) -> list[str]:
+    """So that `get(key, span=...)` cuts a clip's frames and leaves its pooled vector whole."""
+    firsts = {name: shape[0] for name in names if (shape := source.header.schema.tensors[name].shape)}
+    named = [name for name, axis in firsts.items() if isinstance(axis, str)]
+    axes = {firsts[name] for name in named or firsts}
+    if len(axes) != 1:
+        raise PlanError(
+            f"span and rows need tensors that share their first axis, but these have "
+            f"{sorted(map(str, axes)) or 'none'}. Choose some with columns=."
+        )
+    return named or list(firsts)
+
+
+def _steps(span: Any, rows: Any) -> tuple[Ints, Ints]:
+    try:
+        if rows is None:
+            starts, stops = (np.array([operator.index(edge)]) for edge in span)
+        elif span is None:
+            starts = np.array([operator.index(row) for row in rows] or [0], np.int64)
+            stops = starts + bool(len(rows))
+        else:
+            raise PlanError("span and rows both choose from the first axis. Give one of them.")
+        if min(starts.min(), stops.min()) >= 0 and stops.dtype == starts.dtype == np.int64:
+            return starts, stops
+    except (OverflowError, TypeError, ValueError):
+        pass
+    given = (
+        f"span is {brief(span)}. Give (start, stop)" if rows is None else f"rows is {brief(rows)}. Give a list"
+    )
+    raise PlanError(f"{given} of whole numbers, counted from 0.")

@@ -1,0 +1,1 @@
+"""From the addresses of rows to the bytes of their tensors."""

@@ -1,0 +1,1 @@
+"""A stream of batches through torch's loader workers and ranks."""

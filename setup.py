@@ -1,0 +1,20 @@
+"""Where the packages lie. All else is in pyproject.toml."""
+
+import sys
+from pathlib import Path
+
+from setuptools import setup
+
+LAYERS = ("format", "readers", "sql", "writers")
+"""They stand beside `featcache/`, which holds a link to each, and install inside it."""
+
+folders = {"featcache": "featcache"} | {f"featcache.{layer}": layer for layer in LAYERS}
+packages = {
+    ".".join([package, *found.parent.relative_to(folder).parts])
+    for package, folder in folders.items()
+    for found in Path(folder).rglob("__init__.py")
+}
+# Wheels and sdists take the real folders, so they are whole in a clone that has no links. An editable install
+# takes `.editable/`, whose one link setuptools can put on the path as it is. mypy and editors follow that, and
+# would not follow the import hook that it writes for a mapping.
+setup(packages=sorted(packages), package_dir={"": ".editable"} if "editable_wheel" in sys.argv else folders)

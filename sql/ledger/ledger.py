@@ -1,0 +1,129 @@
+"""A cache's state loaded into DuckDB, where ledger.sql and keys.sql answer questions about it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from featcache.format.errors import CorruptError
+from featcache.format.manifests.commits import failure_fields
+from featcache.format.manifests.file_list import FileList
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.state import State, file_rows, index_rows, key_rows
+from featcache.format.manifests.versions import index_fields, key_list_fields
+from featcache.format.parquet.data_file import DataFile
+from featcache.sql.engine import Engine, statements
+
+FILES = pa.schema(
+    [(name, pa.int64()) for name in ("_file", "_start", "_turn")]
+    + [("_by_writer", pa.bool_()), ("_lost", pa.bool_()), ("_partition", pa.string())]
+)
+
+
+def partition_text(header: CacheHeader, values: dict[str, Any]) -> str | None:
+    """How the key list names a partition."""
+    names = header.schema.partition_by
+    return (
+        json.dumps([values.get(name) for name in names], ensure_ascii=False, separators=(",", ":"))
+        if names
+        else None
+    )
+
+
+class KeyedEngine:
+    """An engine in which a cache's key columns are k0, k1 and so on, whatever the user called them."""
+
+    def __init__(self, engine: Engine, header: CacheHeader) -> None:
+        self.engine, self.header = engine, header
+        self._aliases = [f"k{at}" for at in range(len(header.schema.key))]
+
+    def load(self, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+        """The key columns must come first."""
+        names = [*self._aliases, *schema.names[len(self._aliases) :]]
+        renamed = pa.schema(zip(names, schema.types, strict=True))
+        self.engine.load(name, renamed, (table.rename_columns(names) for table in tables))
+
+    def run(self, name: str, **params: Any) -> None:
+        self.engine.run(self._sql(name), params)
+
+    def stream(self, name: str, schema: pa.Schema | None = None, **params: Any) -> Iterator[pa.Table]:
+        """With `schema`, the columns take its names and types."""
+        for batch in self.engine.reader(self._sql(name), params):
+            table = pa.table(batch)
+            yield table if schema is None else table.rename_columns(schema.names).cast(schema)
+
+    def table(self, name: str, **params: Any) -> pa.Table:
+        return self.engine.table(self._sql(name), params)
+
+    def keys(self, name: str, *more: tuple[str, pa.DataType], **params: Any) -> pa.Table:
+        """A result that starts with the key columns, under their own names."""
+        schema = pa.schema([*self.header.schema.key_fields, *more])
+        return pa.concat_tables([schema.empty_table(), *self.stream(name, schema, **params)]).combine_chunks()
+
+    def row(self, name: str, **params: Any) -> dict[str, Any]:
+        return dict(self.table(name, **params).to_pylist()[0])
+
+    def _sql(self, name: str) -> str:
+        return (statements("ledger/ledger") | statements("ledger/keys") | statements("ledger/diff"))[
+            name
+        ].replace("{key}", ", ".join(self._aliases))
+
+
+class Ledger(KeyedEngine):
+    """`files` are the merged files and then the unmerged ones, numbered as in the `_file` column."""
+
+    def __init__(self, engine: Engine, state: State, *, rows: bool = True) -> None:
+        """Without `rows`, only the key list is loaded."""
+        super().__init__(engine, state.header)
+        header, head, self.state = state.header, state.head, state
+        merged = state.merged if rows else FileList.of([])
+        self.lost = state.lost(merged) if rows else []
+        unmerged = state.unmerged if rows else []
+        self.void: list[DataFile] = (
+            [unmerged[at] for at in state.lost(FileList.of(unmerged))] if unmerged else []
+        )
+        """Unmerged files that are gone. Their commits count for nothing."""
+        unmerged = state.without({file.commit for file in self.void}) if self.void else unmerged
+        self.files = merged + FileList.of(unmerged)
+        turns = {commit: at for at, commit in enumerate(dict.fromkeys(file.commit for file in unmerged), 1)}
+        lost, partitions = set(self.lost), self.files.table["partition"].to_pylist()
+        texts = {stored: partition_text(header, json.loads(stored)) for stored in set(partitions)}
+        columns = [
+            range(len(self.files)),
+            self.files.starts[:-1].tolist(),
+            [0] * len(merged) + [turns[file.commit] for file in unmerged],
+            [False] * len(merged) + [file.kind == "writer" for file in unmerged],
+            [at in lost for at in range(len(self.files))],
+            [texts[stored] for stored in partitions],
+        ]
+        engine.load("files", FILES, [pa.table(list(map(list, columns)), schema=FILES)])
+        self.load("keys", key_list_fields(header.schema), key_rows(header, head))
+        stored = itertools.chain(index_rows(header, head), file_rows(header, unmerged, len(merged)))
+        self.load("stored", index_fields(header.schema), stored if rows else [])
+        self.run("judge", closed=head.closed)
+
+    def find_missing(self) -> int:
+        """Make the tables `missing` and `failed`, and count the missing keys."""
+        self.run("find_missing")
+        self.load("failures", failure_fields(self.header.schema), [self.state.failures])
+        self.run("find_failed")
+        return int(self.row("count_missing")["missing"])
+
+    def check_accounted_for(self) -> None:
+        """Where nothing was declared, nothing else would tell that a void commit's rows are gone."""
+        if self.void and not self.state.head.closed:
+            raise CorruptError(
+                f"{self.header.url}/{self.void[0].path} was committed, but is missing or has another size. "
+                "Restore it, or run `featcache repair` on the cache to discard its commit and write those rows again."
+            )
+
+
+@contextlib.contextmanager
+def open_ledger(state: State, *, rows: bool = True) -> Iterator[Ledger]:
+    with Engine() as engine:
+        yield Ledger(engine, state, rows=rows)

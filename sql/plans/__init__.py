@@ -1,0 +1,1 @@
+"""From a user's SQL to the checked addresses of a plan."""

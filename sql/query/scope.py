@@ -1,0 +1,161 @@
+"""The tables that a user's SQL can name, and its mistakes explained."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featcache.format.errors import PlanError, brief
+from featcache.format.manifests.file_list import FileList
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.memory.rows import Ints
+from featcache.format.parquet.data_file import DataFile
+from featcache.format.parquet.file_reader import FileReader
+from featcache.format.scalars import is_list, is_text
+from featcache.format.schema import DIGEST, ORIGIN, size_column
+from featcache.sql.engine import Engine, is_exhaustion, quoted, script
+from featcache.sql.query.pruning import Filter
+
+HANDLE = "_tensor:"
+TENSOR_HINT = (
+    "\nIn a plan a tensor can be selected or tested for NULL, but not computed with: use its axis columns for "
+    "sizes, fc.Fetch(span=...) for slices, and fc.query for its values."
+)
+NUMBER = r"^\s*-?\d+([.,]\d+)?\s*$"
+MACROS = re.compile(r"windows|rand|pack|from_", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class SnapshotTable:
+    """A snapshot, as SQL sees it. `kept` are the addresses that count in a partial one."""
+
+    header: CacheHeader
+    files: FileList
+    kept: Ints | None
+
+    def visible(self, sql: str) -> list[str]:
+        """The declared columns and axes, and those of featcache's own that `sql` names."""
+        schema = self.header.schema
+        own = [field.name for field in (*ORIGIN, DIGEST) if re.search(rf"\b{field.name}\b", sql, re.IGNORECASE)]
+        return [*schema.columns, *schema.axes, *own]
+
+    def needed(self, names: Iterable[str]) -> pa.Schema:
+        """The stored scalars behind some visible columns, and `_address`."""
+        schema, wanted = self.header.schema, set(names)
+        for name in wanted & schema.tensors.keys():
+            wanted |= {*schema.key, *[size_column(name)] * schema.tensors[name].nullable}
+        return pa.schema([*(f for f in schema.stored_scalars if f.name in wanted), ("_address", pa.int64())])
+
+    def scan(self, schema: pa.Schema, where: Filter | None = None) -> Iterator[pa.Table]:
+        """Columns from `needed`, in storage order, from the row groups that `where` does not rule out."""
+
+        def read(numbered: tuple[int, DataFile]) -> list[pa.Table]:
+            number, file = numbered
+            reader, tables = FileReader(self.header.store, self.header.schema, file), []
+            starts = np.cumsum([self.files.starts[number], *file.groups])
+            for group in where.groups(reader) if where else range(len(file.groups)):
+                columns = reader.scalars(group, schema.names[:-1]).columns if len(schema) > 1 else []
+                table = pa.table([*columns, np.arange(starts[group], starts[group + 1])], schema=schema)
+                if self.kept is not None:
+                    low, high = np.searchsorted(self.kept, starts[group : group + 2])
+                    table = table.take(self.kept[low:high] - starts[group])
+                tables.append(table)
+            return tables
+
+        files = ((number, file) for number, file in enumerate(self.files) if not where or where.admits(file))
+        return (table for tables in self.header.store.each(read, files) for table in tables)
+
+    def selecting(self, names: Sequence[str], number: int) -> str:
+        """A select list over `needed(names)`. A tensor stands as a handle: its key, tagged with its column."""
+        schema, items = self.header.schema, []
+        for name in names:
+            if name not in schema.tensors:
+                items.append(quoted(name))
+                continue
+            tag = f"{HANDLE}{number}:{list(schema.tensors).index(name)}"
+            handle = "{" + ", ".join(f"'{tag}:{at}': {quoted(key)}" for at, key in enumerate(schema.key)) + "}"
+            if schema.tensors[name].nullable:
+                handle = f"CASE WHEN {quoted(size_column(name))} IS NOT NULL THEN {handle} END"
+            items.append(f"{handle} AS {quoted(name)}")
+        return ", ".join(items)
+
+
+class Scope:
+    def __init__(self, engine: Engine, sql: str, params: Mapping[str, Any] | None) -> None:
+        """`sql` is all the user's text that will be run."""
+        if params is not None and not (isinstance(params, Mapping) and all(isinstance(n, str) for n in params)):
+            raise PlanError(f"params is {brief(params)}. Give a dict, and write its names as $name in the SQL.")
+        self.engine, self._columns = engine, dict[str, Sequence[str]]()
+        self.params = {n: v.item() if isinstance(v, np.generic) else v for n, v in (params or {}).items()}
+        self._hint, self._sql, self._added = "", sql.lower(), dict[str, pa.Table]()
+        if MACROS.search(sql):
+            engine.run(script("query/macros"))
+
+    def describe(self, name: str, columns: Sequence[str], tensors: Iterable[str] = ()) -> None:
+        """Note what a table has, for messages. `tensors` are those that stand as handles."""
+        if not isinstance(name, str) or not name or name.lower() in map(str.lower, self._columns):
+            raise PlanError(f"{brief(name)} cannot name a table. Use names that differ in more than case.")
+        if name.startswith("_"):
+            raise PlanError(f"{brief(name)} cannot name a table. Names that start with _ are featcache's own.")
+        self._columns[name] = columns
+        if tensors:
+            self._hint = TENSOR_HINT
+
+    def add(self, name: str, table: pa.Table) -> None:
+        self.describe(name, table.column_names)
+        if not table.num_columns:
+            raise PlanError(f"The table {name!r} has no columns. Give it at least a header.")
+        fields = [(field.name, _without_float16(field.type)) for field in table.schema]
+        self.engine.connection.register(name, table.cast(pa.schema(fields)))
+        self._added[name] = table
+
+    def bound(self, sql: str) -> dict[str, Any]:
+        """The parameters that `sql` uses, since DuckDB refuses any others."""
+        found = self.engine.connection.extract_statements(sql)
+        used = {name.lower() for statement in found for name in statement.named_parameters}
+        return {name: value for name, value in self.params.items() if name.lower() in used}
+
+    def reader(self, sql: str) -> pa.RecordBatchReader:
+        return self.engine.reader(sql, self.bound(sql))
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Show DuckDB's message with the columns that there are."""
+        try:
+            yield
+        except (self.engine.errors.Error, OSError, pa.ArrowException) as error:
+            if is_exhaustion(error):
+                raise
+            message = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in str(error))
+            listed = [f"\n  {brief(n)}: {', '.join(map(brief, names))}" for n, names in self._columns.items()]
+            columns = "\nThe columns available are:" + "".join(listed) if listed else ""
+            hint = self._hint if HANDLE in message or "STRUCT" in message.upper() else ""
+            hint += "".join(self._text_for_numbers()) if "VARCHAR" in message else ""
+            raise PlanError(f"{message.rstrip()}{columns}{hint}") from None
+
+    def _text_for_numbers(self) -> Iterator[str]:
+        """Why columns that the SQL names, and that may have been meant as numbers, are text."""
+        for name, table in self._added.items():
+            for field, column in zip(table.schema, table.columns, strict=True):
+                if not is_text(field.type) or field.name.lower() not in self._sql:
+                    continue
+                numeric = pc.match_substring_regex(column, NUMBER)
+                place = f"\nColumn {brief(field.name)} of {brief(name)} is text because it"
+                if column.null_count == len(column):
+                    yield f"{place} has no values. CAST it."
+                elif pc.any(numeric).as_py() and (row := pc.index(numeric, False).as_py()) >= 0:
+                    yield f"{place} holds {brief(column[row].as_py())} at row {row:,}. Correct that, or use TRY_CAST."
+
+
+def _without_float16(kind: pa.DataType) -> pa.DataType:
+    """DuckDB reads float16 from Parquet, but not from Arrow."""
+    if is_list(kind) and (inner := _without_float16(kind.value_type)) != kind.value_type:
+        return pa.large_list(inner)
+    return pa.float32() if kind == pa.float16() else kind

@@ -1,0 +1,1 @@
+"""`Cache.build`, in any number of processes."""

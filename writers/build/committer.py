@@ -1,0 +1,160 @@
+"""Writing behind the encoder: a thread that stores finished rows, and commits by bytes or by time."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from featcache.format.errors import CacheError, count, log, some_rows
+from featcache.format.manifests.commits import Failure, publish_commit
+from featcache.format.manifests.file_list import FileList
+from featcache.format.manifests.state import file_rows
+from featcache.format.memory.rows import Ints
+from featcache.format.parquet.data_file import DataFile
+from featcache.format.storage.store import UploadGone
+from featcache.writers.build.encoder import EncodedRows
+from featcache.writers.intake.batch import key_values
+from featcache.writers.intake.output import PartitionWriter
+from featcache.writers.intake.work_list import WorkList, stamps_of
+from featcache.writers.upkeep.fold import fold_if_due
+from featcache.writers.upkeep.merge import rewritten
+
+COMMIT_BYTES = 1 << 30
+QUEUED_BYTES = 256 << 20
+QUEUED_BATCHES = 256
+CHANGED = "The source changed while it was being encoded."
+
+
+class Committer:
+    """Closing it commits what it was given, also on an exception."""
+
+    def __init__(
+        self,
+        work: WorkList,
+        writer: str,
+        base: int,
+        folder: str,
+        seconds: float,
+        stamp: Callable[..., Any] | None,
+    ) -> None:
+        self._work, self._writer, self._base, self._folder = work, writer, base, folder
+        self._seconds, self._stamp, self._output = seconds, stamp, PartitionWriter(work.header)
+        self._held = EncodedRows()
+        self._inbox: queue.SimpleQueue[EncodedRows | None] = queue.SimpleQueue()
+        self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._queued: deque[int] = deque()
+        self._error: BaseException | None = None
+        self.committed = self.failed = 0
+        self._thread = threading.Thread(target=self._serve, name="featcache-writer", daemon=True)
+        self._thread.start()
+
+    def put(self, finished: EncodedRows) -> None:
+        """Returns once the rows' memory is the caller's again. It waits while too much is queued."""
+        size = sum(int(rows.weights().sum()) for rows in finished.rows)
+        # What is too large to queue is written straight from the encoder's memory.
+        direct = size > QUEUED_BYTES or not self._seconds
+        finished.rows = finished.rows if direct else [rows.kept() for rows in finished.rows]
+        self._queued.append(size)
+        self._inbox.put(finished)
+        while self._queued and (
+            direct
+            or not self._taken.empty()
+            or len(self._queued) > QUEUED_BATCHES
+            or sum(self._queued) > QUEUED_BYTES
+        ):
+            self._taken.get()
+            self._queued.popleft()
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+        if self._error:
+            raise self._error
+
+    def _serve(self) -> None:
+        due: float | None = None
+        idle = EncodedRows()
+        while True:
+            try:
+                finished = self._inbox.get(
+                    timeout=None if due is None else min(3600, max(0, due - time.monotonic()))
+                )
+            except queue.Empty:
+                finished = idle
+            due = time.monotonic() + self._seconds if due is None else due
+            try:
+                if finished is not None and not self._error:
+                    self._store(finished)
+                if finished is None or time.monotonic() >= due or self._output.size >= COMMIT_BYTES:
+                    due = None
+                    self._commit()
+            except BaseException as error:
+                self._output.abort()
+                self._held, due = EncodedRows(), None
+                # gc took a file from under a process that was paused. The next round finds its keys missing.
+                self._error = self._error or (None if isinstance(error, UploadGone) else error)
+            if finished is None:
+                return
+            if finished is not idle:
+                self._taken.put(None)
+
+    def _store(self, finished: EncodedRows) -> None:
+        for rows in finished.rows:
+            self._output.add(rows)
+        finished.rows = []
+        self._held.positions += finished.positions
+        self._held.groups += finished.groups
+        self._held.failures += finished.failures
+
+    def _commit(self) -> None:
+        header, held, self._held = self._work.header, self._held, EncodedRows()
+        files, failures = self._output.finish(), held.failures
+        if self._stamp and files and len(changed := self._changed(held)):
+            keys = self._work.keys(changed)
+            log.warning(
+                "%s: %s not stored (%s). %s Build again.",
+                header.url,
+                count(len(keys), "row"),
+                some_rows(keys),
+                CHANGED,
+            )
+            failures += [Failure(tuple(key.values()), CHANGED, self._base) for key in keys.to_pylist()]
+            files = self._without(files, set(key_values(keys)))
+        if files or failures:
+            publish_commit(header, "build", self._writer, files, failures)
+            self.committed, self.failed = (
+                self.committed + sum(f.rows for f in files),
+                self.failed + len(failures),
+            )
+            # Folding is housekeeping. Whatever is wrong, the next survey meets it too.
+            with contextlib.suppress(CacheError):
+                fold_if_due(header, self._folder)
+
+    def _changed(self, held: EncodedRows) -> Ints:
+        """The positions of the groups in which a source no longer has the stamp that it had at the start."""
+        assert self._stamp is not None
+        positions, groups = np.concatenate(held.positions), np.concatenate(held.groups)
+        now = stamps_of(self._stamp, self._work.table.take(positions), tolerant=True)
+        stale = np.array(now, object) != self._work.stamps_at(positions).to_numpy(zero_copy_only=False)
+        changed: Ints = positions[np.isin(groups, groups[stale])]
+        return changed
+
+    def _without(self, files: list[DataFile], keys: set[Any]) -> list[DataFile]:
+        header, kept = self._work.header, list[DataFile]()
+        for file, table in zip(files, file_rows(header, files), strict=True):
+            sound = np.flatnonzero([key not in keys for key in key_values(table.select(header.schema.key))])
+            if len(sound) == file.rows:
+                kept.append(file)
+                continue
+            kept += [piece for _, piece in rewritten(header, FileList.of([file]), [sound])]
+            header.store.delete(file.path)
+        return kept

@@ -1,0 +1,98 @@
+"""What a round's leader does: compare the work list with the cache, then deal out what is left, or merge."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.manifests.lists import ListFile, write_list
+from featcache.format.manifests.state import state_at
+from featcache.format.manifests.versions import Version, advance
+from featcache.sql.ledger.ledger import Ledger, open_ledger
+from featcache.writers.intake.work_list import WorkList
+from featcache.writers.upkeep.merge import is_settled, merged
+from featcache.writers.upkeep.repair import repairing
+
+WORK = pa.schema([("_at", pa.int64()), ("_first", pa.bool_())])
+"""A key by its rank in the work list, and whether it is the first of its group."""
+UNITS = 2_048
+MOST_UNIT_ROWS = 16_384
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    """With no `work`, the build is over, and `version` is complete unless keys failed or are other builds'."""
+
+    version: int
+    unnamed: int = 0
+    failed: int = 0
+    complete: bool = False
+    work: ListFile | None = None
+    fresh: int = 0
+    """So many rows of `work` have not failed before. They come first."""
+    units: list[int] = field(default_factory=list)
+    """Unit i is rows `units[i]` to `units[i + 1]` of `work`."""
+    company: list[str] = field(default_factory=list)
+    """The writers of this build's earlier rounds, whose failures are not tried again."""
+    declared: int = -1
+    """The version at which this build last made sure that its keys are wanted."""
+
+
+def find_work(work: WorkList, folder: str, batch_size: int, company: Collection[str]) -> Round:
+    """Damage that is known, or that is met on the way, is repaired first."""
+    header, found = work.header, list[Round]()
+
+    def change(head: Version) -> Version:
+        state, following = state_at(header, head), head
+        if not is_settled(state):
+            with open_ledger(state) as ledger:
+                if ledger.find_missing():
+                    found.append(_dealt(ledger, work, folder, batch_size, company))
+                    return head
+                following = merged(ledger, "error")
+        found.append(completed(following, work))
+        return following
+
+    repairing(header, lambda: advance(header, change))
+    return found[-1]
+
+
+def completed(version: Version, work: WorkList) -> Round:
+    rows = version.snapshot.index.rows if version.snapshot else 0
+    return Round(version.version, unnamed=max(0, rows - len(work)), complete=True)
+
+
+def _dealt(ledger: Ledger, work: WorkList, folder: str, batch_size: int, company: Collection[str]) -> Round:
+    fields = pa.schema(
+        [*work.header.schema.key_fields, ("_stamp", pa.string()), ("_at", pa.int64()), ("_place", pa.int64())]
+    )
+    todo = (
+        pa.table([*work.keys(at).columns, work.stamps_at(at), ranks, at], fields.names)
+        for ranks, at in work.pieces()
+    )
+    ledger.load("todo", fields, todo)
+    ledger.run("find_work", company=sorted(company))
+    counts, head = ledger.row("work_counts"), ledger.state.head
+    found = Round(head.version, counts["unnamed"], counts["failed"], company=sorted(company))
+    if not counts["rows"]:
+        return found
+    size = batch_size * max(1, min(counts["rows"] // UNITS, MOST_UNIT_ROWS) // batch_size)
+    units = [0]
+    listed = write_list(work.header.store, WORK, _cut(ledger.stream("work", WORK), size, units), folder=folder)
+    return replace(found, work=listed, fresh=counts["fresh"], units=[*units, listed.rows])
+
+
+def _cut(tables: Iterable[pa.Table], size: int, units: list[int]) -> Iterator[pa.Table]:
+    """Pass `tables` on, and add to `units` where each begins: whole groups, of at most `size` rows if they allow."""
+    rows, newest = 0, 0
+    for table in tables:
+        # Where groups begin. The last group of the tables before may go on in this one.
+        starts = np.append(newest, rows + np.flatnonzero(np.array(table["_first"])))
+        rows, newest = rows + len(table), int(starts[-1])
+        while rows - units[-1] > size and newest > units[-1]:
+            following, farthest = np.searchsorted(starts, [units[-1], units[-1] + size], "right") - [0, 1]
+            units.append(int(starts[max(following, farthest)]))
+        yield table

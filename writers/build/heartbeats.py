@@ -1,0 +1,134 @@
+"""Heartbeats: how the processes of a build tell who else is at work. All of it is advisory."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import re
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from featcache.format.errors import CacheError, StorageError
+from featcache.format.storage.store import Entry, Store
+
+TAKEOVER_SECONDS = 30.0
+BEATS = 15
+"""How many heartbeats a process must miss before it is taken for gone."""
+
+
+def takeover_seconds() -> float:
+    text = os.environ.get("FEATCACHE_TAKEOVER_SECONDS") or str(TAKEOVER_SECONDS)
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) or not float(text):
+        raise CacheError(f"FEATCACHE_TAKEOVER_SECONDS is {text!r}. Give a number of seconds above 0.")
+    return float(text)
+
+
+def member_name() -> str:
+    """Names one call of `build` in its commits, its rows and its heartbeats."""
+    host = re.sub(r"[^A-Za-z0-9-]", "_", socket.gethostname().partition(".")[0])
+    return f"{host}-{os.getpid()}-{secrets.token_hex(4)}"
+
+
+@contextlib.contextmanager
+def heartbeat(store: Store, path: str, report: Callable[[], dict[str, Any]]) -> Iterator[None]:
+    """Say at `path` that this process is busy, until the block ends."""
+    process = {"host": _host(), "pid": os.getpid(), "started": _start_time(os.getpid())}
+    stopped, interval = threading.Event(), takeover_seconds() / BEATS
+
+    def beat(busy: bool = True) -> None:
+        store.put(path, json.dumps({**process, "busy": busy, **report()}).encode())
+
+    def keep_beating() -> None:
+        while not stopped.wait(interval):
+            with contextlib.suppress(StorageError):
+                beat()
+
+    # The folder may be cleared at this very moment by the last member of a build that is over.
+    with contextlib.suppress(StorageError):
+        beat()
+    thread = threading.Thread(target=keep_beating, name="featcache-heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()
+        with contextlib.suppress(StorageError):
+            beat(busy=False)
+
+
+class HeartbeatMonitor:
+    """Judges other processes' heartbeats without comparing the clocks of two hosts."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._limit = store, takeover_seconds()
+        self._seen: dict[str, tuple[float, float]] = {}
+        self._over: dict[str, float] = {}
+
+    def busy(
+        self, folder: str, only: str | None = None, now: float = 0
+    ) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The members at work in `folder`, found lazily. `now` is a time on the store's clock, if one is known."""
+        entries = [entry for entry in self._store.entries(folder) if entry.path.endswith(".json")]
+        now = max([now, *(entry.modified for entry in entries)])
+        for entry in [entry for entry in entries if self._beating(entry, now)]:
+            name = entry.path.rpartition("/")[2].removesuffix(".json")
+            if only not in (None, name) or self._over.get(entry.path) == entry.modified:
+                continue
+            report = self.report(entry.path)
+            if report.get("busy") and not report.get("stuck") and not _has_ended(report):
+                yield name, report
+            else:
+                self._over[entry.path] = entry.modified
+
+    def report(self, path: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._store.read(path)))
+        except (FileNotFoundError, TypeError, ValueError):
+            return {}
+
+    def _beating(self, entry: Entry, now: float) -> bool:
+        modified, since = self._seen.get(entry.path, (None, 0))
+        if modified != entry.modified:
+            self._seen[entry.path] = entry.modified, (since := time.monotonic())
+        # Object stores give times in whole seconds.
+        return max(time.monotonic() - since, now - entry.modified - 1) < self._limit
+
+
+@functools.cache
+def _host() -> str:
+    """Equal only where process ids mean the same: containers can share a host name, but not these."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"{socket.gethostname()} {file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _start_time(pid: int) -> str | None:
+    """None for a process that is dead but not yet reaped, and "" where the system does not say."""
+    try:
+        with open(f"/proc/{pid}/stat", errors="replace") as file:
+            fields = file.read().rpartition(")")[2].split()
+        return None if fields[0] in "ZX" else fields[19]
+    except (OSError, IndexError):
+        return ""
+
+
+def _has_ended(report: dict[str, Any]) -> bool:
+    pid = report.get("pid")
+    if report.get("host") != _host() or not isinstance(pid, int) or not 0 < pid < 1 << 31:
+        return False
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        return False
+    return _start_time(pid) not in ("", report.get("started"))

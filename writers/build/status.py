@@ -1,0 +1,92 @@
+"""How far a cache is, as any process can see it. Nothing is written."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.state import read_state
+from featcache.sql.ledger.ledger import Ledger, open_ledger
+from featcache.writers.build.heartbeats import HeartbeatMonitor
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """Counts are of keys, and `done` ones are committed. `failed` keys are among the `missing`."""
+
+    version: int
+    complete: bool
+    """Whether every wanted key has a row and `fc.open` serves them."""
+    done: int
+    missing: int
+    failed: int
+    unexpected: int
+    partitions: list[dict[str, Any]]
+    """`partition` (its values, or None where they are not known yet), `done`, `missing` and `failed`."""
+    writers: list[dict[str, Any]]
+    """`writer`, `committed` rows, whether it is `active` in a build, and then its `rate` and `seconds_left`."""
+    failures: pa.Table
+    """The key columns, `_error` and `_writer`."""
+
+
+def status(header: CacheHeader) -> Status:
+    state = read_state(header)
+    with open_ledger(state) as ledger:
+        missing = ledger.find_missing()
+        ledger.run("choose", prefer="error")
+        ledger.run("chosen")
+        counts, partitions = ledger.row("counts"), ledger.table("by_partition").to_pylist()
+        failures = ledger.keys("failed", ("_error", pa.string()), ("_writer", pa.string()))
+    names = header.schema.partition_by
+    for at, row in enumerate(partitions):
+        text = row.pop("_partition")
+        values = dict(zip(names, json.loads(text), strict=True)) if text else None if names else {}
+        partitions[at] = {"partition": values, **row}
+    complete = state.head.complete and not missing and not counts["unexpected"]
+    complete &= state.head.closed or not state.unmerged
+    writers = _writers(ledger, missing - counts["failed"])
+    return Status(
+        state.head.version,
+        complete,
+        missing=missing,
+        partitions=partitions,
+        writers=writers,
+        failures=failures,
+        **counts,
+    )
+
+
+def outstanding(header: CacheHeader, rank: int, ranks: int) -> pa.Table:
+    with open_ledger(read_state(header)) as ledger:
+        ledger.find_missing()
+        return ledger.keys("outstanding", rank=rank, ranks=ranks)
+
+
+def _writers(ledger: Ledger, left: int) -> list[dict[str, Any]]:
+    store, files, committed = ledger.header.store, ledger.files.table, Counter[str]()
+    for writer, rows in zip(files["writer"].to_pylist(), files["rows"].to_pylist(), strict=True):
+        if writer is not None:
+            committed[writer] += rows
+    watch, active = HeartbeatMonitor(store), dict[str, dict[str, Any]]()
+    for job in store.names("work"):
+        for number in filter(str.isdigit, store.names(f"work/{job}")):
+            active |= watch.busy(f"work/{job}/{number}/members", now=time.time())
+    # Work is shared out as it goes, so all writers finish together.
+    rate = sum(report.get("rate", 0) for report in active.values())
+    left = max(0, left - sum(report.get("uncommitted", 0) for report in active.values()))
+    return [
+        {
+            "writer": name,
+            "committed": committed[name],
+            "active": name in active,
+            "rate": active[name].get("rate") if name in active else None,
+            "seconds_left": left / rate if rate and name in active else None,
+        }
+        for name in sorted({*committed, *active})
+    ]

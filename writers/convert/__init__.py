@@ -1,0 +1,1 @@
+"""An import or an export, from end to end."""

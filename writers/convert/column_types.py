@@ -1,0 +1,235 @@
+"""A column's type, from all its values: a tensor where every value is a block of numbers, else a scalar."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featcache.format.errors import SchemaError, brief
+from featcache.format.memory.rows import Array, ints_of
+from featcache.format.scalars import SIMPLE, dtype_of, is_list, scalar_type, with_leaves
+from featcache.format.tensor import MOST_AXES, Tensor
+from featcache.writers.tables.casts import REFUSALS, cast, to_array
+
+Where = Callable[[int], str]
+"""Names the file and row of a position in a batch."""
+
+
+@dataclass(slots=True)
+class ColumnType:
+    """What has been seen of one field. `add` costs one pass over the lengths of the values."""
+
+    name: str
+    present: int = 0
+    first: str = ""
+    """Where the first value was."""
+    arrays: tuple[str, int] | None = None
+    """The dtype and rank, if the values are NumPy arrays."""
+    type: pa.DataType = field(default_factory=pa.null)
+    sizes: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """The least and greatest size of each axis."""
+    blocks: bool = True
+    """Whether no list has held a null, or lists of different lengths."""
+    loose: bool = True
+    """Whether all values were plain Python ones, which JSON text can hold if no one type does."""
+    mixed: bool = False
+    huge: tuple[int, str] = (0, "")
+    """The whole number of the greatest magnitude, and where it is, if a float64 might not hold it."""
+
+    def add(self, values: Any, where: Where) -> None:
+        if isinstance(values, np.ndarray):
+            self._add_array(values.dtype.name, values.shape[1:], where, 0)
+            self.present += len(values)
+        elif isinstance(values, pa.Array):
+            self.loose = False
+            self._add_arrow(values, where)
+            self.present += len(values) - values.null_count
+        else:
+            for row, value in enumerate(values):
+                if isinstance(value, np.ndarray):
+                    self._add_array(value.dtype.name, value.shape, where, row)
+                elif value is not None:
+                    self._add_other(where, row)
+                self.present += value is not None
+            if not self.arrays and not self.mixed:
+                try:
+                    self._add_arrow(_strict_array(values, self.name), where)
+                except (SchemaError, ValueError):
+                    self.mixed = True
+            if self.mixed:
+                self._as_json(values, where)
+
+    def _differs(self, place: str, now: str, before: str) -> SchemaError:
+        return SchemaError(
+            f"Column {brief(self.name)} is {now} in {place}, but {before} in {self.first}. "
+            "Make them alike, or import them into separate caches."
+        )
+
+    def _add_array(self, dtype: str, shape: tuple[int, ...], where: Where, row: int) -> None:
+        if not self.first:
+            self.first, self.arrays = where(row), (dtype, len(shape))
+        if self.arrays != (dtype, len(shape)):
+            before = "{} of rank {}".format(*self.arrays) if self.arrays else "not an array"
+            raise self._differs(where(row), f"{dtype} of rank {len(shape)}", before)
+        for axis, size in enumerate(shape):
+            self._add_sizes(axis, size, size)
+
+    def _add_other(self, where: Where, row: int) -> None:
+        if self.arrays:
+            raise self._differs(where(row), "not an array", "an array")
+        self.first = self.first or where(row)
+
+    def _add_sizes(self, axis: int, low: int, high: int) -> None:
+        before = self.sizes.get(axis, (low, high))
+        self.sizes[axis] = min(before[0], low), max(before[1], high)
+
+    def _add_arrow(self, values: pa.Array, where: Where) -> None:
+        if values.null_count == len(values) and not pa.types.is_null(self.type):
+            return
+        if values.null_count < len(values):
+            self._add_other(where, pc.index(values.is_valid(), True).as_py())
+        known, given = self.type if self.present else pa.null(), _unsized(values.type)
+        try:
+            schemas = [pa.schema({"": side}) for side in (known, given)]
+            self.type = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+            if {known, given} == {pa.string(), pa.binary()}:
+                raise pa.ArrowTypeError
+        except REFUSALS:
+            raise self._differs(where(0), str(given), str(known)) from None
+        self._add_numbers(values, where)
+        level, owners, axis = values.drop_null(), None, 0
+        while self.blocks and is_list(level.type) and len(level):
+            lengths = ints_of(pc.list_value_length(level))
+            self._add_sizes(axis, int(lengths.min()), int(lengths.max()))
+            if owners is not None:
+                self.blocks = not ((owners[1:] == owners[:-1]) & (lengths[1:] != lengths[:-1])).any()
+            level, axis = level.flatten(), axis + 1
+            self.blocks &= not level.null_count
+            if is_list(level.type):
+                owners = np.repeat(np.arange(len(lengths)) if owners is None else owners, lengths)
+
+    def _add_numbers(self, values: pa.Array, where: Where) -> None:
+        """Refuses whole numbers that the type shared with other rows would round or overflow."""
+        numbers = pc.list_flatten(values, recursive=True) if is_list(values.type) else values
+        if numbers.type in (pa.int64(), pa.uint64()):
+            most = max((edge or 0 for edge in pc.min_max(numbers).as_py().values()), key=abs)
+            if abs(most) > max(1 << 53, abs(self.huge[0])):
+                self.huge = (
+                    most,
+                    where(
+                        0 if is_list(values.type) else pc.index(values, pa.scalar(most, values.type)).as_py()
+                    ),
+                )
+        leaf = _leaf(self.type)[0]
+        if self.huge[0] and (pa.types.is_floating(leaf) or (leaf == pa.int64() and self.huge[0] >> 63 > 0)):
+            raise SchemaError(
+                f"Column {brief(self.name)} holds {self.huge[0]} in {self.huge[1]}, but is {leaf} elsewhere, which "
+                "would change it. Give the column one type."
+            )
+
+    def _as_json(self, values: list[Any], where: Where) -> pa.Array:
+        texts = []
+        for row, value in enumerate(values):
+            try:
+                texts.append(None if value is None else json.dumps(value, ensure_ascii=False).encode())
+            except UnicodeError:
+                raise SchemaError(
+                    f"{where(row)} has {brief(value)}, which is not valid Unicode. Correct it."
+                ) from None
+            except TypeError:
+                raise self._differs(where(row), brief(value), "of another type") from None
+        return pa.array(texts, pa.string())
+
+    def kind(self, rows: int, axis_name: Callable[[int], str]) -> pa.DataType | Tensor:
+        """The declaration for a source of `rows` rows."""
+        leaf, rank = _leaf(self.type)
+        numbers = self.blocks and (
+            pa.types.is_integer(leaf) or pa.types.is_floating(leaf) or leaf == pa.bool_()
+        )
+        try:
+            if self.arrays or (numbers and not self.mixed and rank <= MOST_AXES):
+                dtype, rank = self.arrays or (dtype_of(leaf).name, rank)
+                if not rank and dtype in SIMPLE:
+                    return SIMPLE[dtype]
+                sizes = [self.sizes.get(axis, (0, 0)) for axis in range(rank)]
+                shape = [low if 0 < low == high else axis_name(at) for at, (low, high) in enumerate(sizes)]
+                return Tensor(dtype, shape, nullable=self.present < rows, finite=False)
+            return pa.string() if self.mixed else scalar_type(_storable(self.type))
+        except SchemaError as error:
+            if self.loose and not self.arrays:
+                self.mixed = True
+                return pa.string()
+            raise SchemaError(
+                f"Column {brief(self.name)} of {self.first or 'the source'} cannot be stored. "
+                + (
+                    str(error)
+                    if self.arrays or numbers
+                    else f"A cache has no type like {self.type}: convert it to numbers or text, or drop it."
+                )
+            ) from None
+
+    def conform(self, values: Any, kind: pa.DataType | Tensor, where: Where) -> Any:
+        """`values` as the writer takes them for a column declared as `kind`."""
+        if self.mixed:
+            return self._as_json(values, where)
+        if self.arrays and isinstance(kind, Tensor):
+            return values
+        if isinstance(values, list):
+            plain = [value[()] if isinstance(value, np.ndarray) else value for value in values]
+            values = pa.array(plain, kind) if self.arrays else to_array(values, self.name)
+        values = pa.array(values) if isinstance(values, np.ndarray) else values
+
+        def place(row: int) -> str:
+            return f"Column {brief(self.name)} of {where(row)}"
+
+        if not isinstance(kind, Tensor):
+            return cast(values.cast(_unsized(values.type)) if _has_map(values.type) else values, kind, place)
+        values = values if _unsized(values.type) == self.type else cast(values, self.type, place)
+        if kind.shape:
+            return values
+        numbers: Array = values.to_numpy(zero_copy_only=False)
+        return [numbers[at, ...] if valid else None for at, valid in enumerate(values.is_valid().to_pylist())]
+
+
+def _leaf(type: pa.DataType) -> tuple[pa.DataType, int]:
+    """What nested lists hold, and how deep."""
+    rank = 0
+    while is_list(type):
+        type, rank = type.value_type, rank + 1
+    return type, rank
+
+
+def _strict_array(values: list[Any], name: str) -> pa.Array:
+    """Refuses what Arrow would change: it reads true as 1.0 in a list of floats, and text as bytes."""
+    array, level = to_array(values, name), values
+    while level:
+        classes = {value.__class__ for value in level} - {None.__class__}
+        if len(classes) > 1 and classes not in ({int, float}, {list, tuple}):
+            raise ValueError
+        if dict in classes:
+            for inner in {inner for value in level if value for inner in value}:
+                _strict_array([value.get(inner) for value in level if value], name)
+        level = [item for value in level if value for item in value] if classes & {list, tuple} else []
+    return array
+
+
+def _unsized(type: pa.DataType) -> pa.DataType:
+    """With one kind of list, so that files can be compared."""
+    return with_leaves(type, lambda leaf: leaf)
+
+
+def _has_map(type: pa.DataType) -> bool:
+    return pa.types.is_map(type) or any(_has_map(type.field(at).type) for at in range(type.num_fields))
+
+
+def _storable(type: pa.DataType) -> pa.DataType:
+    wider = {pa.null(): pa.string(), pa.float16(): pa.float32(), pa.date64(): pa.date32()}
+    return with_leaves(
+        type, lambda leaf: leaf if isinstance(leaf, pa.BaseExtensionType) else wider.get(leaf, leaf)
+    )

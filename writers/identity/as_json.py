@@ -1,0 +1,174 @@
+"""Identities and metadata as JSON, and how two of them differ."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import datetime
+import enum
+import itertools
+import json
+import math
+import operator
+import os
+import sys
+import types
+from collections.abc import Iterator, Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.errors import SchemaError, brief
+
+MOST_DEPTH = 64
+MOST_ELEMENTS = 1_000_000
+_ABSENT = object()
+
+
+def is_a(value: Any, module: str, name: str) -> bool:
+    """`isinstance` for a class of an optional library. If that was never imported, nothing can be one."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def field(place: str, key: Any) -> str:
+    """The path of a field inside `place`: `model.layers[2]`."""
+    if isinstance(key, str) and key.isidentifier():
+        return f"{place}.{key}" if place else key
+    return f"{place}[{brief(key)}]"
+
+
+def simplify(value: Any, place: str, depth: int) -> Any:
+    """Turn the outermost layer of a setting into a dict, a list or a built-in scalar. Leave anything else."""
+    if depth > MOST_DEPTH:
+        raise SchemaError(f"{place[:80]}... holds itself, or is over {MOST_DEPTH} levels deep. Flatten it.")
+    if isinstance(value, enum.Enum):
+        return simplify(value.value, place, depth + 1)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, np.datetime64 | np.timedelta64 | pa.DataType):
+        return str(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, bool | bytes):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
+    if is_a(value, "torch", "dtype") or is_a(value, "torch", "device"):
+        return str(value).removeprefix("torch.")
+    return _container(value, place)
+
+
+def _container(value: Any, place: str) -> Any:
+    if is_a(value, "omegaconf", "Container"):
+        omegaconf = sys.modules["omegaconf"]
+        try:
+            return omegaconf.OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        except omegaconf.errors.OmegaConfBaseException as error:
+            cause = str(error).partition("\n")[0]
+            raise SchemaError(f"{place} cannot be resolved: {cause}. Give that setting a value.") from error
+    if is_a(value, "transformers.configuration_utils", "PretrainedConfig"):
+        return {name: item for name, item in value.to_dict().items() if name != "transformers_version"}
+    if is_a(value, "pydantic.main", "BaseModel"):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        # __post_init__ may set attributes that are not fields, and may leave a field unset.
+        names = [each.name for each in dataclasses.fields(value) if hasattr(value, each.name)]
+        extra = [name for name in getattr(value, "__dict__", ()) if not name.startswith("_")]
+        return {name: getattr(value, name) for name in names + extra if name in names or _is_set(value, name)}
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return vars(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, bytearray | memoryview):
+        return list(value)
+    return value
+
+
+def _is_set(value: Any, name: str) -> bool:
+    """False for a cached property, which appears among the attributes only once it has been read."""
+    return not hasattr(getattr(type(value), name, None), "__get__")
+
+
+def plain(value: Any, what: str) -> Any:
+    """`value` as it comes back from JSON, with keys in order. `what` names it in an error.
+
+    Enums give their values; paths, dates and dtypes their text; arrays and sets give lists. Whole-number keys
+    become text.
+    """
+    return _plain(value, what, 0)
+
+
+def _plain(value: Any, place: str, depth: int) -> Any:
+    if isinstance(value, np.ndarray) or is_a(value, "torch", "Tensor"):
+        if math.prod(value.shape) > MOST_ELEMENTS:
+            raise SchemaError(
+                f"{place} has over {MOST_ELEMENTS:,} elements. Give fc.fingerprint(...) of it, "
+                "and keep the array in a file or a cache of its own."
+            )
+        value = value.tolist()
+    value = simplify(value, place, depth)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise SchemaError(f'{place} is {value}, which JSON cannot hold. Give None, or the text "{value}".')
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, list):
+        return [_plain(item, field(place, at), depth + 1) for at, item in enumerate(value)]
+    if isinstance(value, Set):
+        return sorted((_plain(item, place, depth + 1) for item in value), key=_set_order)
+    if isinstance(value, dict):
+        return _plain_dict(value, place, depth)
+    raise SchemaError(
+        f"{place} is of type {type(value).__name__}, which JSON cannot hold. Give the settings that describe "
+        "it, or fc.fingerprint(...) of it if it is a model, a function or bytes."
+    )
+
+
+def _set_order(item: Any) -> tuple[Any, ...]:
+    return (0, item) if isinstance(item, int | float) else (1, json.dumps(item))
+
+
+def _plain_dict(value: dict[Any, Any], place: str, depth: int) -> dict[str, Any]:
+    result = {}
+    for key, item in value.items():
+        name = _plain(key, f"A key of {place}", depth + 1)
+        if type(name) not in (str, int):
+            raise SchemaError(f"{place} has the key {brief(key)}, which JSON cannot hold. Use text as keys.")
+        if str(name) in result:
+            raise SchemaError(f"{place} has two keys that JSON writes as {brief(str(name))}. Rename one.")
+        result[str(name)] = _plain(item, field(place, name), depth + 1)
+    return dict(sorted(result.items()))
+
+
+def differences(stored: Any, given: Any) -> list[str]:
+    """A phrase for each field in which two results of `plain` differ: `model.layer: stored 3, given 6`.
+
+    1 equals 1.0, as in JSON, and neither equals true. The list is empty just when the fingerprints are equal.
+    """
+    return list(_differences(stored, given, ""))
+
+
+def _differences(stored: Any, given: Any, place: str) -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(given, dict):
+        for key in sorted(stored.keys() | given.keys()):
+            yield from _differences(stored.get(key, _ABSENT), given.get(key, _ABSENT), field(place, key))
+    elif isinstance(stored, list) and isinstance(given, list) and len(stored) == len(given):
+        for at, (old, new) in enumerate(zip(stored, given, strict=True)):
+            yield from _differences(old, new, field(place, at))
+    elif stored != given or isinstance(stored, bool) != isinstance(given, bool):
+        yield f"{place}{': ' if place else ''}stored {_shown(stored, given)}, given {_shown(given, stored)}"
+
+
+def _shown(value: Any, other: Any) -> str:
+    """`value` in short, cut so that the part in which it differs from `other` is seen."""
+    if value is _ABSENT:
+        return "nothing"
+    same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, repr(value), repr(other))))
+    text = repr(value) if same < 50 else "..." + repr(value)[same - 20 :]
+    return text if len(text) <= 80 else text[:77] + "..."

@@ -1,0 +1,98 @@
+"""Opening a cache for writing: creating it, or checking that it is the one declared."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from featcache.format.errors import SHOWN, CacheError, IdentityError, SchemaError, brief, log
+from featcache.format.manifests.header import HEADER, CacheHeader, create_header, libraries, read_header
+from featcache.format.schema import Names, Schema, as_names, declare
+from featcache.format.storage.store import Store
+from featcache.format.tensor import named_axes
+from featcache.writers.identity.as_json import differences, plain
+from featcache.writers.identity.fingerprint import fingerprint
+
+MOST_NEIGHBOURS = 200
+
+
+def open_header(
+    store: Store,
+    columns: Mapping[str, Any] | None,
+    key: Names,
+    partition_by: Names,
+    identity: Any,
+    metadata: Any,
+) -> CacheHeader:
+    """With `columns` this is a whole declaration. Without, the cache must exist, and what is given must match."""
+    given = plain({} if identity is None else identity, "identity")
+    described = plain({} if metadata is None else metadata, "metadata")
+    if columns is None:
+        header = read_header(store)
+        partition_by = header.schema.partition_by if partition_by is None else as_names(partition_by)
+        schema = Schema(header.schema.columns, as_names(key) or header.schema.key, partition_by)
+    else:
+        schema = declare(columns, key, partition_by)
+        _check_shape_names(schema)
+        header = create_header(store, schema, given, described, libraries())
+    if (columns is not None or identity is not None) and (found := differences(header.identity, given)):
+        raise IdentityError(
+            f"{header.url} was made with another identity: {_listed(found)}. Use another path, or "
+            "fc.Cache.under(root, ...) to keep both; fc.Cache(path) alone opens it as it is."
+        )
+    if found := list(schema_differences(header.schema, schema)):
+        raise SchemaError(
+            f"{header.url} was declared otherwise: {_listed(found)}. Use another path; to add a column, make a "
+            "second cache with the same key and join the two in a plan."
+        )
+    if metadata is not None and (found := differences(header.metadata, described)):
+        log.warning("%s keeps the metadata that it was created with: %s.", header.url, _listed(found))
+    return header
+
+
+def folder_under(root: Store, schema: Schema, identity: Any) -> str:
+    """The subfolder for this identity and schema. If it is new, logs how the nearest other one differs."""
+    given, document = plain({} if identity is None else identity, "identity"), schema.to_json()
+    document["columns"] = {column["name"]: column for column in document["columns"]}
+    name, present = fingerprint({"identity": given, "schema": document})[:16], root.names("")
+    if HEADER in present:
+        raise CacheError(
+            f"{root.url} is a cache itself. Give fc.Cache.under a folder of caches, or use fc.Cache."
+        )
+    if name not in present:
+        misses = []
+        for other in sorted(present)[:MOST_NEIGHBOURS]:
+            with contextlib.suppress(CacheError):
+                header = read_header(root.at(f"{root.url}/{other}"))
+                misses.append(
+                    ([*differences(header.identity, given), *schema_differences(header.schema, schema)], other)
+                )
+        if misses:
+            found, other = min(misses, key=lambda miss: len(miss[0]))
+            log.warning(
+                "%s/%s is a new cache. The nearest, %r, differs: %s.", root.url, name, other, _listed(found)
+            )
+    return name
+
+
+def schema_differences(stored: Schema, given: Schema) -> Iterator[str]:
+    for role in ("key", "partition_by"):
+        if getattr(stored, role) != getattr(given, role):
+            yield f"{role}: stored {list(getattr(stored, role))}, given {list(getattr(given, role))}"
+    for name in {**stored.columns, **given.columns}:
+        was, now = stored.columns.get(name, "none"), given.columns.get(name, "none")
+        if type(was) is not type(now) or was != now:
+            yield f"column {brief(name)}: stored {was}, given {now}"
+
+
+def _check_shape_names(schema: Schema) -> None:
+    taken = {*schema.columns, *schema.axes}
+    for name, tensor in schema.tensors.items():
+        if (named_axes(tensor) or tensor.nullable) and f"{name}_shape" in taken:
+            raise SchemaError(f"A batch holds the shapes of {name!r} as '{name}_shape'. Rename that column.")
+
+
+def _listed(found: list[str]) -> str:
+    most = 4 * SHOWN
+    return "; ".join(found[:most] + [f"and {len(found) - most:,} more"] * (len(found) > most))

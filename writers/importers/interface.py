@@ -1,0 +1,118 @@
+"""What every format's reader is given and gives back."""
+
+from __future__ import annotations
+
+import contextlib
+import lzma
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import zstandard
+
+from featcache.format.errors import CorruptError, brief
+from featcache.format.memory.rows import Flags
+from featcache.writers.importers.inputs import Input
+
+BATCH_BYTES = 16 << 20
+BATCH_ROWS = 65_536
+SAMPLE_ROWS = 1_024
+NAME = "__key__"
+"""The field that holds a row's name, in the formats whose rows have one."""
+VALUE = "value"
+"""The field of an array that has no name."""
+
+_DAMAGE = (
+    *(EOFError, LookupError, NotImplementedError, OverflowError, RecursionError, ValueError, OSError),
+    *(lzma.LZMAError, pa.ArrowException, tarfile.TarError, zipfile.BadZipFile, zlib.error, zstandard.ZstdError),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Rows `start` to `start + rows` of one file.
+
+    A field is an Arrow array, a NumPy array with one entry for each row, or a list of NumPy arrays or plain
+    values, with None for a missing one.
+    """
+
+    start: int
+    rows: int
+    fields: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Request:
+    """What is asked of a reader, and what it has to say besides the rows."""
+
+    key: tuple[str, ...] = ()
+    wanted: Flags | None = None
+    """The rows of the file that must be read. None asks for all, but of tensors only the dtype and shape."""
+    left_out: list[str] = field(default_factory=list)
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def names(self, *spellings: str) -> bool:
+        """Whether a column with one of these names is in the key. As in SQL, case does not count."""
+        return not {*map(str.lower, spellings)}.isdisjoint(map(str.lower, self.key))
+
+    def skips(self, start: int, rows: int) -> bool:
+        return self.wanted is not None and not self.wanted[start : start + rows].any()
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    suffixes: tuple[str, ...]
+    read: Callable[[Input, Request], Iterator[Batch]]
+    """A file's rows in order, in batches of bounded size. It may leave out those that the request skips."""
+    column_name: Callable[[str], str] = str
+    """The name that a field should get, unless another would get it too."""
+    companions: Callable[[Input], list[Input]] = lambda file: []
+    """The other files that `read` opens."""
+
+
+def rows_per_batch(row_bytes: float) -> int:
+    return max(1, min(BATCH_ROWS, int(BATCH_BYTES / max(row_bytes, 1))))
+
+
+def batched(samples: Iterable[dict[str, Any]]) -> Iterator[Batch]:
+    """Batches of rows that come one by one."""
+    start, held, size = 0, list[dict[str, Any]](), 0
+
+    def batch() -> Batch:
+        names = {name: None for row in held for name in row}
+        return Batch(start, len(held), {name: [row.get(name) for row in held] for name in names})
+
+    for row in samples:
+        held.append(row)
+        size += _weight(row)
+        if size >= BATCH_BYTES or len(held) >= SAMPLE_ROWS:
+            yield batch()
+            start, held, size = start + len(held), [], 0
+    if held:
+        yield batch()
+
+
+def _weight(value: Any) -> int:
+    """About how many bytes a value takes in memory."""
+    if isinstance(value, dict):
+        return sum(map(_weight, value.values()))
+    if isinstance(value, list | tuple):
+        return 32 * len(value) if value and isinstance(value[0], int | float) else sum(map(_weight, value))
+    return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 32)
+
+
+@contextlib.contextmanager
+def decoding(place: str) -> Iterator[None]:
+    """Turn a decoder's complaint into a `CorruptError` that names `place`."""
+    try:
+        yield
+    except _DAMAGE as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
+        cause = cause if cause.isprintable() and len(cause) < 300 else brief(cause, 300)
+        raise CorruptError(
+            f"{place} cannot be read: {cause.rstrip('.')}. Restore it, or move it out of the source."
+        ) from error

@@ -1,0 +1,1 @@
+"""From people's values to data files."""

@@ -1,0 +1,167 @@
+"""Rows into data files, one partition a file, in memory that does not grow with rows or partitions."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.memory.rows import Rows, codes_of, pieces_of, places_of
+from featcache.format.parquet.data_file import DataFile
+from featcache.format.parquet.file_writer import FileWriter
+from featcache.format.storage.store import Bytes
+
+GROUP_BYTES = 8 << 20
+"""A partition's rows are written once they come to this."""
+MOST_GROUP_BYTES = 32 << 20
+MOST_GROUP_ROWS = 131_072
+MOST_HELD_BYTES = 32 << 20
+FILE_BYTES = 512 << 20
+MOST_FILE_GROUPS = 1024
+MOST_LOOSE_PARTS = 128
+LEAST_BEHIND_BYTES = 1 << 20
+"""A smaller row group is written sooner than a thread is started."""
+
+
+@dataclass(slots=True)
+class _Partition:
+    values: dict[str, Any]
+    file: FileWriter | None = None
+    parts: list[Rows] = field(default_factory=list)
+    loose: int = 0
+    size: int = 0
+    rows: int = 0
+
+
+class _Behind:
+    """Hashes and writes one row group, which needs no GIL, while the caller prepares the next."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def append(self, file: FileWriter, encoded: list[Bytes]) -> None:
+        def run() -> None:
+            try:
+                file.append(encoded)
+            except BaseException as error:
+                self._error = error
+
+        self._thread = threading.Thread(target=run, name="featcache-behind")
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Raises what the write raised, once."""
+        if self._thread is not None and self._thread.is_alive():
+            self._thread.join()
+        error, self._thread, self._error = self._error, None, None
+        if error is not None:
+            raise error
+
+
+class PartitionWriter:
+    """After any error, call `abort`: rows may have been lost."""
+
+    def __init__(self, header: CacheHeader, partition: dict[str, Any] | None = None) -> None:
+        """With `partition`, all rows are taken to be in it, and the files hold them in the order given."""
+        self._header, self._only = header, partition
+        self._partitions: dict[tuple[Any, ...], _Partition] = {}
+        self._files: list[DataFile] = []
+        self._held, self._behind = 0, _Behind()
+        self.size = 0
+        """About how many bytes have been added."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+
+    def add(self, rows: Rows) -> None:
+        """`rows` need their origin columns. What is borrowed is written or copied before this returns."""
+        for partition, part in self._split(rows):
+            size = int(part.weights().sum())
+            self.size += size
+            if partition.size + size >= GROUP_BYTES or partition.rows + len(part) >= MOST_GROUP_ROWS:
+                self._write(partition, part.kept() if size < GROUP_BYTES else part)
+            else:
+                self._hold(partition, part, size)
+            while self._held > MOST_HELD_BYTES:
+                self._write(max(self._partitions.values(), key=lambda partition: partition.size))
+
+    def finish(self) -> list[DataFile]:
+        """Make everything durable, and start afresh."""
+        for partition in self._partitions.values():
+            self._write(partition)
+            self._close(partition)
+        files, self._files, self._partitions, self.size = self._files, [], {}, 0
+        return files
+
+    def abort(self) -> None:
+        """Drop all that `finish` has not returned. What cannot be removed now is left to gc."""
+        with contextlib.suppress(Exception):
+            self._behind.wait()
+        for partition in self._partitions.values():
+            if partition.file:
+                partition.file.abort()
+        self._files, self._partitions, self._held, self.size = [], {}, 0, 0
+
+    def _split(self, rows: Rows) -> Iterator[tuple[_Partition, Rows]]:
+        if self._only is not None:
+            yield self._partitions.setdefault((), _Partition(self._only)), rows
+            return
+        names = self._header.schema.partition_by
+        places = list(places_of(codes_of(rows.scalars.select(names)))) if names and len(rows) > 1 else []
+        for part in (rows.take(index) for _, index in places) if len(places) > 1 else [rows]:
+            values = tuple(part.scalars[name][0].as_py() for name in names)
+            if values not in self._partitions:
+                self._partitions[values] = _Partition(dict(zip(names, values, strict=True)))
+            yield self._partitions[values], part
+
+    def _hold(self, partition: _Partition, part: Rows, size: int) -> None:
+        partition.parts.append(part.kept())
+        partition.size, partition.rows = partition.size + size, partition.rows + len(part)
+        self._held += size
+        # A batch of one small row takes far more memory than its values.
+        partition.loose = partition.loose + 1 if size < GROUP_BYTES // MOST_LOOSE_PARTS else 0
+        if partition.loose >= max(2, MOST_LOOSE_PARTS * 16 // max(16, len(self._partitions))):
+            partition.parts[-partition.loose :] = [Rows.joined(partition.parts[-partition.loose :])]
+            partition.loose = 0
+
+    def _write(self, partition: _Partition, more: Rows | None = None) -> None:
+        """Write what is held, and then `more`, in as few row groups as the limits allow."""
+        held, weights = partition.parts, more.weights() if more else np.empty(0, np.int64)
+        if held and (partition.size + weights.sum() > MOST_GROUP_BYTES):
+            groups, held = [held], []
+        else:
+            groups = [] if more or not held else [held]
+        if more:
+            for start, stop in pieces_of(weights, MOST_GROUP_BYTES, MOST_GROUP_ROWS):
+                groups.append([*held, more.slice(start, stop)])
+                held = []
+        self._held -= partition.size
+        partition.parts, partition.loose, partition.size, partition.rows = [], 0, 0, 0
+        borrowed = more is not None and any(values.borrowed for values in more.tensors.values())
+        for parts in groups:
+            partition.file = partition.file or FileWriter(
+                self._header.store, self._header.schema, partition.values
+            )
+            encoded = partition.file.encode_group(parts)
+            self._behind.wait()
+            if not borrowed and LEAST_BEHIND_BYTES <= sum(map(len, encoded)) <= MOST_GROUP_BYTES:
+                self._behind.append(partition.file, encoded)
+            else:
+                partition.file.append(encoded)
+            if partition.file.size >= FILE_BYTES or len(partition.file.groups) >= MOST_FILE_GROUPS:
+                self._close(partition)
+
+    def _close(self, partition: _Partition) -> None:
+        if partition.file:
+            self._behind.wait()
+            self._files.append(partition.file.finish())
+            partition.file = None

@@ -1,0 +1,241 @@
+"""A table of keys that the user gave, checked, with each key's stamp, group and partition."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from featcache.format.errors import SchemaError, brief, choices, count, log, some_rows
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.memory.digest import record_bytes
+from featcache.format.memory.mapped_table import CHUNK_ROWS
+from featcache.format.memory.rows import Ints, codes_of, one_array, places_of
+from featcache.format.schema import Names, as_names
+from featcache.sql.ledger.ledger import partition_text
+from featcache.writers.identity.fingerprint import fingerprint
+from featcache.writers.intake.batch import check_keys, key_values
+from featcache.writers.tables.read import is_text_file, read_table
+
+Stamp = str | Callable[[dict[str, Any]], Any] | None
+LONGEST_STAMP = 64
+UNREADABLE = "?"
+ANNOTATIONS = [(name, pa.string()) for name in ("_stamp", "_group", "_partition")]
+
+
+@dataclass(frozen=True)
+class WorkList:
+    header: CacheHeader
+    table: pa.Table
+    by_key: Ints | None
+    """The positions of the rows in key order; None if they are in that order."""
+    keep_together: tuple[str, ...] = ()
+    stamps: pa.Array = None
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @property
+    def fields(self) -> pa.Schema:
+        return pa.schema([*self.header.schema.key_fields, *ANNOTATIONS])
+
+    def positions(self, ranks: Ints) -> Ints:
+        return ranks if self.by_key is None else self.by_key[ranks]
+
+    def keys(self, positions: Ints) -> pa.Table:
+        return self.table.select(self.header.schema.key).take(positions).cast(self.header.schema.key_fields)
+
+    def pieces(self) -> Iterator[tuple[Ints, Ints]]:
+        """All ranks in key order with their positions, some at a time."""
+        for start in range(0, len(self), CHUNK_ROWS):
+            ranks = np.arange(start, min(start + CHUNK_ROWS, len(self)))
+            yield ranks, self.positions(ranks)
+
+    def stamps_at(self, positions: Ints) -> pa.Array:
+        return (
+            pa.nulls(len(positions), pa.string())
+            if self.stamps is None
+            else self.stamps.take(positions).cast(pa.string())
+        )
+
+    def declared(self) -> Iterator[pa.Table]:
+        """Rows of `fields`, in key order."""
+        for _, positions in self.pieces():
+            more = [self.stamps_at(positions), self.groups(positions), self._partitions(positions)]
+            yield pa.table([*self.keys(positions).columns, *more], schema=self.fields)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The same for the same declaration, in whatever order the rows were given."""
+        digest = xxhash.xxh3_128()
+        for table in self.declared():
+            present = [column.null_count < len(column) for column in table.columns]
+            digest.update(bytes(present))
+            digest.update(
+                record_bytes([one_array(c) for c, used in zip(table.columns, present, strict=True) if used])
+            )
+        return digest.hexdigest()
+
+    def groups(self, positions: Ints) -> pa.Array:
+        if not self.keep_together:
+            return pa.nulls(len(positions), pa.string())
+        parts = []
+        for name in self.keep_together:
+            text = _texts(self.table[name].take(positions))
+            parts.append(pc.binary_join_element_wise(pc.binary_length(text).cast(pa.string()), text, ":"))
+        return pc.binary_join_element_wise(*parts, "")
+
+    def _partitions(self, positions: Ints) -> pa.Array:
+        names = self.header.schema.partition_by
+        if not names or not set(names) <= set(self.table.column_names):
+            return pa.nulls(len(positions), pa.string())
+        table = self.table.select(names).take(positions)
+        _, firsts, codes = np.unique(codes_of(table), return_index=True, return_inverse=True)
+        return pa.array([partition_text(self.header, row) for row in table.take(firsts).to_pylist()]).take(
+            codes
+        )
+
+
+def read_keys(header: CacheHeader, source: Any, what: str) -> pa.Table:
+    """A table that has the key columns, none null, with their declared types."""
+    schema = header.schema
+    names = [*schema.key, *schema.partition_by]
+    if is_text_file(source):
+        names += [name for name, kind in schema.scalars.items() if kind == pa.string()]
+    table = read_table(source, {name: schema.scalars[name] for name in names}, what=what, near=[header.store])
+    if not table.num_columns:
+        return schema.key_fields.empty_table()
+    for name in schema.key:
+        if name not in table.column_names:
+            raise SchemaError(
+                f"{what.capitalize()} lacks {name!r}, a key column of {header.url}. Add it, or rename the column "
+                f"that holds it. It has: {', '.join(map(brief, table.column_names))}."
+            )
+    check_keys(table.select(schema.key), f"{what} for {header.url}")
+    return table
+
+
+def given_keys(header: CacheHeader, keys: Any) -> pa.Table:
+    """The key columns from a table, or from a list of keys: bare values, or tuples for several columns."""
+    names = header.schema.key
+    if isinstance(keys, np.ndarray) or hasattr(keys, "detach"):
+        keys = keys.tolist()
+    elif isinstance(keys, pa.Array | pa.ChunkedArray):
+        keys = keys.to_pylist()
+    elif getattr(keys, "ndim", None) == 1 or type(keys).__name__ == "Series":
+        keys = keys.to_list()
+    if isinstance(keys, str | bytes | int):
+        raise SchemaError(f"Expected a list or a table of keys, not {brief(keys)}. For one key, give [key].")
+    if isinstance(keys, list | tuple | set | range | Iterator):
+        keys = list(keys)
+        if not all(isinstance(key, dict) for key in keys):
+            rows = [key if isinstance(key, tuple | list) else (key,) for key in keys]
+            if odd := [key for key, row in zip(keys, rows, strict=True) if len(row) != len(names)]:
+                raise SchemaError(
+                    f"A key of {header.url} is {names if len(names) > 1 else names[0]!r}, not {brief(odd[0])}."
+                )
+            keys = dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
+    return read_keys(header, keys, "the keys").select(names).cast(header.schema.key_fields)
+
+
+def read_work_list(header: CacheHeader, source: Any, keep_together: Names) -> WorkList:
+    table = read_keys(header, source, "the work list")
+    if not len(table):
+        raise SchemaError(f"The work list for {header.url} is empty. Check the path or filter that made it.")
+    # Taking rows from a column in several chunks joins the chunks each time.
+    table = table.combine_chunks()
+    work = WorkList(header, table, None, as_names(keep_together))
+    for name in work.keep_together:
+        _check_column(work, "keep_together", name)
+        if table[name].null_count:
+            raise SchemaError(f"keep_together names {name!r}, which is null for some keys. Give each a group.")
+    keys = table.select(header.schema.key)
+    first = keys.column(0)
+    if len(keys) == 1 or pc.all(pc.less(first[:-1], first[1:])).as_py():
+        return work
+    order = pc.sort_indices(
+        keys.rename_columns(names := list(map(str, range(keys.num_columns)))), [(n, "ascending") for n in names]
+    )
+    work = replace(work, by_key=order.to_numpy().view(np.int64))
+    repeated = []
+    for ranks, _ in work.pieces():
+        piece = work.keys(work.positions(np.arange(max(0, ranks[0] - 1), ranks[-1] + 1)))
+        same = np.logical_and.reduce([np.array(pc.equal(column[1:], column[:-1])) for column in piece.columns])
+        repeated += list(key_values(piece.take(np.flatnonzero(same))))
+    if repeated := list(dict.fromkeys(repeated)):
+        shown = some_rows(given_keys(header, repeated[:10]), len(repeated))
+        raise SchemaError(
+            f"The work list for {header.url} names {count(len(repeated), 'key')} more than once ({shown}). "
+            "Remove the repeats, or make the key longer so that it tells these rows apart."
+        )
+    return work
+
+
+def sample_of(work: WorkList, rows: int) -> pa.Table:
+    """The first `rows` of each partition that the work list tells of, and the rest of their groups."""
+    table = work.table
+    partitions = codes_of(table.select([n for n in work.header.schema.partition_by if n in table.column_names]))
+    chosen = np.sort(np.concatenate([at[:rows] for _, at in places_of(partitions)]))
+    if work.keep_together:
+        groups = codes_of(pa.table([work.groups(np.arange(len(table)))], ["group"]))
+        chosen = np.flatnonzero(np.isin(groups, groups[chosen]))
+    return table.take(chosen)
+
+
+def stamped(work: WorkList, stamp: Stamp, *, tolerant: bool) -> WorkList:
+    """If `tolerant`, a source that cannot be stamped is left for `load` or `encode` to fail on."""
+    if stamp is None:
+        return work
+    if not callable(stamp):
+        _check_column(work, "stamp", stamp)
+        return replace(
+            work, stamps=one_array(_texts(work.table[stamp]).fill_null(UNREADABLE).cast(pa.large_string()))
+        )
+    stamps = stamps_of(stamp, work.table, tolerant=tolerant)
+    if unreadable := stamps.count(UNREADABLE):
+        # If no row can be stamped, the function or the mount is at fault, and going on would invalidate every row.
+        if unreadable == len(work) > 1:
+            stamps_of(stamp, work.table[:1], tolerant=False)
+        keys = some_rows(work.keys(np.array([stamps.index(UNREADABLE)])), unreadable)
+        log.warning("%s: stamp failed for %s (%s).", work.header.url, count(unreadable, "key"), keys)
+    return replace(work, stamps=pa.array(stamps, pa.large_string()))
+
+
+def stamps_of(stamp: Callable[[dict[str, Any]], Any], table: pa.Table, *, tolerant: bool) -> list[str]:
+    return [_stamp_of(stamp, row, tolerant) for batch in table.to_batches(4096) for row in batch.to_pylist()]
+
+
+def _stamp_of(stamp: Callable[[dict[str, Any]], Any], row: dict[str, Any], tolerant: bool) -> str:
+    try:
+        value = stamp(row)
+        if type(value) in (int, float):
+            return json.dumps(value)
+        short = isinstance(value, str) and len(value) <= LONGEST_STAMP and value.isprintable()
+        return str(value) if short else fingerprint(value)
+    except Exception as error:
+        if tolerant:
+            return UNREADABLE
+        error.add_note(f"This happened in stamp, for the row {brief(row, 200)}.")
+        raise
+
+
+def _texts(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Equal values as equal text."""
+    kind = column.type
+    if pa.types.is_nested(kind) or "binary" in str(kind):
+        return pa.chunked_array([[fingerprint(value) for value in column.to_pylist()]], pa.string())
+    return column.cast(pa.string())
+
+
+def _check_column(work: WorkList, option: str, name: Any) -> None:
+    if name not in work.table.column_names:
+        raise SchemaError(
+            f"{option} names {brief(name)}, which the work list lacks. {choices(name, work.table.column_names)}"
+        )

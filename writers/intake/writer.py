@@ -1,0 +1,93 @@
+"""`cache.writer()`: for people with a loop of their own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from featcache.format.errors import CacheError, SchemaError, brief, some
+from featcache.format.manifests.commits import publish_commit
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.versions import head_number
+from featcache.writers.intake.batch import as_columns, key_values, length_of, rows_of, with_origin
+from featcache.writers.intake.output import PartitionWriter
+
+MOST_REMEMBERED_KEYS = 250_000
+
+
+def process_name() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+class Writer:
+    """Rows count once they are committed: by `commit`, or on leaving the `with` block without an exception.
+
+    Values are taken as they are at the time of the call. A refused row or batch changes nothing.
+    """
+
+    def __init__(self, header: CacheHeader, name: str | None = None) -> None:
+        self._header, self._name = header, process_name() if name is None else str(name)
+        self._base, self._output = head_number(header), PartitionWriter(header)
+        self._keys: set[Any] = set()
+        self._closed: str | None = None
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        """Add one row. `add_batch` is many times faster for small rows."""
+        if not isinstance(row, Mapping):
+            raise SchemaError(f"A row is a dict of column values, not {brief(row)}.")
+        self._add({name: [value] for name, value in row.items()}, "The row")
+
+    def add_batch(self, columns: Any) -> None:
+        """Add a dict of columns, each a batched array or a list; or a list of row dicts, or an Arrow table."""
+        self._add(as_columns(self._header.schema, columns, "The batch"), "The batch")
+
+    def commit(self) -> None:
+        """Make the rows added so far durable and visible, all or none."""
+        with self._writing():
+            if files := self._output.finish():
+                publish_commit(self._header, "writer", self._name, files)
+            self._keys.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self.commit()
+        finally:
+            self._output.abort()
+            self._closed = "has left its `with` block"
+
+    def _add(self, columns: Mapping[str, Any], what: str) -> None:
+        if not length_of(columns, what):
+            return
+        rows = rows_of(self._header, columns, what)
+        keys = key_values(rows.scalars.select(self._header.schema.key))
+        distinct = set(keys)
+        if len(distinct) < len(keys) or not self._keys.isdisjoint(distinct):
+            repeated = [key for key, times in Counter(keys).items() if times > 1 or key in self._keys]
+            raise SchemaError(
+                f"The key {some(repeated)} is given twice in one commit to {self._header.url}. "
+                "Add each key once, or make the key longer so that it tells these rows apart."
+            )
+        with self._writing():
+            self._output.add(with_origin(rows, None, self._base, self._name))
+        # This only tells early. The merge compares all keys.
+        if len(self._keys) < MOST_REMEMBERED_KEYS:
+            self._keys |= distinct
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        if self._closed:
+            raise CacheError(f"This writer of {self._header.url} {self._closed}. Open another: cache.writer().")
+        try:
+            yield
+        except BaseException:
+            self._output.abort()
+            self._closed = "failed, and dropped the rows that it had not committed"
+            raise

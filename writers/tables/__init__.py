@@ -1,0 +1,1 @@
+"""People's input tables, from objects and from text files, as Arrow tables."""

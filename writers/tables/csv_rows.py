@@ -1,0 +1,214 @@
+"""CSV and TSV files as Arrow batches."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from featcache.format.errors import SchemaError, brief, count
+from featcache.format.scalars import sort_of
+from featcache.writers.tables.casts import Types
+from featcache.writers.tables.cells import CellTypes, parse, unit_among
+from featcache.writers.tables.csv_dialect import Dialect, find_dialect
+
+BLOCK = 1 << 22
+LONGEST_ROW = 1 << 27
+_QUOTED = r'"(?:[^"]++|"")*+"'
+_TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
+_BREAK = re.compile(r"\r\n?|\n")
+
+
+@dataclass(frozen=True, slots=True)
+class _Block:
+    """Whole rows of a file, and the line on which they start."""
+
+    text: str
+    line: int
+    path: str
+    dialect: Dialect
+
+    def place(self, offset: int) -> str:
+        return f"Line {self.line + _breaks(self.text[:offset]):,} of {self.path}"
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """The offset and raw cells of each row that is not blank. Slow: it serves messages only."""
+        separator = re.escape(self.dialect.separator)
+        start, cells = 0, []
+        for cell in re.finditer(rf"({_QUOTED}|[^{separator}\r\n]*+)({separator}|\r\n?|\n)", self.text):
+            cells.append(cell[1])
+            if cell[2] != self.dialect.separator:
+                if any(value.strip() not in ("", '""') for value in cells):
+                    yield start, cells
+                start, cells = cell.end(), []
+
+    def where(self, name: str, row: int) -> str:
+        offset = next((offset for number, (offset, _) in enumerate(self.rows()) if number == row), 0)
+        return f"{self.place(offset)}, column {brief(name)},"
+
+
+def stream_delimited(file: TextIO, path: str, types: Types) -> Iterator[pa.RecordBatch]:
+    """One or more batches with one schema. An empty cell is null. Reads the file twice."""
+    file.seek(0)
+    dialect = find_dialect(file.read(1 << 18) + file.readline(1 << 18), path, types)
+    # SQL ignores the case of names, so a column ID may well be joined to a key id.
+    texts = {name.lower(): type for name, type in types.items() if sort_of(type) == "text"}
+    types = {**{name: texts[name.lower()] for name in dialect.names if name.lower() in texts}, **types}
+    evidence = {name: CellTypes() for name in dialect.names if name}
+    for number, block in enumerate(_blocks(file, path, dialect)):
+        columns = _cells(block)
+        if not number and (name := unit_among(columns, types)):
+            raise SchemaError(
+                f"{block.where(name, 0)} holds {brief(columns[name][0].as_py())} above numbers, like a line of "
+                "units. Delete that line. If the column is text, save the table as JSON Lines or Parquet."
+            )
+        for name, cells in columns.items():
+            if name not in types or sort_of(types[name]) == "number":
+                evidence[name].add(cells, name in types, functools.partial(block.where, name))
+    found = {name: types.get(name) or seen.type(dialect.separator != ",") for name, seen in evidence.items()}
+    numbers = {name: evidence[name] for name in found if sort_of(found[name]) == "number"}
+    commas = _decimal_commas(numbers, dialect.separator)
+    sums = dict.fromkeys(numbers, 0.0)
+    for block in _blocks(file, path, dialect):
+        batch = pa.record_batch(
+            {
+                name: parse(cells, found[name], functools.partial(block.where, name), name in commas)
+                for name, cells in _cells(block).items()
+            }
+        )
+        for name in sums:
+            sums[name] += pc.sum(batch[name].cast(pa.float64(), safe=False), min_count=0).as_py()
+        _refuse_total(batch, sums, block)
+        yield batch
+
+
+def _refuse_total(batch: pa.RecordBatch, sums: dict[str, float], block: _Block) -> None:
+    """A spreadsheet's closing row would pass for one more key. `sums` include that row."""
+    if not len(batch) or not pa.types.is_string(batch.schema.types[0]):
+        return
+    if _TOTAL.fullmatch(batch[0][-1].as_py() or ""):
+        for name, total in sums.items():
+            if total and math.isclose(2 * float(batch[name][-1].as_py() or 0), total, rel_tol=1e-6):
+                raise SchemaError(
+                    f"{block.where(name, len(batch) - 1)} holds the total of the rows above. Delete that line."
+                )
+
+
+def _decimal_commas(numbers: dict[str, CellTypes], separator: str) -> set[str]:
+    """The columns written with a decimal comma. Refuses 1,234 or 1.234 where it could be either number."""
+    marks = {mark for seen in numbers.values() for mark in seen.decimal}
+    for seen in numbers.values():
+        for mark, cell in seen.doubtful.items():
+            settled = marks == {mark} or (mark == "." and marks != {","} and separator != ";")
+            if mark not in seen.decimal and not settled:
+                raise SchemaError(
+                    f"{cell}, in which {mark!r} may mark decimals or thousands. "
+                    "Write numbers with a decimal point and without thousands separators."
+                )
+    return {
+        name
+        for name, seen in numbers.items()
+        if "." not in seen.decimal and ("," in seen.decimal or "," in seen.doubtful)
+    }
+
+
+def _breaks(text: str) -> int:
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+
+
+def _blocks(file: TextIO, path: str, dialect: Dialect) -> Iterator[_Block]:
+    """At least one block. Quotes are checked here: pyarrow lets a stray one swallow the rows after it."""
+    separator = re.escape(dialect.separator)
+    inside = rf"(?<=[^{separator}\r\n])" + (rf"(?<![{separator}] )" if dialect.spaced else "")
+    piece = rf'[^"\r\n]++|{inside}"|{_QUOTED}(?=[{separator}\r\n])'
+    pieces, rows = re.compile(f"(?:{piece})*+"), re.compile(rf"(?:(?:{piece})*+[\r\n])*+")
+    file.seek(0)
+    for _ in range(dialect.skip):
+        file.readline()
+    line, text, last = dialect.skip + 1, "", False
+    while not last:
+        more = file.read(max(BLOCK, len(text)))
+        text += more + file.readline(LONGEST_ROW)
+        last = len(more) < BLOCK
+        if last:
+            text = text.removesuffix("\x1a") + "\n"
+        end = _end(rows, text, 0) if '"' in text else max(text.rfind("\n"), text.rfind("\r")) + 1
+        stop, long = _end(pieces, text, end), len(text) - end > LONGEST_ROW
+        if stop < len(text) and (last or long or re.match(_QUOTED, text[stop:])):
+            raise SchemaError(
+                f"{_Block(text, line, path, dialect).place(stop)} has a quote that does not close at the end "
+                f"of its value: {brief(_BREAK.split(text[stop : stop + 80])[0])}. "
+                'Put the whole value in quotes, and write each quote inside it twice ("").'
+            )
+        if long:
+            raise SchemaError(f"{path} has a row of over {LONGEST_ROW:,} characters. Store it as Parquet.")
+        whole, text = text[:end], text[end:]
+        if dialect.spaced:
+            whole = re.sub(rf"((?<![^{separator} \r\n]){_QUOTED})|(?<={separator}) +", r"\1", whole)
+        if whole:
+            yield _Block(whole, line, path, dialect)
+        line += _breaks(whole)
+
+
+def _end(pattern: re.Pattern[str], text: str, start: int) -> int:
+    return match.end() if (match := pattern.match(text, start)) else start
+
+
+def _cells(block: _Block) -> dict[str, pa.Array]:
+    """The named columns of a block, as text, without its blank rows."""
+    names, separator = block.dialect.names, block.dialect.separator
+    numbers = [str(number) for number in range(len(names))]
+    data = block.text.encode()
+
+    def skip_blank(row: Any) -> str:
+        return "error" if row.text.replace(separator, "").replace('""', "").strip() else "skip"
+
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(column_names=numbers, use_threads=False, block_size=len(data) + 1),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator, newlines_in_values=True, invalid_row_handler=skip_blank
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(numbers, pa.string()), null_values=[""], strings_can_be_null=True
+            ),
+        )
+    except pa.ArrowInvalid as error:
+        for offset, cells in block.rows():
+            if len(cells) != len(names):
+                raise SchemaError(
+                    f"{block.place(offset)} has {count(len(cells), 'value')}, {brief(separator.join(cells))}, "
+                    f"but the header on line {block.dialect.header_line} has {len(names)}. Give each row one "
+                    f"value for each column, put quotes round values that hold {separator!r}, and delete "
+                    "titles and notes."
+                ) from None
+        raise SchemaError(f"{block.path} is not a CSV file ({brief(str(error), 160)}).") from None
+    columns = [column.combine_chunks() for column in table.columns]
+    filled = [pc.not_equal(pc.utf8_trim_whitespace(column), "").fill_null(False) for column in columns]
+    keep = functools.reduce(pc.or_, filled)
+    if not pc.all(keep, min_count=0).as_py():
+        columns, filled = ([array.filter(keep) for array in arrays] for arrays in (columns, filled))
+    for number, name in enumerate(names):
+        if not name and (row := pc.index(filled[number], True).as_py()) >= 0:
+            raise SchemaError(
+                f"{block.where(f'#{number + 1}', row)} holds {brief(columns[number][row].as_py())}, but line "
+                f"{block.dialect.header_line} has no name for that column. Name it, or delete the line if it "
+                "is a title."
+            )
+    named = {name: column for name, column in zip(names, columns, strict=True) if name}
+    if len(named) > 1:
+        repeats = functools.reduce(pc.and_, [pc.ends_with(column, name) for name, column in named.items()])
+        for row in pc.indices_nonzero(repeats).to_pylist():
+            if all(column[row].as_py().lstrip("\ufeff ") == name for name, column in named.items()):
+                raise SchemaError(
+                    f"{block.where(next(iter(named)), row)} repeats the header. Delete that line."
+                )
+    return named

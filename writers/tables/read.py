@@ -1,0 +1,126 @@
+"""Whatever people call a table, as a pyarrow Table."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from featcache.format.errors import SchemaError, brief, count
+from featcache.format.storage.locations import downloaded, is_url
+from featcache.format.storage.store import Store
+from featcache.writers.tables.casts import REFUSALS, Types, cast, plain_column, to_array
+from featcache.writers.tables.text import stream_text
+
+_FORMS = (
+    "Give a pyarrow, Polars, pandas or DuckDB table, a list of dicts, a dict of columns, "
+    "or the path of a Parquet, CSV or JSON Lines file."
+)
+
+
+def read_table(
+    source: Any, types: Types | None = None, *, what: str = "the table", near: Iterable[Store] = ()
+) -> pa.Table:
+    """All of `source`, in memory, with plain column types. Messages call it `what`.
+
+    A column named in `types` gets that type: text files are parsed as it, and other tables are cast if no
+    value changes. A name in `types` that the table lacks is ignored. A URL is reached as the stores `near` it are.
+    """
+    types = types or {}
+    if isinstance(source, str | os.PathLike) and is_url(source):
+        with downloaded(url := os.fsdecode(source), near) as copy:
+            try:
+                return read_table(copy, types)
+            except SchemaError as error:
+                raise SchemaError(str(error).replace(copy, url)) from None
+    if isinstance(source, str | os.PathLike):
+        what = os.path.expanduser(os.fsdecode(source))
+        table = _from_file(what, types)
+    else:
+        table = _from_object(source, types, what)
+    columns = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if name in columns:
+            times = Counter(table.column_names)[name]
+            raise SchemaError(f"{what} has {times} columns named {brief(name)}. Rename or drop all but one.")
+        columns[name] = _typed(plain_column(column), types.get(name), f"Column {brief(name)} of {what}")
+    return pa.table(columns)
+
+
+def is_text_file(source: Any) -> bool:
+    """Whether `source` is the path of a file whose values have no types of their own."""
+    return isinstance(source, str | os.PathLike) and not _is_parquet(os.path.expanduser(os.fsdecode(source)))
+
+
+def _is_parquet(path: str) -> bool:
+    if is_url(path):
+        return path.lower().endswith(".parquet")
+    if path.lower().endswith(".parquet") or not os.path.isfile(path):
+        return os.path.isfile(path)
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(4) == b"PAR1"
+    return False
+
+
+def _typed(column: pa.ChunkedArray, type: pa.DataType | None, where: str) -> Any:
+    if type is None or (type == pa.string() and column.type == pa.large_string()):
+        return column
+    return cast(column, type, lambda row: f"{where}, at row {row:,},")
+
+
+def _from_file(path: str, types: Types) -> pa.Table:
+    if _is_parquet(path):
+        try:
+            with pq.ParquetFile(pa.OSFile(path)) as reader:
+                return reader.read()
+        except (OSError, pa.ArrowInvalid) as error:
+            raise SchemaError(f"{path} cannot be read ({error}). Check the file, or write it again.") from None
+    return pa.Table.from_batches(stream_text(path, types))
+
+
+def _from_object(source: Any, types: Types, what: str) -> pa.Table:
+    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
+    if isinstance(source, pa.Table):
+        return source
+    if polars and isinstance(source, polars.LazyFrame):
+        source = source.collect()
+    try:
+        if pandas and isinstance(source, pandas.DataFrame):
+            named = [name for name in source.index.names if name is not None and name not in source.columns]
+            return pa.Table.from_pandas(source.reset_index(named) if named else source, preserve_index=False)
+        if hasattr(type(source), "__arrow_c_stream__"):
+            return pa.RecordBatchReader.from_stream(source).read_all()
+    except (*REFUSALS, ValueError) as error:
+        raise SchemaError(f"{what} cannot be read as a table ({brief(str(error), 240)}). {_FORMS}") from None
+    if isinstance(source, Mapping):
+        return _from_columns(source, types, what)
+    if isinstance(source, bytes) or not isinstance(source, Iterable):
+        raise SchemaError(f"{what} is {brief(source)}, which is not a table. {_FORMS}")
+    rows = list(source)
+    names: dict[str, Any] = {}
+    for number, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise SchemaError(f"Row {number:,} of {what} is {brief(row)}, not a dict. {_FORMS}")
+        names.update(row)
+    return _from_columns({name: [row.get(name) for row in rows] for name in names}, types, what)
+
+
+def _from_columns(given: Mapping[Any, Any], types: Types, what: str) -> pa.Table:
+    columns: dict[str, Any] = {}
+    for name, values in given.items():
+        if not isinstance(name, str):
+            raise SchemaError(f"{what} has a column named {brief(name)}. Name its columns with strings.")
+        columns[name] = to_array(values, f"Column {brief(name)} of {what}", types.get(name))
+        first = next(iter(columns))
+        if len(columns[name]) != len(columns[first]):
+            raise SchemaError(
+                f"Column {brief(name)} of {what} has {count(len(columns[name]), 'value')}, but {brief(first)} "
+                f"has {len(columns[first]):,}. Give every column one value for each row."
+            )
+    return pa.table(columns)

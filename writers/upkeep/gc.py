@@ -1,0 +1,125 @@
+"""gc and pins. What is to be deleted is published first, so no later version can come to depend on it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from featcache.format.errors import CacheError, CorruptError, StorageError, some
+from featcache.format.manifests.commits import commit_path
+from featcache.format.manifests.file_list import FileList
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.lists import ListFile
+from featcache.format.manifests.state import State, state_at
+from featcache.format.manifests.versions import (
+    SnapshotRecord,
+    Version,
+    advance,
+    read_names,
+    read_version,
+    successor,
+    version_path,
+    write_names,
+)
+from featcache.format.storage.store import Entry, new_id
+from featcache.writers.upkeep.verify import NOTE
+
+FOLDERS = ("data", "lists", "commits", "versions", "work")
+
+
+@dataclass(frozen=True, slots=True)
+class Garbage:
+    """The files that gc deleted, or in a dry run would delete: paths relative to the cache, and their bytes."""
+
+    files: list[str]
+    size: int
+    deleted: bool
+
+
+def collect(header: CacheHeader, *, dry_run: bool, retention: float, unpin: Collection[int]) -> Garbage:
+    """`retention` is in seconds."""
+    store, garbage = header.store, list[Entry]()
+
+    def change(head: Version) -> Version:
+        if unknown := sorted(set(unpin) - set(head.pins)):
+            raise CacheError(f"{header.url} has no pin on version {some(unknown)}. Its pins are {head.pins}.")
+        cutoff = _now(header, probe=not dry_run) - retention
+        # Files are listed before commits, so that a file is seen unnamed only if its commit is still to come.
+        entries = [entry for folder in FOLDERS for entry in store.entries(folder)]
+        pins = [pin for pin in head.pins if pin not in unpin]
+        garbage[:] = _garbage(state_at(header, head), pins, entries, cutoff)
+        condemned = {entry.path for entry in garbage if entry.path.startswith(("data/", "lists/"))}
+        if dry_run or (pins == head.pins and condemned <= read_names(header, head.condemned)):
+            return head
+        return successor(head, "gc", pins=pins, condemned=write_names(header, condemned))
+
+    advance(header, change)
+    # Lists go first, so that an old snapshot is gone as a whole before any of its rows are.
+    garbage.sort(key=lambda entry: (not entry.path.startswith("lists/"), entry.path))
+    paths = [entry.path for entry in garbage]
+    if not dry_run:
+        for _ in store.each(store.delete, paths):
+            pass
+    return Garbage(paths, sum(entry.size for entry in garbage), not dry_run)
+
+
+def pin(header: CacheHeader, snapshot: SnapshotRecord) -> None:
+    """Keep a snapshot from gc until it is unpinned."""
+
+    def change(head: Version) -> Version:
+        if snapshot.version in head.pins:
+            return head
+        state = State(header, replace(head, snapshot=snapshot), [], [], {})
+        lists = {f"lists/{name}" for name in header.store.names("lists")} - read_names(header, head.condemned)
+        if not {snapshot.files.path, snapshot.index.path} <= lists or state.lost(state.merged):
+            raise CorruptError(
+                f"Version {snapshot.version} of {header.url} has lost files, to gc or to damage. "
+                "Make the plan again from the newest version."
+            )
+        return successor(head, "pin", pins=sorted([*head.pins, snapshot.version]))
+
+    advance(header, change)
+
+
+def _now(header: CacheHeader, *, probe: bool) -> float:
+    """By the clock that stamps the store's files, which need not be this host's."""
+    path = f"work/clock-{new_id()}"
+    if probe:
+        with contextlib.suppress(FileNotFoundError, StorageError):
+            header.store.put(path, b"")
+            now = header.store.stat(path).modified
+            header.store.delete(path)
+            return now
+    return time.time()
+
+
+def _garbage(state: State, pins: list[int], entries: list[Entry], cutoff: float) -> Iterator[Entry]:
+    header, head = state.header, state.head
+    condemned, absorbed = read_names(header, head.condemned), read_names(header, head.absorbed)
+    kept = {file.path for file in state.unmerged} | {NOTE}
+    seen: set[ListFile | None] = {None}
+
+    def keep(version: Version) -> None:
+        kept.update(file.path for file in version.lists())
+        for listed in {version.pending, version.snapshot.files if version.snapshot else None} - seen:
+            kept.update(FileList.read(header.store, listed).paths)
+            seen.add(listed)
+
+    keep(head)
+    for number in pins:
+        keep(Version(snapshot=read_version(header, number).snapshot))
+    # A reader may have opened any version that was the head within the retention period.
+    young = {entry.path for entry in entries if entry.modified > cutoff}
+    for number in range(1, head.version):
+        if version_path(number + 1) in young:
+            with contextlib.suppress(CorruptError):
+                keep(read_version(header, number))
+    spent = set(map(commit_path, absorbed))
+    for entry in entries:
+        folder = entry.path.partition("/")[0]
+        ours = folder == "work" or entry.path.endswith(".tmp") or entry.path in spent
+        ours |= folder in ("data", "lists") and entry.path.endswith(".parquet")
+        if entry.path in condemned or (ours and entry.path not in kept and entry.path not in young):
+            yield entry

@@ -1,0 +1,200 @@
+"""From commits to a snapshot: every wanted key exactly once, or an error that says what stands in the way."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from featcache.format.errors import ConflictError, IncompleteError, count, log, some, some_rows
+from featcache.format.manifests.file_list import FileList
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.lists import write_list
+from featcache.format.manifests.state import State, state_at
+from featcache.format.manifests.versions import (
+    SnapshotRecord,
+    Version,
+    advance,
+    index_fields,
+    read_head,
+    read_version,
+    successor,
+)
+from featcache.format.memory.digest import record_bytes
+from featcache.format.memory.rows import Ints, ints_of, one_array, runs_of
+from featcache.format.parquet.data_file import DataFile
+from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.sql.ledger.ledger import Ledger, open_ledger
+from featcache.writers.intake.output import PartitionWriter
+from featcache.writers.upkeep.fold import absorbing
+
+PLACES = pa.schema([("_file", pa.int64()), ("_new", pa.int64())])
+PIECES = pa.schema([("_first", pa.int64()), ("_new", pa.int64())])
+
+
+class IndexHashes:
+    """A snapshot's `content` and `order`, from its key index as it streams by."""
+
+    def __init__(self, header: CacheHeader, files: FileList) -> None:
+        self._key, self._starts = header.schema.key, files.starts
+        self._content, self._order = xxhash.xxh3_128(), xxhash.xxh3_128()
+
+    def passing(self, index: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        for table in filter(len, index):
+            self._content.update(record_bytes([one_array(table[name]) for name in (*self._key, "_digest")]))
+            self._order.update((self._starts[ints_of(table["_file"])] + ints_of(table["_row"])).data)
+            yield table
+
+    def hashes(self) -> tuple[str, str]:
+        return self._content.hexdigest(), self._order.hexdigest()
+
+
+def merge(header: CacheHeader, on_conflict: str = "error", *, if_complete: bool = False) -> Version:
+    """With `if_complete`, missing keys are no error, and the head is returned as it is."""
+
+    def change(head: Version) -> Version:
+        state = state_at(header, head)
+        if is_settled(state):
+            return head
+        with open_ledger(state) as ledger:
+            ledger.check_accounted_for()
+            if not ledger.find_missing():
+                return merged(ledger, on_conflict)
+            if if_complete:
+                return head
+            raise incomplete(ledger)
+
+    return advance(header, change)
+
+
+def keep_open(header: CacheHeader) -> None:
+    """After the wanted keys have changed: make a snapshot, so that `fc.open` goes on working, if no key is missing.
+
+    It rests on the head alone, so running a change again makes up for a crash just after it.
+    """
+    head = read_head(header)
+    if head.complete or not head.version:
+        return
+    # A repair may have dropped the snapshot. Of an open cache that never had one, only its writers know the end.
+    had_snapshot = head.snapshot or read_version(header, head.version - 1).snapshot
+    if had_snapshot or (head.closed and head.operation == "delete"):
+        with contextlib.suppress(ConflictError):
+            merge(header, if_complete=True)
+
+
+def is_settled(state: State) -> bool:
+    """Whether the snapshot is complete, whole on disk, and all that there is."""
+    head = state.head
+    return head.complete and not (state.commits or state.unreadable or head.pending or state.lost(state.merged))
+
+
+def incomplete(ledger: Ledger) -> IncompleteError:
+    header, head, missing = ledger.header, ledger.state.head, ledger.keys("missing")
+    counts = ledger.row("counts")
+    if len(missing):
+        message = (
+            f"{header.url} is incomplete: {len(missing):,} of {count(len(missing) + counts['done'], 'key')} "
+            f"{'is' if len(missing) == 1 else 'are'} missing ({some_rows(missing)})"
+            + (f", of which {counts['failed']:,} failed" if counts["failed"] else "")
+            + (
+                f", and {count(counts['unexpected'], 'stored key')} not expected"
+                if counts["unexpected"]
+                else ""
+            )
+            + f".\nRun the build again, or list them with `featcache status {header.url} --missing`."
+        )
+    elif counts["done"] or head.snapshot or ledger.files:
+        message = (
+            f"{header.url} has changes that are not merged yet. Call cache.merge(), or run `featcache merge`."
+        )
+    else:
+        message = f"{header.url} has no rows yet. Build it first."
+    if head.snapshot and not ledger.lost:
+        number = head.snapshot.version
+        message += f" The last complete version is {number}: fc.open(path, version={number}) opens it."
+    return IncompleteError(message, missing)
+
+
+def merged(ledger: Ledger, on_conflict: str) -> Version:
+    """The version that follows the ledger's, in which no key is missing. Only files that lose rows are rewritten."""
+    header, state, head = ledger.header, ledger.state, ledger.state.head
+    _choose(ledger, on_conflict)
+    kept, counted = np.zeros(len(ledger.files), np.int64), ledger.table("kept_by_file")
+    kept[ints_of(counted["_file"])] = ints_of(counted["_rows"])
+    keys, number, old = head.keys.path if head.keys else None, head.version + 1, len(state.merged)
+    if head.snapshot and kept[:old].sum() == state.merged.rows and not kept[old:].any():
+        snapshot = head.snapshot if head.complete else replace(head.snapshot, version=number, keys=keys)
+    else:
+        files = _placed(ledger, kept)
+        snapshot = write_snapshot(
+            header, number, keys, files, ledger.stream("index", index_fields(header.schema))
+        )
+    return successor(head, "merge", snapshot=snapshot, **absorbing(state, [], failures=False))
+
+
+def write_snapshot(
+    header: CacheHeader, number: int, keys: str | None, files: FileList, index: Iterable[pa.Table]
+) -> SnapshotRecord:
+    hashes = IndexHashes(header, files)
+    written = write_list(header.store, index_fields(header.schema), hashes.passing(index))
+    return SnapshotRecord(number, files.write(header.store), written, keys, *hashes.hashes())
+
+
+def _choose(ledger: Ledger, on_conflict: str) -> None:
+    url = ledger.header.url
+    if len(unexpected := ledger.keys("unexpected")):
+        raise ConflictError(
+            f"{url} has rows for {count(len(unexpected), 'unexpected key')} ({some_rows(unexpected)}). "
+            "Add them with cache.expect, or drop them with cache.delete or prune=True."
+        )
+    ledger.run("choose", prefer=on_conflict)
+    ledger.run("chosen")
+    if on_conflict == "error" and len(found := ledger.keys("conflicts", ("_files", pa.list_(pa.int64())))):
+        writers = [ledger.files[file].writer or "an earlier merge" for file in found["_files"][0].as_py()]
+        raise ConflictError(
+            f"{url} has differing rows for {count(len(found), 'key')} ({some_rows(found.drop_columns('_files'))}); "
+            f"those of the first are from {some(writers)}. Choose with merge(on_conflict='first') or 'last', "
+            "or delete these keys and write them again."
+        )
+    if (duplicates := ledger.row("duplicates"))["differing"]:
+        dropped, differing = count(duplicates["dropped"], "row"), duplicates["differing"]
+        log.warning(
+            "%s: dropped %s written twice; %s differed from the row kept.", url, dropped, f"{differing:,}"
+        )
+
+
+def _placed(ledger: Ledger, kept: Ints) -> FileList:
+    """The snapshot's files: those that stay whole, in their order, each thinned one replaced where it stood."""
+    files, rows = ledger.files, np.diff(ledger.files.starts)
+    intact, thinned = np.flatnonzero(kept == rows), np.flatnonzero((kept > 0) & (kept < rows))
+    addresses = (ints_of(table[0]) for table in ledger.stream("kept_rows", thinned=thinned.tolist()))
+    pieces = rewritten(ledger.header, files, addresses) if len(thinned) else []
+    order = np.argsort(np.array([*intact, *(file for file, _ in pieces)], np.int64), kind="stable")
+    new, added = np.argsort(order), FileList.of(piece for _, piece in pieces)
+    ledger.engine.load("places", PLACES, [pa.table([intact, new[: len(intact)]], schema=PLACES)])
+    ledger.engine.load("pieces", PIECES, [pa.table([added.starts[:-1], new[len(intact) :]], schema=PIECES)])
+    return FileList((FileList(files.table.take(intact)) + added).table.take(order))
+
+
+def rewritten(header: CacheHeader, files: FileList, addresses: Iterable[Ints]) -> list[tuple[int, DataFile]]:
+    """Copy some rows, given by ascending address, to new files. Each comes with the number of its original."""
+    source, pieces = SnapshotReader(header, files), list[tuple[int, DataFile]]()
+
+    def by_file() -> Iterator[tuple[int, Ints]]:
+        for some_addresses in addresses:
+            numbers = np.searchsorted(files.starts, some_addresses, "right") - 1
+            yield from ((int(numbers[start]), some_addresses[start:stop]) for start, stop in runs_of(numbers))
+
+    for number, runs in itertools.groupby(by_file(), lambda run: run[0]):
+        original = files[number]
+        with PartitionWriter(header, original.partition) as output:
+            for rows in (rows for _, run in runs for rows in source.verified_rows(run)):
+                output.add(rows)
+            origin = {"commit": original.commit, "kind": original.kind, "writer": original.writer}
+            pieces += [(number, replace(file, **origin)) for file in output.finish()]  # type: ignore[arg-type]
+    return pieces

@@ -1,0 +1,59 @@
+"""`fc.open`: the snapshot that a cache can vouch for, or a view of an unfinished one. Nothing is written."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+from featcache.format.errors import CacheError, IncompleteError, log
+from featcache.format.manifests.commits import commit_ids
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.state import State, read_state
+from featcache.format.manifests.versions import Version, index_fields, read_head, read_names, read_version
+from featcache.format.memory.mapped_table import MappedTable
+from featcache.readers.snapshot.reader import PartialView, SnapshotReader
+from featcache.sql.ledger.ledger import open_ledger
+from featcache.writers.upkeep.merge import IndexHashes, incomplete, is_settled
+
+
+def open_snapshot(header: CacheHeader, version: int | None, partial: bool) -> SnapshotReader:
+    if version is not None:
+        if partial:
+            raise CacheError("partial=True shows the cache as it is now. Leave out version=, or partial=.")
+        return snapshot_at(header, read_version(header, version))
+    if not partial and (head := read_head(header)).complete:
+        if not head.closed and (head.pending or set(commit_ids(header)) - read_names(header, head.absorbed)):
+            log.warning("%s has committed rows that this snapshot lacks: call cache.merge().", header.url)
+        return snapshot_at(header, head)
+    state = read_state(header)
+    if is_settled(state) if partial else state.head.complete:
+        return snapshot_at(header, state.head)
+    if partial:
+        return _partial(state)
+    with open_ledger(state) as ledger:
+        ledger.find_missing()
+        raise incomplete(ledger)
+
+
+def snapshot_at(header: CacheHeader, version: Version) -> SnapshotReader:
+    if version.snapshot is None or not version.complete:
+        before = f"The last complete one before it is {version.snapshot.version}." if version.snapshot else ""
+        raise IncompleteError(
+            f"Version {version.version} of {header.url} is not complete. {before or 'Nor is any before it.'} "
+            f"`featcache info {header.url}` lists the versions.",
+            header.schema.key_fields.empty_table(),
+        )
+    return SnapshotReader.open(header, version.snapshot)
+
+
+def _partial(state: State) -> SnapshotReader:
+    fields = index_fields(state.header.schema)
+    with open_ledger(state) as ledger:
+        ledger.find_missing()
+        ledger.run("choose", prefer="error")
+        ledger.run("chosen_in_whole_groups")
+        hashes = IndexHashes(state.header, ledger.files)
+        index = MappedTable.of(fields, hashes.passing(ledger.stream("chosen_index", fields)))
+        addresses = MappedTable.of(pa.schema([("_address", pa.int64())]), ledger.stream("chosen_addresses"))
+    return SnapshotReader(
+        state.header, ledger.files, PartialView(state.head.version, index, addresses, *hashes.hashes())
+    )

@@ -1,0 +1,129 @@
+"""Saving a plan, with pins on its snapshots, and finding those again when it is loaded."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Mapping
+from dataclasses import replace
+
+from featcache.format.errors import CacheError, PlanError, StorageError, brief, choices, log, some
+from featcache.format.manifests.documents import parsing
+from featcache.format.manifests.header import read_header
+from featcache.format.manifests.plan_file import AGAIN, MANIFEST, PlanHeader, SnapshotRef, read_plan, write_plan
+from featcache.format.manifests.versions import SnapshotRecord, read_version
+from featcache.format.storage.locations import Location, Options, open_store
+from featcache.format.storage.store import Store
+from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.snapshot.fetches import check_names, with_dtype
+from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.readers.tensors.row_groups import RowGroupTable
+from featcache.writers.upkeep.gc import pin
+
+CACHE_FOLDERS = ("commits", "data", "lists", "versions", "work")
+
+
+def save_plan(examples: PlanExamples, store: Store) -> None:
+    named, snapshots = [], []
+    for name, source in zip(examples.names, examples.sources, strict=True):
+        header, snapshot = source.header, source.snapshot
+        if not isinstance(snapshot, SnapshotRecord):
+            raise PlanError(
+                f"This plan reads a partial view of {header.url}, which cannot be pinned. Finish its build."
+            )
+        path = _relative(store.url, header.url)
+        if _relative(header.url, store.url).partition("/")[0] in CACHE_FOLDERS:
+            raise PlanError(
+                f"{store.url} is among the files that {header.url} keeps up. Save the plan elsewhere."
+            )
+        named.append(SnapshotRef(name, path, header.uuid, snapshot.version, snapshot.content, snapshot.order))
+        snapshots.append((header, snapshot))
+    if MANIFEST not in store.names(""):
+        for header, snapshot in snapshots:
+            try:
+                pin(header, snapshot)
+            except StorageError as error:
+                log.warning(
+                    "Version %s of %s is not pinned, so gc may remove it: %s",
+                    snapshot.version,
+                    header.url,
+                    error,
+                )
+        if write_plan(store, examples.header, named, examples.table.scan()):
+            return
+    if (other := read_plan(store)[0].fingerprint) != examples.header.fingerprint:
+        raise PlanError(
+            f"{store.url} holds another plan ({other}, not {examples.header.fingerprint}), and a saved plan never "
+            "changes. Save this one to a new folder."
+        )
+
+
+def load_plan(store: Store, caches: Mapping[str, Location], options: Options) -> PlanExamples:
+    plan_header, named, reader = read_plan(store)
+    names = [source.name for source in named]
+    if not isinstance(caches, Mapping):
+        raise PlanError(f"caches is {brief(caches)}. Give a dict of paths, by these names: {some(names)}.")
+    for name in caches:
+        if name not in names:
+            raise PlanError(f"{store.url} reads no cache called {brief(name)}. {choices(name, names)}")
+    sources = [_source(store, source, caches.get(source.name), options) for source in named]
+    with parsing(store, MANIFEST, AGAIN):
+        _check_header(plan_header, sources)
+    return PlanExamples(plan_header, sources, names, RowGroupTable.of_list(store, reader))
+
+
+def _root(url: str) -> tuple[str, str]:
+    """The bucket, or "" for a local folder, and the absolute path there."""
+    scheme, marker, rest = url.partition("://")
+    if not marker:
+        return "", os.path.realpath(url)
+    bucket, _, path = rest.partition("/")
+    return f"{scheme}://{bucket}", f"/{path}"
+
+
+def _relative(origin: str, target: str) -> str:
+    """The way from one folder to another. It is absolute if they lie in different stores."""
+    (origin_root, start), (target_root, path) = _root(origin), _root(target)
+    return posixpath.relpath(path, start) if origin_root == target_root else target_root + path
+
+
+def _source(store: Store, named: SnapshotRef, moved: Location | None, options: Options) -> SnapshotReader:
+    root, start = _root(store.url)
+    absolute = "://" in named.path or named.path.startswith("/")
+    location = moved or (
+        named.path if absolute else root + posixpath.normpath(posixpath.join(start, named.path))
+    )
+    remedy = f"If it has moved, say where to: fc.Plan.load(path, caches={{{named.name!r}: ...}})."
+    found = open_store(location, options)
+    if "cache.json" not in found.names(""):
+        raise PlanError(
+            f"{store.url} reads the cache {named.name!r}, which is not at {brief(found.url, 400)}. {remedy}"
+        )
+    header = read_header(found)
+    try:
+        snapshot = read_version(header, named.version).snapshot if header.uuid == named.uuid else None
+    except CacheError as error:
+        if type(error) is not CacheError:
+            raise
+        snapshot = None
+    if snapshot is None or (snapshot.content, snapshot.order) != (named.content, named.order):
+        other = "does not have the version" if header.uuid == named.uuid else "is another cache than the one"
+        raise PlanError(
+            f"{header.url} {other} that {store.url} was made from (version {named.version}). {remedy}"
+        )
+    return SnapshotReader.open(header, snapshot)
+
+
+def _check_header(plan_header: PlanHeader, sources: list[SnapshotReader]) -> None:
+    """What was checked when the plan was made, in case its manifest has been edited since."""
+    try:
+        check_names(plan_header.scalars.names, plan_header.fetches)
+        for name, spec in plan_header.fetches.items():
+            tensors = [sources[part.source].header.schema.tensors.get(part.column) for part in spec.parts]
+            axes = {tensor and len(tensor.shape) for tensor in tensors}
+            if None in axes or len(axes) > 1 or (spec.cut and axes == {0}):
+                raise ValueError(f"its fetch {name!r} does not fit the tensors that it names")
+            for tensor in filter(None, tensors):
+                with_dtype(name, replace(spec, dtype=tensor.dtype), spec.dtype, spec.pad)
+    except PlanError as error:
+        raise ValueError(error.cause) from None
