@@ -8,6 +8,8 @@ import featcache as fc
 
 pytest_plugins = ["object_servers"]
 os.environ.setdefault("FEATCACHE_PROGRESS", "0")
+# Processes that tests start import the helpers in this folder too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.getenv("PYTHONPATH")]))
 settings.register_profile(
     "seeded",
     phases=[Phase.explicit, Phase.generate],

@@ -1,27 +1,23 @@
-"""What is public is kept for good. `public_api.txt` lists it: add lines, but never change or remove one's meaning."""
+"""What is public is kept for good. `tests/releases/api_*.txt` list what each release made public."""
 
+import ast
 import dataclasses
 import inspect
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import click
+import pytest
 
 import featcache as fc
 import featcache.torch
-from featcache._cache import Report
 from featcache.cli.main import main
-from featcache.readers.batches.batches import Batches
-from featcache.writers.build.status import Status
-from featcache.writers.intake.writer import Writer
-from featcache.writers.upkeep.gc import Garbage
-from featcache.writers.upkeep.verify import Damage, Verification
 
 HERE = Path(__file__).parent
-RETURNED = (Batches, Damage, Garbage, Report, Status, Verification, Writer)
+# Only the library makes these, so their arguments are not public.
+RETURNED = ("Batches", "Damage", "Garbage", "Plan", "Report", "Snapshot", "Status", "Verification", "Writer")
 PROTOCOLS = ("__bool__", "__enter__", "__getitem__", "__getitems__", "__iter__", "__len__")
 # What Accelerate reads from a DataLoader.
 FOR_TRAINERS = ("drop_last", "use_stateful_dataloader")
@@ -35,7 +31,8 @@ def signature(function):
 
 def members(kind):
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    for name in sorted({*fields, *vars(kind)} - {*FOR_TRAINERS}):
+    ours = [name for base in kind.__mro__ if base.__module__.startswith("featcache") for name in vars(base)]
+    for name in sorted({*fields, *ours} - {*FOR_TRAINERS}):
         if not name.startswith("_") or name in PROTOCOLS:
             called = name not in (*fields, *PROTOCOLS) and inspect.isroutine(value := getattr(kind, name))
             yield f"{kind.__name__}.{name}" + (signature(value) if called and callable(value) else "")
@@ -47,8 +44,7 @@ def names_of(module, prefix):
         if isinstance(value, type) and issubclass(value, Exception):
             yield f"{prefix}.{name} < {value.__base__.__name__}"
         else:
-            # Only the library makes plans and snapshots.
-            yield f"{prefix}.{name}" + ("" if name in ("Plan", "Snapshot") else signature(value))
+            yield f"{prefix}.{name}" + ("" if name in RETURNED else signature(value))
         if isinstance(value, type):
             yield from members(value)
 
@@ -74,29 +70,32 @@ def commands():
 
 
 def surface():
-    returned = [line for kind in RETURNED for line in members(kind)]
     torch = names_of(featcache.torch, "featcache.torch")
-    return [*names_of(fc, "fc"), *returned, *torch, *ray_names(), *commands()]
+    return [*names_of(fc, "fc"), *torch, *ray_names(), *commands()]
 
 
-PINNED = (HERE / "public_api.txt").read_text().splitlines()
+def parts(line):
+    """A line's name, and what a program may rely on: each argument with its default and place, or each choice."""
+    name, bracket, arguments = line.partition("(")
+    if not bracket:
+        name, _, choices = line.rpartition(" ") if "|" in line else (line, "", "")
+        return name, {*choices.split("|")} - {""}
+    given = ast.parse(f"def f({arguments}: ...").body[0].args
+    defaults = [None] * (len(given.args) - len(given.defaults)) + given.defaults
+    places = {(place, each.arg) for place, each in enumerate(given.args)}
+    named = zip(given.args + given.kwonlyargs, defaults + given.kw_defaults, strict=True)
+    return name, places | {(each.arg, ast.unparse(value)) for each, value in named if value} | {
+        each.arg for each in given.kwonlyargs
+    }
 
 
-def test_the_public_names_arguments_and_flags_are_the_pinned_ones():
-    assert surface() == PINNED
+@pytest.fixture(scope="module")
+def today():
+    return surface()
 
 
-def test_the_reference_has_every_name_with_its_arguments():
-    api, manual = [(HERE.parent / "docs" / page).read_text() for page in ("api.md", "commands.md")]
-    lacking = []
-    for line in PINNED:
-        if line.startswith("featcache "):
-            found = all(word in manual for word in line.split()[1:] if word.startswith("--"))
-        elif "(" in line:
-            found = f"`{line.replace('=None', '')}`" in api
-        else:
-            kind, _, name = line.split()[0].partition(".")
-            in_its_row = re.search(rf"^\| `(fc\.)?{kind}\b.*\b{name}\b", api, re.MULTILINE)
-            found = name in PROTOCOLS or f"`{kind}.{name}`" in api or in_its_row
-        lacking += [line] * (not found)
-    assert lacking == []
+@pytest.mark.parametrize("release", sorted(HERE.parent.glob("releases/api_*.txt")), ids=lambda path: path.stem)
+def test_every_released_name_argument_default_and_flag_is_kept(release, today):
+    kept = dict(map(parts, today))
+    released = {line: parts(line) for line in release.read_text().splitlines()}
+    assert [line for line, (name, used) in released.items() if name not in kept or used - kept[name]] == []

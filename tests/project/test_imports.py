@@ -1,4 +1,7 @@
+"""The architecture's order of folders, held against every import: late ones and those for typing too."""
+
 import ast
+import graphlib
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -6,19 +9,38 @@ from pathlib import Path
 
 import pytest
 
+import featcache as fc
+
 ROOT = Path(__file__).parents[2]
-MAY_IMPORT = {
-    "format": set(),
-    "sql": {"format"},
-    "readers": {"format"},
-    "writers": {"format", "sql", "readers"},
-    "api": {"format", "sql", "readers", "writers"},
-    "cli": {"api"},
+# A folder may import from those before it, except that sql/ and readers/ never import each other.
+ORDER = [
+    *("format", "format/storage", "format/memory", "format/parquet", "format/manifests"),
+    *("sql", "sql/ledger", "sql/query", "sql/plans"),
+    *("readers", "readers/tensors", "readers/snapshot", "readers/plans", "readers/batches"),
+    *("readers/torch", "readers/check"),
+    *("writers", "writers/tables", "writers/identity", "writers/intake", "writers/upkeep", "writers/build"),
+    *("writers/importers", "writers/convert"),
+    *("featcache", "featcache/torch", "featcache/ray", "featcache/cli/support", "featcache/cli"),
+]
+MOST_FILES = 15
+
+
+def module_name(path):
+    parts = path.with_suffix("").parts
+    return ".".join(["featcache", *parts[parts[0] == "featcache" :]]).removesuffix(".__init__")
+
+
+TOPS = {folder.split("/")[0] for folder in ORDER}
+FILES = {
+    module_name(path.relative_to(ROOT)): path.relative_to(ROOT)
+    for top in TOPS
+    for path in (ROOT / top).rglob("*.py")
+    # `python -m featcache` starts the command line from the package's root, and nothing imports that file.
+    if path.name != "__main__.py"
 }
 
 
-def imported_folders(source, package):
-    """The line and the folder of each import of ours, wherever in the file it stands."""
+def imported_modules(source, package):
     for node in ast.walk(ast.parse(source)):
         names = []
         if isinstance(node, ast.Import):
@@ -27,39 +49,57 @@ def imported_folders(source, package):
             module = resolve_name("." * node.level + (node.module or ""), package)
             names = [f"{module}.{alias.name}" for alias in node.names]
         for name in names:
-            top, inner, *_ = [*name.split("."), ""]
-            if top == "featcache":
-                yield node.lineno, inner if inner in MAY_IMPORT else "api"
+            if name.split(".")[0] == "featcache":
+                yield name if name in FILES else name.rpartition(".")[0]
+
+
+IMPORTS = {
+    name: {*imported_modules((ROOT / path).read_bytes(), module_name(path.with_name("__init__.py")))} - {name}
+    for name, path in FILES.items()
+}
 
 
 @pytest.mark.parametrize(
-    ("source", "folder"),
+    ("source", "module"),
     [
-        ("import featcache as fc", "api"),
-        ("from featcache import Cache", "api"),
-        ("from featcache import sql", "sql"),
-        ("from ..writers.build import build", "writers"),
-        ("def f(): import featcache.readers.gather", "readers"),
+        ("import featcache as fc", "featcache"),
+        ("from featcache import Cache", "featcache"),
+        ("from featcache import sql", "featcache.sql"),
+        ("from ..writers.build import run", "featcache.writers.build.run"),
+        ("def f(): import featcache.readers.lru", "featcache.readers.lru"),
+        ("if TYPE_CHECKING: from .errors import log", "featcache.format.errors"),
     ],
 )
-def test_every_spelling_of_an_import_is_seen(source, folder):
-    assert list(imported_folders(source, "featcache.format")) == [(1, folder)]
+def test_every_spelling_of_an_import_is_seen(source, module):
+    assert list(imported_modules(source, "featcache.format")) == [module]
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_go_one_way(folder):
-    # `python -m featcache` starts the command line from the package's root, and nothing imports that file.
-    paths = sorted({*(ROOT / folder).rglob("*.py")} - {ROOT / "api/__main__.py"})
-    assert paths
+def test_imports_follow_the_order_of_folders():
     wrong = []
-    for path in paths:
-        package = ".".join(["featcache", *path.relative_to(ROOT).parent.parts[folder == "api" :]])
-        wrong += [
-            f"{path.relative_to(ROOT)}:{line} imports from {other}/"
-            for line, other in imported_folders(path.read_bytes(), package)
-            if other not in {folder, *MAY_IMPORT[folder]}
-        ]
-    assert not wrong
+    for name, imported in IMPORTS.items():
+        for other in imported:
+            ours, theirs = FILES[name].parent, FILES[other].parent
+            apart = (ours.parts[0], theirs.parts[0]) == ("readers", "sql")
+            if apart or ORDER.index(str(theirs)) > ORDER.index(str(ours)):
+                wrong.append(f"{FILES[name]} imports {FILES[other]}")
+    assert wrong == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert {*graphlib.TopologicalSorter(IMPORTS).static_order()} == {*FILES}
+
+
+@pytest.mark.parametrize("folder", ORDER)
+def test_a_folder_says_its_job_and_is_small(folder):
+    assert ast.get_docstring(ast.parse((ROOT / folder / "__init__.py").read_bytes()))
+    assert len([path for path in (ROOT / folder).glob("*.py") if not path.name.startswith("__")]) <= MOST_FILES
+
+
+def test_type_checkers_see_the_names_that_the_package_loads():
+    tree = ast.parse((ROOT / "featcache/__init__.py").read_bytes())
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    declared = {alias.asname: node.module for node in imports for alias in node.names if alias.asname}
+    assert declared == {name: getattr(fc, name).__module__ for name in fc.__all__}
 
 
 def test_importing_featcache_loads_no_engine_and_no_torch():

@@ -153,8 +153,8 @@ class Encoder:
     def _message(self, error: Exception, step: str, positions: Ints) -> str:
         if not self._record:
             error.add_note(
-                f"This happened in {step}, for {some_rows(self._work.keys(positions))} of {self._work.header.url}. What "
-                'was finished is committed. With on_error="record" a build notes such keys and goes on.'
+                f"This happened in {step}, for {some_rows(self._work.keys(positions))} of {self._work.header.url}. "
+                'What was finished is committed. With on_error="record" a build notes such keys and goes on.'
             )
             raise error
         text = traceback.format_exception_only(error)[0].strip()

@@ -1,6 +1,5 @@
 """Reading by key, and reading no more than was asked for."""
 
-import os
 import pickle
 import subprocess
 import sys
@@ -212,11 +211,5 @@ snapshot = cache.build(support.todo(9), support.encode).snapshot
 assert len(list(snapshot.plan(where="T > 1").batches(batch_size=4, shuffle="full"))) == 2
 import featcache.torch
 """
-    paths = os.pathsep.join([os.path.dirname(__file__), os.environ.get("PYTHONPATH", "")])
-    done = subprocess.run(
-        [sys.executable, "-c", script, tmp_path],
-        env=os.environ | {"PYTHONPATH": paths},
-        capture_output=True,
-        text=True,
-    )
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
     assert "pip install 'featcache[torch]'" in done.stderr.splitlines()[-1]
