@@ -43,12 +43,12 @@ def _members(source: Input) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
             try:
                 header = super().fromtarfile(archive)
             except tarfile.HeaderError as error:
-                ended |= isinstance(error, tarfile.EOFHeaderError)
-                if ended and isinstance(error, tarfile.EOFHeaderError | tarfile.EmptyHeaderError):
+                ended |= isinstance(error, tarfile.EOFHeaderError)  # type: ignore[attr-defined]
+                if ended and isinstance(error, tarfile.EOFHeaderError | tarfile.EmptyHeaderError):  # type: ignore[attr-defined]
                     raise
                 problem = (
                     "has no valid tar header"
-                    if isinstance(error, tarfile.InvalidHeaderError)
+                    if isinstance(error, tarfile.InvalidHeaderError)  # type: ignore[attr-defined]
                     else "is cut short"
                 )
                 raise ValueError(f"it {problem} at byte {archive.offset:,}") from None
