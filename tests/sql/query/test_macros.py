@@ -15,7 +15,7 @@ from featcache.format.tensor import DTYPES
 @pytest.fixture
 def db():
     with duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False}) as connection:
-        connection.execute(resources.files("featcache.sql").joinpath("macros.sql").read_text())
+        connection.execute(resources.files("featcache.sql.query").joinpath("macros.sql").read_text())
         yield connection
 
 
