@@ -75,6 +75,11 @@ class Schema:
         """Every column of a data file."""
         return pa.schema([*self.stored_scalars, *(arrow_field(*item) for item in self.tensors.items())])
 
+    @property
+    def features(self) -> list[str]:
+        """What a reader must understand to read these columns. `cache.json` lists them."""
+        return ["int8"] if any(tensor.encoding == "int8" for tensor in self.tensors.values()) else []
+
     def to_json(self) -> dict[str, Any]:
         columns = [
             {"name": name, "tensor": asdict(kind) | {"shape": list(kind.shape)}}

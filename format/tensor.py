@@ -7,13 +7,15 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from featcache.format.errors import SchemaError, brief, choices
 
+Size = TypeVar("Size", int, npt.NDArray[Any])
 MOST_VALUE_BYTES = 2_000_000_000
 MOST_AXES = 16
 
@@ -21,6 +23,10 @@ LIST_DTYPES = ("float16", "float32", "float64", "int32", "int64", "uint32", "uin
 EXTENDED_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 NUMPY_DTYPES = (*LIST_DTYPES, "int8", "int16", "uint8", "uint16", "bool")
 ENCODINGS = ("list", "bytes", "zstd")
+INT8_DTYPES = ("float32", "float16", "bfloat16")
+BLOCK_VALUES = 32
+"""In the int8 encoding, this many values along the last axis share a scale."""
+SCALE_BYTES = 2
 
 
 def _defining(name: str) -> Any:
@@ -88,10 +94,17 @@ def widens(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
 
 @dataclass(frozen=True, slots=True, init=False)
 class Tensor:
-    """A column of arrays. An axis of `shape` is a size, or a name where the size varies from row to row.
+    """Declares a column that holds an array in each row, such as `Tensor("float16", ["T", 768])`.
 
-    `nullable` allows `None`; `finite` refuses NaN and infinity when writing. `encoding` is `"list"` (numbers
-    to every Parquet engine; the default where Parquet has the dtype), `"bytes"` or `"zstd"`.
+    Args:
+        dtype: The type of the numbers, as a name such as `"bfloat16"`, or as a NumPy or torch dtype.
+        shape: The axes. Each is a size, or a name such as `"T"` if the size varies from row to row. The cache
+            stores a named axis as an integer column of that name, which SQL can filter and sort by.
+        nullable: Whether a row may hold `None` in place of an array.
+        finite: Whether writing refuses NaN and infinity.
+        encoding: How the numbers are stored. `"list"` shows them as numbers to every Parquet engine, and is
+            the default where Parquet has the dtype. `"bytes"` is the default for the other dtypes. `"zstd"`
+            compresses each array, which must then be read whole.
     """
 
     dtype: str
@@ -119,14 +132,33 @@ class Tensor:
             raise SchemaError(
                 f'A shape is a list of at most {MOST_AXES} axes, like ["T", 64], not {brief(shape)}.'
             )
+        if encoding == "int8":
+            _check_int8(name, shape, finite)
         values = (name, tuple(map(_axis, shape)), bool(nullable), bool(finite), encoding)
         for field, value in zip(("dtype", "shape", "nullable", "finite", "encoding"), values, strict=True):
             object.__setattr__(self, field, value)
-        if fixed_bytes(self) > MOST_VALUE_BYTES:
+        if limited_bytes(self, _least_shape(self)) > MOST_VALUE_BYTES:
             raise SchemaError(
                 f"A {name} tensor of shape {list(shape)} is over the limit of {MOST_VALUE_BYTES:,} bytes. "
                 "Split it over several rows or columns."
             )
+
+
+def _check_int8(dtype: str, shape: Sequence[int | str], finite: bool) -> None:
+    if dtype not in INT8_DTYPES:
+        raise SchemaError(
+            f'encoding="int8" is for float32, float16 and bfloat16, not {dtype}. '
+            "Declare one of those, or leave the encoding out."
+        )
+    if not shape:
+        raise SchemaError(
+            'encoding="int8" needs a shape with at least one axis, since it would make a single number larger. '
+            "Leave the encoding out."
+        )
+    if not finite:
+        raise SchemaError(
+            'encoding="int8" cannot store NaN or infinity. Leave out finite=False, or leave the encoding out.'
+        )
 
 
 def _axis(axis: Any) -> int | str:
@@ -143,9 +175,40 @@ def named_axes(tensor: Tensor) -> list[str]:
     return list(dict.fromkeys(axis for axis in tensor.shape if isinstance(axis, str)))
 
 
+def _least_shape(tensor: Tensor) -> list[int]:
+    return [axis if isinstance(axis, int) else 1 for axis in tensor.shape]
+
+
+def line_bytes(width: Size) -> Size:
+    """What the int8 encoding stores for `width` values along the last axis: a byte for each, and their scales."""
+    return width + (width + BLOCK_VALUES - 1) // BLOCK_VALUES * SCALE_BYTES
+
+
+def value_bytes(tensor: Tensor, shape: Sequence[int]) -> int:
+    """The bytes stored for a value of this shape, before any compression."""
+    if tensor.encoding == "int8":
+        return math.prod(shape[:-1]) * line_bytes(shape[-1])
+    return math.prod(shape) * DTYPES[tensor.dtype].itemsize
+
+
+def stored_bytes(tensor: Tensor, shapes: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """`value_bytes` for each row of `shapes`."""
+    sizes: npt.NDArray[Any] = (
+        shapes[:, :-1].prod(axis=1) * line_bytes(shapes[:, -1])
+        if tensor.encoding == "int8"
+        else shapes.prod(axis=1) * DTYPES[tensor.dtype].itemsize
+    )
+    return sizes
+
+
 def fixed_bytes(tensor: Tensor) -> int:
-    """The size of a value whose named axes are all 1."""
-    return DTYPES[tensor.dtype].itemsize * math.prod(axis for axis in tensor.shape if isinstance(axis, int))
+    """`value_bytes` where the named axes are all 1."""
+    return value_bytes(tensor, _least_shape(tensor))
+
+
+def limited_bytes(tensor: Tensor, shape: Sequence[int]) -> int:
+    """What `MOST_VALUE_BYTES` limits: the size of a value in memory or as stored, whichever is larger."""
+    return max(math.prod(shape) * DTYPES[tensor.dtype].itemsize, value_bytes(tensor, shape))
 
 
 def has_size_column(tensor: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,9 +11,10 @@ import pyarrow.compute as pc
 
 from featcache.format.errors import SchemaError, brief
 from featcache.format.memory.arrays import converted, first_not_finite, is_array, to_numpy
+from featcache.format.memory.int8 import encoded
 from featcache.format.memory.rows import Array, Flags, Ints, Values, bounds_of, ints_of, one_array
 from featcache.format.scalars import is_list
-from featcache.format.tensor import DTYPES, MOST_VALUE_BYTES, Tensor
+from featcache.format.tensor import DTYPES, MOST_VALUE_BYTES, Tensor, limited_bytes
 
 Place = Callable[[int], str]
 Flattened = tuple[Array, Ints, Flags, bool]
@@ -22,6 +22,15 @@ Flattened = tuple[Array, Ints, Flags, bool]
 
 
 def tensor_column(tensor: Tensor, given: Any, place: Place) -> tuple[Values, Ints]:
+    """The bytes to store, and each row's shape. This is the only place where numbers are rounded to int8."""
+    flat, shapes, valid, borrowed = checked_numbers(tensor, given, place)
+    if tensor.encoding == "int8":
+        return encoded(flat, shapes, valid), shapes
+    sizes = shapes.prod(axis=1) * valid * flat.itemsize
+    return Values.packed(flat.view(np.uint8), sizes, valid, borrowed=borrowed), shapes
+
+
+def checked_numbers(tensor: Tensor, given: Any, place: Place) -> Flattened:
     """`given` is a batched array, a sequence of arrays and None, or Arrow lists. `place` names a row."""
     if isinstance(given, pa.Array | pa.ChunkedArray):
         flat, shapes, valid, borrowed = _from_arrow(tensor, one_array(given), place)
@@ -33,14 +42,14 @@ def tensor_column(tensor: Tensor, given: Any, place: Place) -> tuple[Values, Int
         raise SchemaError(
             f"{place(int(valid.argmin()))} is None. Give it a value, or declare the tensor with nullable=True."
         )
-    lengths = shapes.prod(axis=1) * valid
     if tensor.finite and (at := first_not_finite(flat)) is not None:
-        row = int(np.searchsorted(bounds_of(lengths), at, "right")) - 1
+        row = int(np.searchsorted(bounds_of(shapes.prod(axis=1) * valid), at, "right")) - 1
+        remedy = 'finite=False, and without encoding="int8"' if tensor.encoding == "int8" else "finite=False"
         raise SchemaError(
             f"{place(row)} holds {flat[at]}. Look for an overflow of {tensor.dtype} or a bad input; "
-            "to store such values, declare the tensor with finite=False."
+            f"to store such values, declare the tensor with {remedy}."
         )
-    return Values.packed(flat.view(np.uint8), lengths * flat.itemsize, valid, borrowed=borrowed), shapes
+    return flat, shapes, valid, borrowed
 
 
 def _from_batch(tensor: Tensor, given: Any, place: Place) -> Flattened:
@@ -135,7 +144,7 @@ def _check_shape(tensor: Tensor, shape: tuple[int, ...], place: Place, row: int)
         size != axis for size, axis in zip(shape, tensor.shape, strict=True) if isinstance(axis, int)
     ):
         raise _misshapen(tensor, shape, place, row)
-    if (size := math.prod(shape) * DTYPES[tensor.dtype].itemsize) > MOST_VALUE_BYTES:
+    if (size := limited_bytes(tensor, shape)) > MOST_VALUE_BYTES:
         raise SchemaError(
             f"{place(row)} takes {size:,} bytes, over the limit of {MOST_VALUE_BYTES:,} for one value. "
             "Split it over several rows or columns."
