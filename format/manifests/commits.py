@@ -23,11 +23,12 @@ DISCARD = "Run `featcache repair` on the cache to discard this commit, then buil
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """A key that could not be encoded."""
+    """A key that was not encoded. With `skip`, the cache is complete without it."""
 
     key: tuple[Any, ...]
     error: str
     base: int
+    skip: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +54,7 @@ def publish_commit(
     """Make `files`, which must be durable already, part of the cache."""
     failed = [
         {"key": [v.hex() if isinstance(v, bytes) else v for v in f.key], "error": f.error, "base": f.base}
+        | ({"skip": True} if f.skip else {})
         for f in failures
     ]
     document = {
@@ -86,15 +88,16 @@ def read_commit(header: CacheHeader, commit_id: str) -> Commit:
 def _failure(schema: Schema, document: Any) -> Failure:
     parts = zip(schema.key_fields.types, document["key"], strict=True)
     key = tuple(pa.scalar(bytes.fromhex(v) if kind == pa.binary() else v, kind).as_py() for kind, v in parts)
-    return Failure(key, typed(document["error"], str), typed(document["base"], int))
+    skip = typed(document.get("skip", False), bool)
+    return Failure(key, typed(document["error"], str), typed(document["base"], int), skip)
 
 
 def failure_fields(schema: Schema) -> pa.Schema:
     texts = [(name, pa.string()) for name in ("_error", "_writer", "_commit")]
-    return pa.schema([*schema.key_fields, ("_base", pa.int64()), *texts])
+    return pa.schema([*schema.key_fields, ("_base", pa.int64()), *texts, ("_skip", pa.bool_())])
 
 
 def failure_table(schema: Schema, commits: Sequence[Commit]) -> pa.Table:
     fields = failure_fields(schema)
-    rows = [(*f.key, f.base, f.error, commit.writer, commit.id) for commit in commits for f in commit.failures]
+    rows = [(*f.key, f.base, f.error, c.writer, c.id, f.skip) for c in commits for f in c.failures]
     return pa.Table.from_pylist([dict(zip(fields.names, row, strict=True)) for row in rows], schema=fields)

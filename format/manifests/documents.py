@@ -15,7 +15,8 @@ from featcache.format.storage.store import Store
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
-FEATURES: frozenset[str] = frozenset()
+SKIPS = "skips"
+FEATURES = frozenset({"int8", SKIPS})
 SEGMENT = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 
 

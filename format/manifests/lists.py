@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -102,15 +102,16 @@ def write_list(
     return ListFile(path, sink.size, sink.hash.hexdigest(), rows)
 
 
-def read_list(store: Store, file: ListFile, schema: pa.Schema) -> pa.Table:
-    """A small list, whole, with its checksum verified."""
+def read_list(store: Store, file: ListFile, schema: pa.Schema, optional: Collection[str] = ()) -> pa.Table:
+    """A small list, whole, with its checksum verified. An `optional` column that it lacks is null."""
     with as_corrupt_error(store, file.path):
         content = store.read(file.path)
         if xxhash.xxh3_128_hexdigest(content) != file.checksum:
             raise ValueError("its checksum is not the one recorded")
-        return (
-            pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).select(schema.names).cast(schema)
-        )
+        table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+        for name in set(optional) - set(table.column_names):
+            table = table.append_column(name, pa.nulls(len(table)))
+        return table.select(schema.names).cast(schema)
 
 
 class ListReader:

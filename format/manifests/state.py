@@ -15,6 +15,7 @@ from featcache.format.manifests.commits import Commit, commit_ids, failure_field
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import ListReader, read_list
+from featcache.format.manifests.skips import as_failures, read_skips
 from featcache.format.manifests.versions import (
     Version,
     head_number,
@@ -59,9 +60,15 @@ class State:
 
     @cached_property
     def failures(self) -> pa.Table:
+        """The failures and skips that are not merged yet."""
         schema, kept = self.header.schema, self.head.failures
-        absorbed = [read_list(self.header.store, kept, failure_fields(schema))] if kept else []
+        absorbed = [read_list(self.header.store, kept, failure_fields(schema), ["_skip"])] if kept else []
         return pa.concat_tables([*absorbed, failure_table(schema, self.commits)])
+
+    @cached_property
+    def merged_skips(self) -> pa.Table:
+        """The snapshot's skips, with the columns of `failures`."""
+        return as_failures(self.header.schema, read_skips(self.header, self.head.snapshot))
 
     @cached_property
     def sizes(self) -> dict[str, int]:

@@ -34,6 +34,11 @@ class SnapshotRecord:
     """A hash of its rows, whatever their order."""
     order: str
     """A hash of where each key is in storage order."""
+    skipped: ListFile | None = None
+    """The wanted keys that it is complete without."""
+
+    def lists(self) -> list[ListFile]:
+        return [self.files, self.index, *filter(None, [self.skipped])]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,15 +68,13 @@ class Version:
 
     @property
     def complete(self) -> bool:
-        """Whether the snapshot holds exactly the wanted keys."""
+        """Whether the snapshot holds exactly the wanted keys, each as a row or a skip."""
         return self.snapshot is not None and self.snapshot.keys == (self.keys and self.keys.path)
 
     def lists(self) -> list[ListFile]:
         """Every list that this version points to."""
         own = [getattr(self, name) for name in LISTS]
-        return [file for file in own if file] + (
-            [self.snapshot.files, self.snapshot.index] if self.snapshot else []
-        )
+        return [file for file in own if file] + (self.snapshot.lists() if self.snapshot else [])
 
 
 def key_list_fields(schema: Schema) -> pa.Schema:
@@ -112,7 +115,7 @@ def read_version(header: CacheHeader, number: int) -> Version:
         if document["version"] != number:
             raise ValueError("it holds another version's number")
         lists: dict[str, Any] = {name: document[name] and ListFile.from_json(document[name]) for name in LISTS}
-        known = {*Version.__dataclass_fields__, "nonce", "time"}
+        known = {*Version.__dataclass_fields__, "features", "nonce", "time"}
         return Version(
             version=number,
             operation=typed(document["operation"], str),
@@ -130,12 +133,18 @@ def read_version(header: CacheHeader, number: int) -> Version:
 def _merged(document: Any) -> SnapshotRecord:
     files, index = ListFile.from_json(document["files"]), ListFile.from_json(document["index"])
     hashes = typed(document["content"], str), typed(document["order"], str)
-    return SnapshotRecord(typed(document["version"], int), files, index, document["keys"], *hashes)
+    skipped = None if document.get("skipped") is None else ListFile.from_json(document["skipped"])
+    return SnapshotRecord(typed(document["version"], int), files, index, document["keys"], *hashes, skipped)
 
 
 def publish_version(header: CacheHeader, version: Version) -> bool:
     """Try to make `version` the head. False means that another change took its number."""
     document = asdict(version)
+    if version.snapshot and version.snapshot.skipped:
+        # A reader that does not know skips would take this snapshot to have a row for every wanted key.
+        document["features"] = [documents.SKIPS]
+    elif version.snapshot:
+        del document["snapshot"]["skipped"]
     return header.store.publish(
         version_path(version.version), documents.dump(document.pop("unknown") | document)
     )

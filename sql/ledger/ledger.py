@@ -14,6 +14,7 @@ from featcache.format.errors import CorruptError
 from featcache.format.manifests.commits import failure_fields
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.skips import skip_fields
 from featcache.format.manifests.state import State, file_rows, index_rows, key_rows
 from featcache.format.manifests.versions import index_fields, key_list_fields
 from featcache.format.parquet.data_file import DataFile
@@ -108,11 +109,16 @@ class Ledger(KeyedEngine):
         self.run("judge", closed=head.closed)
 
     def find_missing(self) -> int:
-        """Make the tables `missing` and `failed`, and count the missing keys."""
+        """Make the tables `skipped`, `missing` and `failed`, and count the missing keys."""
+        state = self.state
+        self.load("failures", failure_fields(self.header.schema), [state.merged_skips, state.failures])
         self.run("find_missing")
-        self.load("failures", failure_fields(self.header.schema), [self.state.failures])
-        self.run("find_failed")
         return int(self.row("count_missing")["missing"])
+
+    def skips(self, name: str = "skipped") -> pa.Table:
+        """A result with the columns of a skip list: by default, all the skips that count."""
+        fields = skip_fields(self.header.schema)
+        return self.keys(name, *list(zip(fields.names, fields.types, strict=True))[-2:])
 
     def check_accounted_for(self) -> None:
         """Where nothing was declared, nothing else would tell that a void commit's rows are gone."""

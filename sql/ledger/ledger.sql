@@ -3,6 +3,7 @@
 --   keys     the version's key list: {key}, _wanted, _since, _stamp, _group, _partition
 --   stored   the merged and the unmerged rows: {key}, _stamp, _digest, _base, _file, _row
 --   files    _file, _start (an address), _turn (0 if merged, then one for each commit), _by_writer, _lost, _partition
+--   failures the failures and the skips, merged or not: {key}, _base, _error, _writer, _commit, _skip
 
 -- name: judge
 CREATE TEMP TABLE judged AS
@@ -18,6 +19,11 @@ FROM stored JOIN files USING (_file) LEFT JOIN keys USING ({key});
 -- name: find_missing
 DROP TABLE stored;
 CREATE TEMP VIEW live AS FROM judged WHERE _state = 'live';
+-- A skip ends as a row does, when `_since` passes it. A live row overrules it.
+CREATE TEMP TABLE skipped AS
+SELECT {key}, arg_max(_error, _commit) AS _reason, max(_base) AS _base, any_value(_partition) AS _partition
+FROM (FROM failures WHERE _skip) JOIN keys USING ({key}) ANTI JOIN live USING ({key})
+WHERE _wanted AND _base >= _since GROUP BY {key};
 -- Where nothing was declared, a lost row is the only record that its key was wanted.
 CREATE TEMP TABLE missing AS
 FROM (
@@ -26,7 +32,11 @@ FROM (
     SELECT {key}, 0, NULL, _partition
     FROM judged JOIN files USING (_file) ANTI JOIN (FROM keys WHERE _wanted) USING ({key})
     WHERE _state = 'lost'
-) ANTI JOIN live USING ({key});
+) ANTI JOIN live USING ({key}) ANTI JOIN skipped USING ({key});
+-- A failure counts while its key is missing, and is not stale.
+CREATE TEMP VIEW failed AS
+SELECT {key}, _group, _partition, _base, _error, _writer, _commit FROM failures JOIN missing USING ({key})
+WHERE _base >= _since;
 
 -- name: count_missing
 SELECT count(*) AS missing FROM missing;
@@ -118,10 +128,8 @@ FROM stored ORDER BY {key};
 -- name: keys_in_files
 SELECT {key}, _file FROM judged WHERE _state IN ('live', 'lost') AND _file IN (SELECT unnest($files::BIGINT[])) ORDER BY _file, {key};
 
--- name: find_failed
--- `failures` is {key}, _base, _error, _writer, _commit. One counts while its key is missing, and is not stale.
-CREATE TEMP VIEW failed AS
-SELECT {key}, _group, _partition, _error, _writer, _commit FROM failures JOIN missing USING ({key}) WHERE _base >= _since;
+-- name: skipped
+SELECT {key}, _reason, _base FROM skipped ORDER BY {key};
 
 -- name: failed
 SELECT {key}, arg_max(_error, _commit), arg_max(_writer, _commit) FROM failed GROUP BY {key} ORDER BY {key};
@@ -130,6 +138,7 @@ SELECT {key}, arg_max(_error, _commit), arg_max(_writer, _commit) FROM failed GR
 SELECT
     (SELECT count(DISTINCT ({key})) FROM live) AS done,
     (SELECT count(DISTINCT ({key})) FROM failed) AS failed,
+    (SELECT count(*) FROM skipped) AS skipped,
     (SELECT count(DISTINCT ({key})) FROM judged WHERE _state = 'unexpected') AS unexpected;
 
 -- name: by_partition
@@ -164,9 +173,24 @@ WINDOW together AS (PARTITION BY _group);
 
 -- name: work_counts
 SELECT count(*) FILTER (NOT _given_up) AS rows, count(*) FILTER (NOT _tried) AS fresh, count(*) FILTER (_given_up) AS failed,
+    (SELECT count(*) FROM skipped SEMI JOIN todo USING ({key}) ANTI JOIN (FROM todo SEMI JOIN work USING (_at)) USING ({key}))
+        AS skipped,
     (SELECT count(*) FROM keys ANTI JOIN todo USING ({key}) WHERE _wanted) AS unnamed
 FROM work;
 
 -- name: work
 -- Keys that have failed before come last, so that they cannot keep a build from the others.
 SELECT _at, _place = _head AS _first FROM work WHERE NOT _given_up ORDER BY _tried, _head, _place;
+
+-- name: given_up
+-- The keys of `work` that failed in this build, with their last errors.
+SELECT {key}, arg_max(_error, _commit), max(_base)
+FROM failed SEMI JOIN (FROM todo SEMI JOIN (FROM work WHERE _given_up) USING (_at)) USING ({key})
+GROUP BY {key} ORDER BY {key};
+
+-- name: any_row
+SELECT EXISTS (FROM live) AS found;
+
+-- name: skipped_of
+-- `named` is {key}. A retry makes failures of these skips, in version $next.
+SELECT {key}, $next, _reason, '', '', false FROM skipped SEMI JOIN named USING ({key}) ORDER BY {key};

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
+from featcache.format.manifests.commits import Failure, publish_commit
 from featcache.format.manifests.lists import ListFile, write_list
+from featcache.format.manifests.skips import read_skips
 from featcache.format.manifests.state import state_at
 from featcache.format.manifests.versions import Version, advance
 from featcache.sql.ledger.ledger import Ledger, open_ledger
@@ -39,10 +41,18 @@ class Round:
     """The writers of this build's earlier rounds, whose failures are not tried again."""
     declared: int = -1
     """The version at which this build last made sure that its keys are wanted."""
+    skipped: int = 0
+    """So many keys of the work list are skipped. They are neither in `work` nor among the `failed`."""
 
 
-def find_work(work: WorkList, folder: str, batch_size: int, company: Collection[str]) -> Round:
-    """Damage that is known, or that is met on the way, is repaired first."""
+def find_work(
+    work: WorkList, folder: str, batch_size: int, company: Collection[str], most_failed: int = 0
+) -> Round:
+    """Damage that is known, or that is met on the way, is repaired first.
+
+    The keys that `company` failed on become skips when no other work is left, if they are at most `most_failed`
+    and the cache has a row. Until then they are only failures, so a build that stops early leaves no such skip.
+    """
     header, found = work.header, list[Round]()
 
     def change(head: Version) -> Version:
@@ -50,9 +60,14 @@ def find_work(work: WorkList, folder: str, batch_size: int, company: Collection[
         if not is_settled(state):
             with open_ledger(state) as ledger:
                 if ledger.find_missing():
-                    found.append(_dealt(ledger, work, folder, batch_size, company))
-                    return head
-                following = merged(ledger, "error")
+                    found.append(dealt := _dealt(ledger, work, folder, batch_size, company))
+                    if dealt.work or not 0 < dealt.failed <= most_failed or not ledger.row("any_row")["found"]:
+                        return head
+                    _commit_skips(ledger, min(company))
+                else:
+                    following = merged(ledger, "error")
+            if following is head:
+                return change(head)
         found.append(completed(following, work))
         return following
 
@@ -61,8 +76,19 @@ def find_work(work: WorkList, folder: str, batch_size: int, company: Collection[
 
 
 def completed(version: Version, work: WorkList) -> Round:
-    rows = version.snapshot.index.rows if version.snapshot else 0
-    return Round(version.version, unnamed=max(0, rows - len(work)), complete=True)
+    header, rows = work.header, version.snapshot.index.rows if version.snapshot else 0
+    skips, key = read_skips(header, version.snapshot), list(header.schema.key)
+    named = 0
+    if len(skips):
+        keys = work.table.select(key).cast(header.schema.key_fields)
+        named = len(keys.join(skips.select(key), key, join_type="left semi", use_threads=False))
+    return Round(version.version, unnamed=max(0, rows + len(skips) - len(work)), complete=True, skipped=named)
+
+
+def _commit_skips(ledger: Ledger, writer: str) -> None:
+    rows = zip(*(column.to_pylist() for column in ledger.skips("given_up").columns), strict=True)
+    skips = [Failure(tuple(key), reason, base, skip=True) for *key, reason, base in rows]
+    publish_commit(ledger.header, "build", writer, [], skips)
 
 
 def _dealt(ledger: Ledger, work: WorkList, folder: str, batch_size: int, company: Collection[str]) -> Round:
@@ -76,7 +102,9 @@ def _dealt(ledger: Ledger, work: WorkList, folder: str, batch_size: int, company
     ledger.load("todo", fields, todo)
     ledger.run("find_work", company=sorted(company))
     counts, head = ledger.row("work_counts"), ledger.state.head
-    found = Round(head.version, counts["unnamed"], counts["failed"], company=sorted(company))
+    found = Round(
+        head.version, counts["unnamed"], counts["failed"], company=sorted(company), skipped=counts["skipped"]
+    )
     if not counts["rows"]:
         return found
     size = batch_size * max(1, min(counts["rows"] // UNITS, MOST_UNIT_ROWS) // batch_size)

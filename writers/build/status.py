@@ -18,11 +18,14 @@ from featcache.writers.build.heartbeats import HeartbeatMonitor
 
 @dataclass(frozen=True, slots=True)
 class Status:
-    """Counts are of keys, and `done` ones are committed. `failed` keys are among the `missing`."""
+    """How far a cache is. Each wanted key is `done` (it has a committed row), `skipped` or `missing`.
+
+    `failed` counts the missing keys that a build has tried, and `unexpected` the stored keys that are not wanted.
+    """
 
     version: int
     complete: bool
-    """Whether every wanted key has a row and `fc.open` serves them."""
+    """Whether every wanted key has a row or is skipped, and `fc.open` serves those rows."""
     done: int
     missing: int
     failed: int
@@ -33,6 +36,9 @@ class Status:
     """`writer`, `committed` rows, whether it is `active` in a build, and then its `rate` and `seconds_left`."""
     failures: pa.Table
     """The key columns, `_error` and `_writer`."""
+    skipped: int = 0
+    skips: pa.Table = None
+    """The skipped keys: the key columns and `_reason`."""
 
 
 def status(header: CacheHeader) -> Status:
@@ -43,6 +49,7 @@ def status(header: CacheHeader) -> Status:
         ledger.run("chosen")
         counts, partitions = ledger.row("counts"), ledger.table("by_partition").to_pylist()
         failures = ledger.keys("failed", ("_error", pa.string()), ("_writer", pa.string()))
+        skips = ledger.skips().drop_columns("_base")
     names = header.schema.partition_by
     for at, row in enumerate(partitions):
         text = row.pop("_partition")
@@ -58,6 +65,7 @@ def status(header: CacheHeader) -> Status:
         partitions=partitions,
         writers=writers,
         failures=failures,
+        skips=skips,
         **counts,
     )
 

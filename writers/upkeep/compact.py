@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -43,7 +44,9 @@ def compact(header: CacheHeader, order_by: Ordering) -> Version:
             keyed.load("stored", fields, file_rows(header, list(files)))
             keys = head.keys.path if head.keys else None
             snapshot = write_snapshot(header, head.version + 1, keys, files, keyed.stream("sorted", fields))
-        return successor(head, "compact", snapshot=snapshot)
+        return successor(
+            head, "compact", snapshot=replace(snapshot, skipped=head.snapshot and head.snapshot.skipped)
+        )
 
     return advance(header, change)
 

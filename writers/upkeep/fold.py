@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+import pyarrow as pa
+
 from featcache.format.manifests.commits import commit_ids, commit_path, failure_fields
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
@@ -20,7 +22,7 @@ FOLD_SHARE = 16
 
 
 def absorbing(
-    state: State, pending: list[DataFile], *, failures: bool, also: Collection[str] = ()
+    state: State, pending: list[DataFile], failures: pa.Table = (), *, also: Collection[str] = ()
 ) -> dict[str, Any]:
     """The fields of a version that absorbs the state's commits, and `also` some that cannot be read.
 
@@ -30,11 +32,10 @@ def absorbing(
     earlier = read_names(header, state.head.absorbed).intersection(state.listed)
     for _ in store.each(store.delete, map(commit_path, earlier)):
         pass
-    failed = state.failures if failures else []
     return {
         "absorbed": write_names(header, earlier | {commit.id for commit in state.commits} | set(also)),
         "pending": FileList.of(pending).write(store) if pending else None,
-        "failures": write_list(store, failure_fields(header.schema), [failed]) if len(failed) else None,
+        "failures": write_list(store, failure_fields(header.schema), [failures]) if len(failures) else None,
     }
 
 
@@ -55,6 +56,6 @@ def fold_if_due(header: CacheHeader, folder: str) -> None:
         state = state_at(header, head, strict=False)
         if len(state.commits) < FOLD_COMMITS:
             return head
-        return successor(head, "fold", **absorbing(state, state.unmerged, failures=True))
+        return successor(head, "fold", **absorbing(state, state.unmerged, state.failures))
 
     advance(header, change)

@@ -73,7 +73,7 @@ def pin(header: CacheHeader, snapshot: SnapshotRecord) -> None:
             return head
         state = State(header, replace(head, snapshot=snapshot), [], [], {})
         lists = {f"lists/{name}" for name in header.store.names("lists")} - read_names(header, head.condemned)
-        if not {snapshot.files.path, snapshot.index.path} <= lists or state.lost(state.merged):
+        if not {file.path for file in snapshot.lists()} <= lists or state.lost(state.merged):
             raise CorruptError(
                 f"Version {snapshot.version} of {header.url} has lost files, to gc or to damage. "
                 "Make the plan again from the newest version."

@@ -1,4 +1,4 @@
-"""From commits to a snapshot: every wanted key exactly once, or an error that says what stands in the way."""
+"""From commits to a snapshot: every wanted key once, as a row or a skip, or an error that says why not."""
 
 from __future__ import annotations
 
@@ -96,9 +96,10 @@ def is_settled(state: State) -> bool:
 def incomplete(ledger: Ledger) -> IncompleteError:
     header, head, missing = ledger.header, ledger.state.head, ledger.keys("missing")
     counts = ledger.row("counts")
+    wanted = len(missing) + counts["done"] + counts["skipped"]
     if len(missing):
         message = (
-            f"{header.url} is incomplete: {len(missing):,} of {count(len(missing) + counts['done'], 'key')} "
+            f"{header.url} is incomplete: {len(missing):,} of {count(wanted, 'key')} "
             f"{'is' if len(missing) == 1 else 'are'} missing ({some_rows(missing)})"
             + (f", of which {counts['failed']:,} failed" if counts["failed"] else "")
             + (
@@ -108,7 +109,7 @@ def incomplete(ledger: Ledger) -> IncompleteError:
             )
             + f".\nRun the build again, or list them with `featcache status {header.url} --missing`."
         )
-    elif counts["done"] or head.snapshot or ledger.files:
+    elif counts["done"] or counts["skipped"] or head.snapshot or ledger.files:
         message = (
             f"{header.url} has changes that are not merged yet. Call cache.merge(), or run `featcache merge`."
         )
@@ -134,7 +135,12 @@ def merged(ledger: Ledger, on_conflict: str) -> Version:
         snapshot = write_snapshot(
             header, number, keys, files, ledger.stream("index", index_fields(header.schema))
         )
-    return successor(head, "merge", snapshot=snapshot, **absorbing(state, [], failures=False))
+    if snapshot is not head.snapshot:
+        skips = ledger.skips()
+        snapshot = replace(
+            snapshot, skipped=write_list(header.store, skips.schema, [skips]) if len(skips) else None
+        )
+    return successor(head, "merge", snapshot=snapshot, **absorbing(state, []))
 
 
 def write_snapshot(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import pyarrow as pa
 
 from featcache.format.errors import CacheError, IncompleteError, log
@@ -15,11 +17,17 @@ from featcache.sql.ledger.ledger import open_ledger
 from featcache.writers.upkeep.merge import IndexHashes, incomplete, is_settled
 
 
-def open_snapshot(header: CacheHeader, version: int | None, partial: bool) -> SnapshotReader:
+def open_snapshot(
+    header: CacheHeader, version: int | Literal["complete"] | None, partial: bool
+) -> SnapshotReader:
     if version is not None:
         if partial:
             raise CacheError("partial=True shows the cache as it is now. Leave out version=, or partial=.")
-        return snapshot_at(header, read_version(header, version))
+        if version != "complete":
+            return snapshot_at(header, read_version(header, version))
+        # Every version carries the newest snapshot forward, unless a repair has given it up as damaged.
+        if snapshot := read_head(header).snapshot:
+            return SnapshotReader.open(header, snapshot)
     if not partial and (head := read_head(header)).complete:
         if not head.closed and (head.pending or set(commit_ids(header)) - read_names(header, head.absorbed)):
             log.warning("%s has committed rows that this snapshot lacks: call cache.merge().", header.url)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -15,7 +16,15 @@ from featcache.format.manifests.state import State
 from featcache.format.manifests.versions import Version, advance, successor
 from featcache.sql.ledger.ledger import open_ledger
 from featcache.writers.upkeep.fold import absorbing
-from featcache.writers.upkeep.verify import NOTE, Damage, Verification, examine, noted, readable_keys
+from featcache.writers.upkeep.verify import (
+    NOTE,
+    Damage,
+    Verification,
+    examine,
+    noted,
+    readable_keys,
+    renewable_lists,
+)
 from featcache.writers.upkeep.wanted_keys import as_missing
 
 T = TypeVar("T")
@@ -51,25 +60,28 @@ def repairing(header: CacheHeader, job: Callable[[], T]) -> T:
 
 def _repaired(state: State, damage: dict[str, Damage]) -> Version:
     header, head = state.header, state.head
-    index = head.snapshot.index.path if head.snapshot else None
+    renewable = renewable_lists(head)
     for listed in head.lists():
-        if listed.path in damage and listed.path != index:
+        if listed.path in damage and listed.path not in renewable:
             raise CorruptError(
                 f"{header.url}/{listed.path} is damaged: {damage[listed.path].problem}. It cannot be rebuilt. "
                 "Restore it from a copy of the cache, or move the versions that name it out of versions/."
             )
-    files, changes = state.unmerged, dict[str, Any]()
-    if index in damage:
+    files, failures, changes = state.unmerged, state.failures, dict[str, Any]()
+    if merge_again := not renewable.isdisjoint(damage):
         # The snapshot's files wait to be merged again, each as a commit of its own that comes before all others.
         files = [replace(f, commit=f"0-{at:09d}", kind="build") for at, f in enumerate(state.merged)] + files
         changes["snapshot"] = None
+        # If it is the skip list that is damaged, its keys are missing from now on.
+        with contextlib.suppress(CorruptError):
+            failures = pa.concat_tables([state.merged_skips, failures])
     void = {file.commit for file in files if file.path in damage}
     pending = [file for file in files if file.commit not in void]
     discarded = [name for name in state.unreadable if commit_path(name) in damage]
-    wrong = [damage[path].keys for path in state.merged.paths if path in damage and index not in damage]
+    wrong = [damage[path].keys for path in state.merged.paths if path in damage and not merge_again]
     # Where keys were declared, those of a void commit are missing as it is.
     forgotten = readable_keys(header, [] if head.closed else [file for file in files if file.commit in void])
     if wrong or len(forgotten):
         with open_ledger(state, rows=False) as ledger:
             changes |= as_missing(ledger, pa.concat_tables([*wrong, forgotten]), invalidate=bool(wrong))
-    return successor(head, "repair", **changes, **absorbing(state, pending, failures=True, also=discarded))
+    return successor(head, "repair", **changes, **absorbing(state, pending, failures, also=discarded))

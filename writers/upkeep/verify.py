@@ -104,7 +104,7 @@ def examine(
     state = state_at(header, replace(head, **spared), strict=False)
     damage += [Damage(commit_path(name), _cause(error), nothing) for name, error in state.unreadable.items()]
     broken = paths & {listed.path for listed in state.head.lists()}
-    if broken - {index}:
+    if broken - renewable_lists(head):
         return state, Verification(head.version, deep, 0, 0, damage)
     files, merged = [*state.merged, *state.unmerged], dict[int, Damage]()
     total = sum(file.size for file in files if deep or file.path in suspects)
@@ -119,6 +119,13 @@ def examine(
             progress.advance(file.size * closely)
     rows = sum(file.rows for file in files)
     return state, Verification(head.version, deep, len(files), rows, damage + _named(state, merged))
+
+
+def renewable_lists(head: Version) -> set[str]:
+    """The paths of the index and the skip list. Merging the snapshot's files again makes up for either."""
+    return (
+        {file.path for file in head.snapshot.lists() if file != head.snapshot.files} if head.snapshot else set()
+    )
 
 
 def readable_keys(header: CacheHeader, files: Collection[DataFile]) -> pa.Table:

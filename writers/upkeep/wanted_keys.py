@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from featcache.format.errors import UnknownKey, count, some_rows
+from featcache.format.manifests.commits import failure_fields
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import write_list
 from featcache.format.manifests.state import State, state_at
@@ -14,6 +16,7 @@ from featcache.format.manifests.versions import Version, advance, key_list_field
 from featcache.readers.snapshot.fetches import hashed
 from featcache.sql.ledger.ledger import Ledger, open_ledger
 from featcache.writers.intake.work_list import ANNOTATIONS, WorkList
+from featcache.writers.upkeep.fold import absorbing
 
 
 def declaration(work: WorkList, prune: bool, token: str | None) -> str:
@@ -66,6 +69,27 @@ def delete(header: CacheHeader, keys: pa.Table) -> Version:
         return successor(head, "delete", work_list=None, **changes) if changes else head
 
     return advance(header, change)
+
+
+def retry_skipped(work: WorkList) -> None:
+    """Turn the skips among these keys back into failures, so that a build tries them and their groups again."""
+    header, fields = work.header, failure_fields(work.header.schema)
+
+    def change(head: Version) -> Version:
+        state = state_at(header, head)
+        if not len(state.merged_skips) and not pc.any(state.failures["_skip"]).as_py():
+            return head
+        with open_ledger(state) as ledger:
+            ledger.find_missing()
+            ledger.load("named", header.schema.key_fields, (work.keys(at) for _, at in work.pieces()))
+            again = list(filter(len, ledger.stream("skipped_of", fields, next=head.version + 1)))
+            if not again:
+                return head
+            changes = as_missing(ledger, pa.concat_tables(again).select(header.schema.key), invalidate=True)
+        failures = pa.concat_tables([state.failures, *again])
+        return successor(head, "retry", **changes, **absorbing(state, state.unmerged, failures))
+
+    advance(header, change)
 
 
 def as_missing(ledger: Ledger, keys: pa.Table, *, invalidate: bool) -> dict[str, Any]:

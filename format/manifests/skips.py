@@ -1,0 +1,34 @@
+"""Skips: wanted keys that a snapshot is complete without, each with its reason."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+from featcache.format.manifests.commits import failure_fields
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.lists import read_list
+from featcache.format.manifests.versions import SnapshotRecord
+from featcache.format.schema import Schema
+
+REASON = pa.field("_reason", pa.string())
+
+
+def skip_fields(schema: Schema) -> pa.Schema:
+    return pa.schema([*schema.key_fields, REASON, ("_base", pa.int64())])
+
+
+def read_skips(header: CacheHeader, snapshot: SnapshotRecord | None) -> pa.Table:
+    """A snapshot's skip list, in key order."""
+    fields = skip_fields(header.schema)
+    return (
+        read_list(header.store, snapshot.skipped, fields)
+        if snapshot and snapshot.skipped
+        else fields.empty_table()
+    )
+
+
+def as_failures(schema: Schema, skips: pa.Table) -> pa.Table:
+    """Rows of a skip list in the form that skips have before they are merged. They precede every commit."""
+    nobody = pa.repeat("", len(skips))
+    columns = [*skips.select([*schema.key, "_base", REASON.name]).columns, nobody, nobody]
+    return pa.table([*columns, pa.repeat(True, len(skips))], schema=failure_fields(schema))
