@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import itertools
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featcache.format.errors import PlanError
 from featcache.format.memory.digest import fixed_bytes_of
 from featcache.format.memory.rows import Array, Flags, Ints, ints_of, one_array
 from featcache.format.scalars import is_list, is_text
@@ -19,6 +27,9 @@ from featcache.format.storage.scratch import Scratch, no_room
 
 IN_MEMORY_BYTES = 16 << 10
 CHUNK_ROWS = 262_144
+
+_scratches: weakref.WeakValueDictionary[tuple[int, str], Scratch] = weakref.WeakValueDictionary()
+_for_workers = ContextVar("for_workers", default=False)
 
 
 def map_file(path: str) -> pa.Buffer:
@@ -114,28 +125,79 @@ class _Spool:
         self._bits[name] = bits[cut:]
 
 
+class _Folder:
+    """The files of one table. They go with the process's last use of them; maps that others have made stay valid."""
+
+    def __init__(self) -> None:
+        # One lock serves all tables, since each holds a file descriptor. A forked child takes a lock of its own.
+        place = os.getpid(), tempfile.gettempdir()
+        scratch = _scratches[place] = _scratches.get(place) or Scratch()
+        try:
+            self.path = tempfile.mkdtemp(dir=scratch.path)
+        except OSError as error:
+            raise no_room(error) from error
+        weakref.finalize(self, _remove, self.path, os.getpid(), scratch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process maps the files, and leaves their removal to this one."""
+        return str, (self.path,)
+
+
+def _remove(path: str, owner: int, _held_until_now: Scratch) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)
+
+
 @dataclass(frozen=True, slots=True)
 class _Spooled:
-    scratch: Scratch
+    folder: _Folder | str
     spool: _Spool
+
+    def open(self) -> pa.Array:
+        try:
+            return self.spool.open()
+        except FileNotFoundError:
+            raise PlanError(
+                "The process that made this plan let go of it before this one had started. Keep the plan there "
+                "until then, or use plan.save(path) there and fc.Plan.load(path) here."
+            ) from None
+
+
+@contextlib.contextmanager
+def for_workers() -> Iterator[None]:
+    """Pickle tables as paths, for a process on this host that unpickles them while this one still holds them."""
+    token = _for_workers.set(True)
+    try:
+        yield
+    finally:
+        _for_workers.reset(token)
+
+
+def pickling_for_workers() -> bool:
+    """Whether that has been asked for, or multiprocessing is starting a child with what is being pickled."""
+    return _for_workers.get() or get_spawning_popen() is not None
 
 
 class MappedTable:
-    """A table whose columns are each one array. It pickles as paths, unless it is tiny."""
+    """A table whose columns are each one array. Workers share its files, and any other pickle holds its rows."""
 
     def __init__(self, columns: dict[str, _Spooled | pa.Array]) -> None:
         self._columns = columns
-        self.table = pa.table(
-            {name: c.spool.open() if isinstance(c, _Spooled) else c for name, c in columns.items()}
-        )
+        self.table = pa.table({name: c.open() if isinstance(c, _Spooled) else c for name, c in columns.items()})
         self.schema = self.table.schema
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MappedTable, (self._columns,)
+        spools = [column.spool for column in self._columns.values() if isinstance(column, _Spooled)]
+        if pickling_for_workers() and all(os.path.isdir(os.path.dirname(spool.path)) for spool in spools):
+            return MappedTable, (self._columns,)
+        return MappedTable.of, (self.schema, [self.table])
+
+    def __deepcopy__(self, _: object) -> MappedTable:
+        return self
 
     @staticmethod
-    def of(schema: pa.Schema, tables: Iterable[pa.Table | pa.RecordBatch]) -> MappedTable:
-        """Stream `tables` to scratch; memory holds one at a time."""
+    def of(schema: pa.Schema, tables: Iterable[pa.Table | pa.RecordBatch], rows: int = 0) -> MappedTable:
+        """Stream `tables` to scratch; memory holds one at a time. If their `rows` could never fit, it stops at once."""
         schema = pa.schema([(field.name, large_type(field.type)) for field in schema])
         stream = (pa.table(table).cast(schema) for table in tables)
         first, size = [schema.empty_table()], 0
@@ -148,15 +210,17 @@ class MappedTable:
             return MappedTable(
                 {name: pa.concat_arrays(c.chunks) for name, c in zip(schema.names, columns, strict=True)}
             )
-        scratch = Scratch()
-        spools = [_Spool(f"{scratch.path}/{at}", field.type) for at, field in enumerate(schema)]
+        if rows:
+            _check_room(rows, size / sum(map(len, first)))
+        folder = _Folder()
+        spools = [_Spool(f"{folder.path}/{at}", field.type) for at, field in enumerate(schema)]
         for table in itertools.chain(first, stream):
             for spool, column in zip(spools, table.columns, strict=True):
                 spool.append(one_array(column))
         for spool in spools:
             spool.finish()
         return MappedTable(
-            {name: _Spooled(scratch, spool) for name, spool in zip(schema.names, spools, strict=True)}
+            {name: _Spooled(folder, spool) for name, spool in zip(schema.names, spools, strict=True)}
         )
 
     @staticmethod
@@ -186,6 +250,16 @@ class MappedTable:
 
     def mapped(self) -> MappedTable:
         return self
+
+
+def _check_room(rows: int, row_bytes: float) -> None:
+    free = shutil.disk_usage(tempfile.gettempdir()).free
+    # The first rows may be longer than the rest.
+    if rows * row_bytes > 2 * free:
+        needs = (
+            f"{rows:,} examples need about {rows * row_bytes / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free"
+        )
+        raise no_room(OSError(errno.ENOSPC, needs))
 
 
 def scratch_ints(length: int, fill: int) -> Ints:
