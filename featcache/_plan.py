@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, Self
 
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from featcache.format.errors import count
 from featcache.format.schema import Names
@@ -16,6 +17,7 @@ from featcache.readers.batches.options import Collate, Transform
 from featcache.readers.check.report import check
 from featcache.readers.check.statistics import statistics
 from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.plans.picking import selected
 from featcache.writers.upkeep.saved_plans import load_plan, save_plan
 
 
@@ -71,6 +73,14 @@ class Plan:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for examples in self.batches(batch_size=1, collate=list):
             yield {name: value for name, value in examples[0].items() if name != "_repeat"}
+
+    def select(self, positions: Collection[int] | ArrayLike) -> Plan:
+        """A plan of this one's examples at `positions`, in that order, with any repeats.
+
+        `positions` is a list, a range, an array or a torch sampler of whole numbers from 0. No SQL runs, and no
+        column or tensor is copied. In the new plan `_position` counts from 0 again, and all is one stage.
+        """
+        return Plan(selected(self._examples, positions))
 
     def batches(
         self,

@@ -20,6 +20,7 @@ from featcache.format.tensor import dtype_name
 
 MANIFEST = "plan.json"
 GROUP_ROWS = 32_768
+EDGES = ("repeat", "pad")
 AGAIN = "Restore it from a copy, or make and save the plan again."
 
 
@@ -44,6 +45,10 @@ class FetchSpec:
     spanned: bool = False
     listed: bool = False
     concat: bool = False
+    edge: str | None = None
+    """One of `EDGES` if a span may reach outside its row."""
+    single: bool = False
+    """Whether the span is one step, whose axis is dropped."""
 
     @property
     def cut(self) -> bool:
@@ -122,7 +127,7 @@ def write_plan(
     described = [
         {
             "name": name,
-            **asdict(spec),
+            **{key: value for key, value in asdict(spec).items() if value or key not in ("edge", "single")},
             "pad": spec.pad if math.isfinite(spec.pad) else str(spec.pad),
         }
         for name, spec in header.fetches.items()

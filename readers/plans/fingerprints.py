@@ -10,6 +10,7 @@ import xxhash
 
 from featcache.format.manifests.plan_file import FetchSpec, MixProgress
 from featcache.format.memory.digest import record_bytes
+from featcache.format.memory.mapped_table import MappedTable
 from featcache.format.memory.rows import one_array
 from featcache.format.scalars import type_to_json
 from featcache.readers.plans.selection import Selection
@@ -25,9 +26,18 @@ def selection_fingerprint(table: Selection, *, by_key: bool) -> str:
             digest.update(record_bytes([one_array(column) for column in keys.columns]))
     else:
         digest.update(source.snapshot.order.encode())
-        for name in ("position", "address"):
-            digest.update(table.runs.ints(name).data)
+        _hash_runs(digest, table.runs)
     return hashed("rows", source.snapshot.content, digest.hexdigest(), len(table), table.schema.names)
+
+
+def pick_fingerprint(base: str, runs: MappedTable, length: int) -> str:
+    _hash_runs(digest := xxhash.xxh3_128(), runs)
+    return hashed("select", base, digest.hexdigest(), length)
+
+
+def _hash_runs(digest: xxhash.xxh3_128, runs: MappedTable) -> None:
+    for name in ("position", "address"):
+        digest.update(runs.ints(name).data)
 
 
 def fetch_terms(

@@ -87,6 +87,7 @@ def check_names(scalars: Sequence[str], fetches: dict[str, FetchSpec]) -> None:
         entries += [(name, f"the fetch {name!r}")]
         entries += [(f"{name}_shape", f"the shapes of {name!r}")] * spec.ragged
         entries += [(f"{name}_lengths", f"the lengths of {name!r}")] * spec.listed
+        entries += [(f"{name}_valid", f"the valid steps of {name!r}")] * bool(spec.edge)
     for name, meaning in entries:
         if name in seen or name.startswith(("_row:", "_start:", "_stop:")):
             raise _refusal(

@@ -1,0 +1,60 @@
+"""`Plan.select`: the plan of another's examples at some positions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Set, Sized
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from featcache.format.errors import PlanError, brief, count
+from featcache.format.manifests.plan_file import Stage
+from featcache.format.memory.arrays import to_numpy
+from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
+from featcache.format.memory.rows import Array
+from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.plans.fingerprints import pick_fingerprint
+from featcache.readers.plans.runs import chunks, one_run, runs_from
+from featcache.readers.plans.selection import picked
+
+
+def selected(plan: PlanExamples, positions: Any) -> PlanExamples:
+    """It has one stage, and is no mixture, whatever `plan` was."""
+    runs, length = _runs(positions, len(plan))
+    stage = Stage(None, length, pick_fingerprint(plan.header.fingerprint, runs, length))
+    header = replace(plan.header, stages=[stage], drawn={})
+    return replace(plan, header=header, table=picked(plan.table, runs, length))
+
+
+def _runs(positions: Any, examples: int) -> tuple[MappedTable, int]:
+    if isinstance(positions, range):
+        # A range is never spelled out whole, so that one of a billion steps costs no memory.
+        _checked([*positions[:1], *positions[-1:]], examples)
+        if positions.step == 1 or len(positions) < 2:
+            return one_run(positions.start, len(positions))
+        return runs_from(positions.start + positions.step * index for index in chunks(len(positions)))
+    given = _checked(positions, examples)
+    return runs_from(given[at : at + CHUNK_ROWS].astype(np.int64) for at in range(0, len(given), CHUNK_ROWS))
+
+
+def _checked(positions: Any, examples: int) -> Array:
+    refusal = f"positions is {brief(positions)}. Give a list, range or one-dimensional array of whole numbers"
+    # An iterator has no length, and may never end.
+    ordered = isinstance(positions, Iterable) and not isinstance(positions, str | bytes | Mapping | Set)
+    if not (ordered and isinstance(positions, Sized)):
+        raise PlanError(f"{refusal}; list() or sorted() makes one.")
+    try:
+        found = to_numpy(positions if hasattr(positions, "__array__") else list(positions))
+    except (TypeError, ValueError):
+        raise PlanError(f"{refusal}.") from None
+    if found.dtype == bool:
+        raise PlanError("positions holds true and false. To select by a mask, give np.flatnonzero(mask).")
+    if found.ndim != 1 or (len(found) and found.dtype.kind not in "iu"):
+        raise PlanError(f"{refusal}, not {found.dtype} of shape {list(found.shape)}.")
+    if len(found) and not 0 <= int(found.min()) <= int(found.max()) < examples:
+        raise PlanError(
+            f"positions holds {found.min() if found.min() < 0 else found.max()}, but the plan has "
+            f"{count(examples, 'example')}. Give positions from 0, and below that number."
+        )
+    return found
