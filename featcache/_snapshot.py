@@ -7,12 +7,18 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import pyarrow as pa
+
 from featcache._plan import Plan
 from featcache._planning import plan_of_snapshot
-from featcache.format.errors import IncompleteError, whole_number
+from featcache.format.errors import IncompleteError, SchemaError, UnknownKey, whole_number
 from featcache.format.manifests.header import read_header
 from featcache.format.schema import Names, as_names
 from featcache.format.storage.locations import Location, Options, open_store
+from featcache.format.tensor import Tensor
+from featcache.readers.display import notebook
+from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.snapshot.lookup import Lookup
 from featcache.readers.snapshot.polars_scan import polars_scan
 from featcache.readers.snapshot.reader import SnapshotReader
@@ -52,8 +58,45 @@ class Snapshot:
         partial = ", partial" * (self._source.kept is not None)
         return f"<Snapshot of {self._source.header.url!r}, version {self.version}, {len(self):,} rows{partial}>"
 
+    def _repr_html_(self) -> str:
+        return notebook.snapshot_html(self._source, self._every_row())
+
+    def _every_row(self) -> PlanExamples:
+        return self.plan(columns=list(self.columns), allow_partial=True)._examples
+
+    def __contains__(self, key: Any) -> bool:
+        """Whether `get(key)` has a row to give. Something that cannot be a key is not in the snapshot."""
+        try:
+            self._lookup.found(given_keys(self._source.header, [key]))
+        except (SchemaError, UnknownKey):
+            return False
+        return True
+
+    @property
+    def columns(self) -> dict[str, pa.DataType | Tensor]:
+        """The type of each declared column, in the form that `Cache(columns=...)` takes."""
+        return dict(self._source.header.schema.columns)
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """The names of the columns that identify a row."""
+        return tuple(self._source.header.schema.key)
+
+    def keys(self) -> list[Any]:
+        """Every key, in ascending order and as `get` takes it: a value, or a tuple for several key columns.
+
+        The list is held in memory. For a very large cache, select the key columns with `fc.query`.
+        """
+        return self._lookup.keys()
+
+    def head(self, n: int = 5, *, columns: Names = None) -> dict[str, Any]:
+        """The first `n` rows in storage order, as a batch like that of `take`."""
+        kept, n = self._source.kept, min(whole_number(n, "n"), len(self))
+        return take_rows(self._source, np.arange(n) if kept is None else kept[:n], columns).batch(0, n)
+
     @property
     def version(self) -> int:
+        """The number of the cache's version that holds these rows. `fc.open(path, version=...)` opens it again."""
         return self._source.snapshot.version
 
     @property
@@ -70,10 +113,12 @@ class Snapshot:
 
     @property
     def identity(self) -> Any:
+        """What the cache was declared to be made from, as JSON values. A model appears as its fingerprint."""
         return copy.deepcopy(self._source.header.identity)
 
     @property
     def metadata(self) -> Any:
+        """What was given as `metadata` when the cache was created."""
         return copy.deepcopy(self._source.header.metadata)
 
     def get(

@@ -8,7 +8,8 @@ import click
 
 import featcache as fc
 from featcache.cli.support.options import command, json_option, names_option
-from featcache.cli.support.printing import counted, say, say_json, to_json
+from featcache.cli.support.printing import say, say_json, to_json
+from featcache.readers.display.text import counted
 
 
 @command(

@@ -9,7 +9,8 @@ import click
 
 from featcache.cli.support.options import DIFFERENT, command, names_option, partial_option
 from featcache.cli.support.output import Output, output_options
-from featcache.cli.support.printing import say, say_json, some_keys
+from featcache.cli.support.printing import say, say_json
+from featcache.readers.display.text import some_keys
 
 
 @command("head", "caches/speech", "caches/speech -n 3 --columns clip,frames", "plans/curriculum --json")
@@ -23,11 +24,12 @@ def head(path: str, rows: int, columns: list[str], partial: bool, output: Output
 
     A tensor is shown as its dtype, shape and first values. `sql` gives whole values.
     """
-    from featcache.cli.support import describe, paths
+    from featcache.cli.support import paths
+    from featcache.readers.display import describe
 
     if output.format == "parquet":
         raise click.UsageError("head shows tensors in short. For Parquet, use `featcache sql` with LIMIT.")
-    found = describe.first_rows(paths.open_either(path, partial), rows, columns)
+    found = describe.first_examples(paths.examples_of(path, partial, columns), rows, columns)
     output.write_values(list(found), zip(*found.values(), strict=True), cut=True)
 
 
@@ -42,12 +44,12 @@ def diff(before: str, after: str, keys: bool, partial: bool, output: Output) -> 
 
     Rows are compared by their digests, so no tensor is read. It exits with 5 if anything differs.
     """
-    from featcache.cli.support import diff as _diff
     from featcache.cli.support import paths
+    from featcache.cli.support.diff import CHANGES, compare
 
     if not keys and (output.path or output.format not in ("table", "json")):
         raise click.UsageError("--output, CSV, JSON Lines and Parquet are for the list of --keys.")
-    found = _diff.diff(paths.open_snapshot(before, partial), paths.open_snapshot(after, partial))
+    found = compare(paths.open_snapshot(before, partial), paths.open_snapshot(after, partial))
     different = any(found.fields.values()) or found.keys is None or bool(len(found.keys))
     changes: dict[str, Any] = found.changes()
     if keys:
@@ -55,7 +57,7 @@ def diff(before: str, after: str, keys: bool, partial: bool, output: Output) -> 
             raise click.ClickException("The keys of the two caches are of different types, so none match.")
         output.write(found.keys)
     elif output.format == "json":
-        counts = {name: len(changes[name]) if name in changes else None for name in _diff.CHANGES}
+        counts = {name: len(changes[name]) if name in changes else None for name in CHANGES}
         say_json({"different": different, **found.fields, **counts})
     elif not different:
         say("They have the same identity, schema, metadata and rows.")

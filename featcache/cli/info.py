@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from featcache.cli.support.options import command, json_option
-from featcache.cli.support.printing import cell, counted, figure, pairs, say, say_json, say_table, size
+from featcache.cli.support.printing import say, say_json, say_table
+from featcache.readers.display.text import cache_state, cell, counted, fields, figure, pairs, size
 
 MOST_VERSIONS = 10
 MOST_LINES = 20
@@ -24,12 +24,14 @@ def info(path: str, everything: bool, as_json: bool) -> None:
 
     It reads no data file. For the keys that a build still lacks, see `status`.
     """
-    from featcache.cli.support import describe, paths
+    from featcache.cli.support import paths
+    from featcache.readers.display import describe
 
     if paths.kind_of(path) == "plan":
-        found = describe.describe_plan(path)
+        found = describe.describe_plan(paths.store_of(path))
     else:
-        found = describe.describe_cache(*paths.split_version(path), None if everything else MOST_VERSIONS)
+        folder, version = paths.split_version(path)
+        found = describe.describe_cache(paths.header_of(folder), version, None if everything else MOST_VERSIONS)
     if as_json:
         say_json(found)
     elif found["kind"] == "plan":
@@ -44,16 +46,11 @@ def show_columns(columns: list[dict[str, Any]]) -> None:
 
 def _show_cache(found: dict[str, Any], everything: bool) -> None:
     def some(title: list[str], rows: list[list[Any]]) -> None:
-        say_table(title, rows if everything else rows[:MOST_LINES])
+        say_table(title, rows if everything else rows[:MOST_LINES], fit=not everything)
         if len(rows) > MOST_LINES and not everything:
             say(f"... and {len(rows) - MOST_LINES:,} more, which --all lists")
 
-    held = f"{counted(found['rows'], 'row')}, {size(found['bytes'])} in {counted(found['files'], 'file')}"
-    older = f"; version {found['snapshot']} was, with {held}" if found["snapshot"] else ""
-    state = f"complete: {held}" if found["complete"] else f"not complete{older}"
-    say(f"Cache {found['path']}", f"Version {found['version']} is {state}.")
-    if found["unmerged_rows"]:
-        say(f"Committed but not merged: {counted(found['unmerged_rows'], 'row')}.")
+    say(f"Cache {found['path']}", *cache_state(found))
     show_columns(found["columns"])
     if found["partition_by"]:
         rows = [
@@ -62,8 +59,8 @@ def _show_cache(found: dict[str, Any], everything: bool) -> None:
         ]
         some(["partition", "rows", "files", "size"], rows)
     for title in "identity", "metadata":
-        fields = [[name, cell(value)] for name, value in _fields(found[title], "")]
-        cut = [[n, v if everything or len(v) <= WIDEST else v[: WIDEST - 3] + "..."] for n, v in fields]
+        values = [[name, cell(value)] for name, value in fields(found[title])]
+        cut = [[n, v if everything or len(v) <= WIDEST else v[: WIDEST - 3] + "..."] for n, v in values]
         some([title, "value"], cut)
     say_table(
         ["version", "time", "operation", "rows", "notes"],
@@ -78,14 +75,6 @@ def _show_cache(found: dict[str, Any], everything: bool) -> None:
 
 def _notes(version: dict[str, Any], pins: list[int]) -> str:
     return ", ".join(["complete"] * version["complete"] + ["pinned"] * (version["version"] in pins))
-
-
-def _fields(value: Any, place: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, dict):
-        yield place, value
-        return
-    for name, item in value.items():
-        yield from _fields(item, f"{place}.{name}" if place else name)
 
 
 def show_plan(found: dict[str, Any]) -> None:

@@ -13,14 +13,14 @@ from typing import Any
 import click
 
 import featcache as fc
-from featcache.cli import check, convert, head_diff, info, query, status, upkeep
+from featcache.cli import check, convert, head_diff, info, ls, plot, query, status, upkeep
 from featcache.cli.support.options import BROKEN_PIPE, DAMAGED, FAILED, INCOMPLETE, INTERRUPTED
 from featcache.cli.support.printing import say
 
 SECTIONS = {
-    "Look": [info.info, status.status, head_diff.head, head_diff.diff],
+    "Look": [ls.ls, info.info, status.status, head_diff.head, head_diff.diff, plot.plot],
     "Query": [query.sql, query.view, query.plan, check.check],
-    "Keep up": [upkeep.merge, upkeep.verify, upkeep.repair, upkeep.compact, upkeep.gc],
+    "Keep up": [upkeep.merge, upkeep.verify, upkeep.repair, upkeep.delete, upkeep.compact, upkeep.gc],
     "Convert": [convert.import_, convert.export],
 }
 

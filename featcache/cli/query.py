@@ -1,4 +1,4 @@
-"""`featcache sql`, `view`, `plan` and `check`."""
+"""`featcache sql`, `view` and `plan`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ import featcache as fc
 from featcache.cli.info import show_plan
 from featcache.cli.support.options import command, json_option, named_option, partial_option
 from featcache.cli.support.output import Output, output_options
-from featcache.cli.support.printing import say, say_json, some_keys
+from featcache.cli.support.printing import say, say_json
+from featcache.readers.display.text import some_keys
 
 table_option = named_option(
     "-t",
@@ -110,13 +111,14 @@ def plan(
     Each row of the SELECT in FILE (- for standard input) is one example, in its order. References, spans and
     rules are checked before anything is saved.
     """
-    from featcache.cli.support import describe, paths
+    from featcache.cli.support import paths
+    from featcache.readers.display import describe
 
     fetches = {name: _fetch(text) for name, text in fetch.items()}
     with paths.open_tables(tables, partial=False) as opened:
         made = fc.plan(_read_sql(file), tables=opened, fetch=fetches, require=require, params=_values(params))
     made.save(destination)
-    found = describe.describe_plan(destination)
+    found = describe.describe_plan(paths.store_of(destination))
     if as_json:
         say_json(found | {"unused": {name: len(keys) for name, keys in made.unused.items()}})
         return

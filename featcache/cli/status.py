@@ -13,7 +13,8 @@ import click
 import featcache as fc
 from featcache.cli.support.options import command
 from featcache.cli.support.output import Output, output_options
-from featcache.cli.support.printing import Figure, counted, figure, pairs, say, say_table, to_json
+from featcache.cli.support.printing import say, say_table, to_json
+from featcache.readers.display.text import Figure, counted, figure, pairs
 
 MOST_WRITERS = 20
 

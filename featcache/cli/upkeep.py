@@ -1,4 +1,4 @@
-"""`featcache merge`, `verify`, `repair`, `compact` and `gc`."""
+"""`featcache merge`, `verify`, `repair`, `delete`, `compact` and `gc`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import click
 
 import featcache as fc
 from featcache.cli.support.options import DAMAGED, command, json_option
-from featcache.cli.support.printing import counted, say, say_json, size, some_keys
+from featcache.cli.support.printing import say, say_json
+from featcache.readers.display.text import counted, size, some_keys
 
 MOST_FILES = 20
 
@@ -82,6 +83,33 @@ def _show_damage(report: Any, as_json: bool, remedy: str) -> None:
         for found in report.damage:
             say(f"{found.path}: {found.problem}" + f"; {some_keys(found.keys)}" * bool(len(found.keys)))
         say(remedy)
+
+
+@command("delete", "caches/speech clip-0513 clip-0515", "caches/speech --keys withdrawn.csv")
+@click.argument("cache")
+@click.argument("named", nargs=-1, metavar="[KEY]...")
+@click.option("--keys", metavar="FILE", help="A Parquet, CSV or JSON Lines file that has the key columns.")
+@json_option
+def delete(cache: str, named: tuple[str, ...], keys: str | None, as_json: bool) -> None:
+    """Drop the rows of some keys, and stop wanting them.
+
+    If any key is unknown, nothing is deleted. Earlier versions keep the rows until `gc` removes their files.
+    Put -- before a key that starts with a dash.
+    """
+    from featcache.cli.support import paths
+
+    if bool(named) == bool(keys):
+        raise click.UsageError("Name the keys, or give a table of them with --keys, but not both.")
+    opened = paths.open_cache(cache)
+    table = paths.keys_of(opened, keys or named)
+    opened.delete(table)
+    now = opened.status()
+    if as_json:
+        facts = {name: getattr(now, name) for name in ("version", "complete", "done", "missing")}
+        say_json({"path": opened.path, "deleted": len(table), **facts})
+    else:
+        lacks = f" and lacks {now.missing:,}: build it again" * bool(now.missing)
+        say(f"Deleted {some_keys(table)}. Version {now.version} has {counted(now.done, 'key')}{lacks}.")
 
 
 @command("compact", "caches/speech", 'caches/speech --order-by "rand(0, clip)"')

@@ -36,6 +36,14 @@ class Lookup:
             )
         return addresses
 
+    def keys(self) -> list[Any]:
+        """Every key in order: bare values for one key column, and tuples for several."""
+        found: list[Any] = []
+        for table in self._source.index.scan():
+            columns = [table[name].to_pylist() for name in self._source.header.schema.key]
+            found += columns[0] if len(columns) == 1 else zip(*columns, strict=True)
+        return found
+
     def _addresses(self, keys: list[tuple[Any, ...]]) -> Ints:
         found = np.full(len(keys), -1)
         groups, group = len(self._source.index.bounds) - 1, 0

@@ -17,7 +17,7 @@ ORDER = [
     *("format", "format/storage", "format/memory", "format/parquet", "format/manifests"),
     *("sql", "sql/ledger", "sql/query", "sql/plans"),
     *("readers", "readers/tensors", "readers/snapshot", "readers/plans", "readers/batches"),
-    *("readers/torch", "readers/check"),
+    *("readers/torch", "readers/check", "readers/display"),
     *("writers", "writers/tables", "writers/identity", "writers/intake", "writers/upkeep", "writers/build"),
     *("writers/importers", "writers/convert"),
     *("featcache", "featcache/torch", "featcache/ray", "featcache/cli/support", "featcache/cli"),

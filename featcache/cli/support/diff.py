@@ -37,7 +37,7 @@ class Difference:
         return {name: keys.filter(pc.equal(keys["_change"], name)).drop_columns("_change") for name in sought}
 
 
-def diff(before: Snapshot, after: Snapshot) -> Difference:
+def compare(before: Snapshot, after: Snapshot) -> Difference:
     sources = {"before": before._source, "after": after._source}
     old, new = (source.header for source in sources.values())
     fields = {

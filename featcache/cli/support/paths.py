@@ -6,23 +6,27 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from featcache import _snapshot
+from featcache._cache import Cache
 from featcache._plan import Plan
 from featcache._snapshot import Snapshot
-from featcache.format.errors import CacheError, brief
-from featcache.format.manifests.header import HEADER
+from featcache.format.errors import CacheError, SchemaError, brief
+from featcache.format.manifests.header import HEADER, CacheHeader, read_header
 from featcache.format.manifests.plan_file import MANIFEST
 from featcache.format.memory.json_values import json_values
 from featcache.format.storage.locations import open_store
+from featcache.format.storage.store import Store
+from featcache.readers.plans.examples import PlanExamples
 from featcache.sql.query.views import create_view
 from featcache.writers.convert import export as exporting
 from featcache.writers.importers.inputs import Input, find_inputs
+from featcache.writers.intake.work_list import given_keys, read_keys
 
 BLOCK_ROWS = 1_024
 
@@ -35,8 +39,42 @@ def split_version(argument: str) -> tuple[str, int | None]:
 
 def kind_of(path: str) -> str | None:
     """Whether `path` is a "cache", a "plan" or neither."""
-    names = [] if os.path.isfile(os.path.expanduser(path)) else open_store(path).names("")
-    return "cache" if HEADER in names else "plan" if MANIFEST in names else None
+    if not os.path.isfile(os.path.expanduser(path)):
+        for kind, name in ("cache", HEADER), ("plan", MANIFEST):
+            with contextlib.suppress(FileNotFoundError):
+                store_of(path).stat(name)
+                return kind
+    return None
+
+
+def store_of(path: str) -> Store:
+    return open_store(path)
+
+
+def header_of(path: str) -> CacheHeader:
+    return read_header(store_of(path))
+
+
+def open_cache(path: str) -> Cache:
+    return Cache(path)
+
+
+def keys_of(cache: Cache, given: str | Sequence[str]) -> pa.Table:
+    """The keys in a table's file, or those that were typed."""
+    fields = cache._header.schema.key_fields
+    if isinstance(given, str):
+        return read_keys(cache._header, given, "the keys").select(fields.names)
+    if len(fields) > 1:
+        raise SchemaError(
+            f"A key of {cache.path} has the columns {fields.names}. Give a table of them with --keys."
+        )
+    kind = fields[0].type
+    parse: Callable[[str], Any] = str if kind == pa.string() else bytes.fromhex if kind == pa.binary() else int
+    try:
+        return given_keys(cache._header, list(dict.fromkeys(map(parse, given))))
+    except ValueError as error:
+        form = "bytes, written in hexadecimal" if kind == pa.binary() else "whole numbers"
+        raise SchemaError(f"The keys of {cache.path} are {form}: {error}. Correct that key.") from None
 
 
 def open_snapshot(argument: str, partial: bool = False) -> Snapshot:
@@ -46,6 +84,13 @@ def open_snapshot(argument: str, partial: bool = False) -> Snapshot:
 
 def open_either(argument: str, partial: bool = False) -> Snapshot | Plan:
     return Plan.load(argument) if kind_of(argument) == "plan" else open_snapshot(argument, partial)
+
+
+def examples_of(argument: str, partial: bool, columns: Sequence[str]) -> PlanExamples:
+    opened = open_either(argument, partial)
+    if isinstance(opened, Snapshot):
+        opened = opened.plan(columns=columns or list(opened.columns), allow_partial=True)
+    return opened._examples
 
 
 @contextlib.contextmanager

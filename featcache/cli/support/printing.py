@@ -1,26 +1,23 @@
-"""Text for terminals, in which stored text is never anything but text."""
+"""Lines, tables and JSON for a terminal."""
 
 from __future__ import annotations
 
 import itertools
 import json
 import math
+import shutil
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from featcache.readers.display.text import cell, is_number
+from featcache.readers.display.text import counted as counted
+from featcache.readers.display.text import safe as safe
+
 MEASURED_ROWS = 1_000
-MOST_ITEMS = 6
-
-
-class Figure(str):
-    """A formatted number, which a table aligns to the right."""
-
-
-def safe(text: str) -> str:
-    """With control and invisible characters spelled out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+NARROWEST = 12
+GAP = "  "
 
 
 def say(*lines: str, error: bool = False) -> None:
@@ -53,65 +50,54 @@ def say_json(value: Any) -> None:
     print(to_json(value, indent=2))
 
 
-def figure(number: float | None) -> Figure:
-    return Figure("" if number is None else f"{number:,.0f}" if isinstance(number, float) else f"{number:,}")
+def table(
+    names: Sequence[str], rows: Iterable[Sequence[Any]], widest: int | None = None, *, fit: bool = False
+) -> Iterator[str]:
+    """Lines of aligned columns, as wide as the first rows need. Text longer than `widest` is cut.
 
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def some_keys(keys: Any) -> str:
-    """How many keys a table has, and the first few."""
-    rows = zip(*(column.to_pylist() for column in keys.slice(0, MOST_ITEMS).columns), strict=True)
-    shown = [repr(row if len(row) > 1 else row[0]) for row in rows] + ["..."] * (len(keys) > MOST_ITEMS)
-    return counted(len(keys), "key") + f" ({', '.join(shown)})" * bool(shown)
-
-
-def size(number: float) -> Figure:
-    power = min(5, (len(f"{number:.0f}") - 1) // 3)
-    return Figure(f"{number / 1000**power:.{min(power, 1)}f} {' kMGTP'[power].strip()}B")
-
-
-def pairs(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={cell(value)}" for name, value in values.items())
-
-
-def cell(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, list):
-        shown = value if len(value) <= MOST_ITEMS else value[: MOST_ITEMS // 2]
-        rest = [f"... {len(value):,} in all"] * (len(shown) < len(value))
-        return f"[{', '.join([*map(cell, shown), *rest])}]"
-    if isinstance(value, dict):
-        return f"{{{pairs(value)}}}"
-    return "NULL" if value is None else f"{value:.10g}" if isinstance(value, float) else json.dumps(value)
-
-
-def table(names: Sequence[str], rows: Iterable[Sequence[Any]], widest: int | None = None) -> Iterator[str]:
-    """Lines of aligned columns, as wide as the first rows need. A cell longer than `widest` is cut."""
-
-    def texts(row: Sequence[Any]) -> list[str]:
-        found = [safe(cell(value)) for value in row]
-        return [text[: widest - 3] + "..." if widest and len(text) > widest else text for text in found]
-
+    With `fit`, the widest text is cut further, and then the last columns are left out, until the table fits the
+    terminal. Numbers are never cut.
+    """
     rows = iter(rows)
     first = list(itertools.islice(rows, MEASURED_ROWS))
-    columns = [[row[at] for row in first] for at in range(len(names))]
-    right = [any(isinstance(value, Figure | float) or type(value) is int for value in c) for c in columns]
-    widths = [max(map(_width, texts([name, *column]))) for name, column in zip(names, columns, strict=True)]
+    columns = [[name, *(row[at] for row in first)] for at, name in enumerate(names)]
+    numeric = [any(map(is_number, column)) for column in columns]
+    needed = [max(_width(safe(cell(value))) for value in column) for column in columns]
+    room = fit and shutil.get_terminal_size((0, 0)).columns
+    most = widest or room
+    while True:
+        widths = [n if kept or not most else min(n, most) for n, kept in zip(needed, numeric, strict=True)]
+        shown = sum(
+            not room or end <= room + len(GAP) for end in itertools.accumulate(w + len(GAP) for w in widths)
+        )
+        if shown == len(names) or most <= NARROWEST:
+            break
+        most -= 1
+    shown = max(shown, 1)
     for row in itertools.chain([names, ["-" * width for width in widths]], first, rows):
-        gaps = ((text, " " * (width - _width(text))) for text, width in zip(texts(row), widths, strict=True))
-        yield "  ".join(
-            gap + text if r else text + gap for (text, gap), r in zip(gaps, right, strict=True)
-        ).rstrip()
+        cells = []
+        for value, width, right in zip(row[:shown], widths, numeric, strict=False):
+            text = safe(cell(value))
+            if (limit := width if room else most) and not right:
+                text = _cut(text, limit)
+            gap = " " * (width - _width(text))
+            cells.append(gap + text if right else text + gap)
+        yield GAP.join(cells).rstrip()
+    if shown < len(names):
+        yield f"... {counted(len(names) - shown, 'more column')} in --json"
 
 
-def say_table(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+def say_table(names: Sequence[str], rows: Sequence[Sequence[Any]], *, fit: bool = True) -> None:
     """After a blank line, if there are rows."""
     if rows:
-        say("", *table(names, rows))
+        say("", *table(names, rows, fit=fit))
+
+
+def _cut(text: str, width: int) -> str:
+    if _width(text) <= width:
+        return text
+    ends = itertools.accumulate(map(_width, text[:width]))
+    return text[: sum(end <= width - 3 for end in ends)] + "..."
 
 
 def _width(text: str) -> int:

@@ -1,0 +1,121 @@
+"""The charts of `featcache plot`, drawn from what `series` found."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from featcache.format.errors import import_extra
+from featcache.readers.display.text import safe
+
+MOST_PANELS = 6
+MOST_SOURCES = 10
+BINS = 50
+STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
+
+
+def draw(title: str, series: Mapping[str, Any], format: str) -> bytes:
+    """One panel for each thing that `cache_series` or `plan_series` found, as the bytes of an image."""
+    panels: list[partial[None]]
+    lengths = list(series["lengths"].items())[: MOST_PANELS - 1]
+    if "committed" in series:
+        panels = [partial(_histogram, *item) for item in lengths] + [partial(_progress, series["committed"])]
+    else:
+        panels = [partial(_shares, series)] * bool(series["shares"] or not lengths)
+        panels += [partial(_lengths, series, *item) for item in lengths]
+    with import_extra("matplotlib", "plot").rc_context(STYLE):
+        height = 0.4 + 2.5 * len(panels)
+        figure = import_extra("matplotlib.figure", "plot").Figure((8, height), dpi=120, layout="constrained")
+        figure.suptitle(_label(title, 90))
+        for panel, axes in zip(panels, figure.subplots(len(panels), squeeze=False)[:, 0], strict=True):
+            panel(axes)
+        figure.savefig(image := io.BytesIO(), format=format)
+    return image.getvalue()
+
+
+def _histogram(axis: str, counts: Sequence[tuple[int, int]], axes: Any) -> None:
+    if not counts:
+        return _note(axes, f"No row has the axis {_label(axis)}.")
+    lengths, rows = np.array(counts).T
+    # Each bar covers the same number of whole lengths, or some would be taller for no reason.
+    step = -(-(lengths[-1] - lengths[0] + 1) // BINS)
+    axes.hist(lengths, np.arange(lengths[0], lengths[-1] + step + 1, step) - 0.5, weights=rows)
+    median = lengths[np.searchsorted(np.cumsum(rows), rows.sum() / 2)]
+    axes.set_title(
+        f"Lengths of {_label(axis)}: {lengths[0]:,} to {lengths[-1]:,}, median {median:,}", loc="left"
+    )
+    axes.set(xlabel=_label(axis), ylabel="rows")
+    return _whole(axes.xaxis, axes.yaxis)
+
+
+def _progress(committed: Sequence[tuple[float, int]], axes: Any) -> None:
+    if not committed:
+        return _note(axes, "No commits are left to show the build's progress: gc and copy drop them.")
+    times, rows = np.array(committed).T
+    span = times[-1] - times[0]
+    unit, seconds = ("hours", 3600) if span > 7200 else ("minutes", 60) if span > 120 else ("seconds", 1)
+    axes.step((times - times[0]) / seconds, rows, where="post", marker="." * (len(rows) <= BINS))
+    began = np.datetime64(int(times[0]), "s")
+    axes.set_title("Rows committed, those that were later replaced included", loc="left")
+    axes.set(xlabel=f"{unit} since the first commit, at {began} UTC", ylabel="rows", ylim=(0, None))
+    return _whole(axes.yaxis)
+
+
+def _shares(series: Mapping[str, Any], axes: Any) -> None:
+    ranked = sorted(series["shares"].items(), key=lambda item: -sum(item[1]))
+    if not ranked:
+        return _note(axes, "This plan mixes no sources, and its examples do not vary in length.")
+    if rest := [shares for _, shares in ranked[MOST_SOURCES - 1 :] if len(ranked) > MOST_SOURCES]:
+        ranked[MOST_SOURCES - 1 :] = [(f"{len(rest)} others", np.sum(rest, axis=0))]
+    below, areas = np.zeros(len(series["edges"]) - 1), []
+    for _, shares in ranked:
+        areas.append(axes.stairs(below + shares, series["edges"], baseline=below, fill=True))
+        below = below + shares
+    axes.legend(
+        areas, [_label(name) for name, _ in ranked], loc="upper left", bbox_to_anchor=(1, 1), frameon=False
+    )
+    axes.set(ylabel="share of examples", ylim=(0, 1))
+    return _along(series, "Sources", axes)
+
+
+def _lengths(series: Mapping[str, Any], name: str, found: Sequence[Sequence[float]], axes: Any) -> None:
+    if not found:
+        return _note(axes, "This plan has no examples.")
+    least, median, greatest = np.array(found).T
+    axes.stairs(greatest, series["edges"], baseline=least, fill=True, alpha=0.25, color="C0", label="range")
+    axes.stairs(median, series["edges"], baseline=None, color="C0", linewidth=1.5, label="median")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.set(ylabel="steps", ylim=(0, greatest.max() * 1.05 + 0.1))
+    return _along(series, f"Length of {_label(name)}", axes)
+
+
+def _along(series: Mapping[str, Any], title: str, axes: Any) -> None:
+    axes.set_title(f"{title} along the plan's order", loc="left")
+    axes.set(xlabel="position", xlim=(0, series["edges"][-1]))
+    _whole(axes.xaxis)
+    for name, start in list(series["stages"].items())[:BINS]:
+        axes.axvline(start, color="black", linewidth=0.8, linestyle=":")
+        place = {"xycoords": ("data", "axes fraction"), "xytext": (4, -4), "textcoords": "offset points"}
+        axes.annotate(
+            _label(name), (start, 1), va="top", bbox={"color": "white", "alpha": 0.7, "pad": 1}, **place
+        )
+
+
+def _whole(*scales: Any) -> None:
+    for scale in scales:
+        scale.get_major_locator().set_params(integer=True)
+        scale.set_major_formatter("{x:,.0f}")
+
+
+def _note(axes: Any, text: str) -> None:
+    axes.text(0.5, 0.5, text, ha="center", transform=axes.transAxes)
+    axes.set_axis_off()
+
+
+def _label(text: str, widest: int = 30) -> str:
+    text = safe(text)
+    return text if len(text) <= widest else "..." + text[3 - widest :]

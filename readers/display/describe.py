@@ -1,0 +1,162 @@
+"""A cache, a plan and their first rows, as values that JSON can hold."""
+
+from __future__ import annotations
+
+import datetime
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.errors import CorruptError, SchemaError, brief, choices
+from featcache.format.manifests import documents
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.plan_file import read_plan
+from featcache.format.manifests.state import State, read_state
+from featcache.format.manifests.versions import read_version, version_path
+from featcache.format.memory.json_values import json_values
+from featcache.format.scalars import NAMES, is_list
+from featcache.format.schema import Schema
+from featcache.format.storage.store import Store
+from featcache.format.tensor import Tensor
+from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.snapshot.reader import SnapshotReader
+
+FIRST_VALUES = 3
+
+
+def type_name(kind: pa.DataType | Tensor) -> str:
+    if isinstance(kind, Tensor):
+        return f"{kind.dtype}[{', '.join(map(str, kind.shape))}]"
+    if is_list(kind):
+        return f"list<{type_name(kind.value_type)}>"
+    return str(NAMES.get(kind, kind))
+
+
+def describe_schema(schema: Schema) -> list[dict[str, Any]]:
+    def traits(name: str) -> list[str]:
+        found = ["key"] * (name in schema.key) + ["partition"] * (name in schema.partition_by)
+        if tensor := schema.tensors.get(name):
+            found += ["nullable"] * tensor.nullable + ["finite"] * tensor.finite + [f"as {tensor.encoding}"]
+        return found
+
+    columns = [{"name": n, "type": type_name(kind), "traits": traits(n)} for n, kind in schema.columns.items()]
+    return columns + [{"name": axis, "type": "int64", "traits": ["axis"]} for axis in schema.axes]
+
+
+def describe_cache(header: CacheHeader, version: int | None, most_versions: int | None) -> dict[str, Any]:
+    """From the manifests alone. `rows`, `files` and `bytes` are those of the newest snapshot."""
+    state = read_state(header) if version is None else State(header, read_version(header, version), [], [], {})
+    head = state.head
+    if version is not None and head.complete and head.snapshot:
+        SnapshotReader.open(header, head.snapshot)  # It explains a snapshot that gc has removed.
+    partitions: dict[str, dict[str, Any]] = {}
+    for file in state.merged:
+        found = partitions.setdefault(repr(file.partition), {"partition": file.partition})
+        for name, more in ("rows", file.rows), ("files", 1), ("bytes", file.size):
+            found[name] = found.get(name, 0) + more
+    first = 1 if most_versions is None else max(1, head.version - most_versions + 1)
+    return {
+        "kind": "cache",
+        "path": header.url,
+        "uuid": header.uuid,
+        "version": head.version,
+        "complete": head.complete,
+        "snapshot": head.snapshot.version if head.snapshot else None,
+        **{name: sum(each[name] for each in partitions.values()) for name in ("rows", "files", "bytes")},
+        "unmerged_rows": sum(file.rows for file in state.unmerged),
+        "key": list(header.schema.key),
+        "partition_by": list(header.schema.partition_by),
+        "columns": describe_schema(header.schema),
+        "partitions": [partitions[name] for name in sorted(partitions)],
+        "identity": header.identity,
+        "metadata": header.metadata,
+        "libraries": header.libraries,
+        "pins": head.pins,
+        "versions": list(
+            header.store.each(lambda number: _version(header, number), range(first, head.version + 1))
+        ),
+    }
+
+
+def _version(header: CacheHeader, number: int) -> dict[str, Any]:
+    try:
+        version = read_version(header, number)
+        with documents.parsing(header.store, version_path(number)):
+            seconds = documents.load(header.store, version_path(number))["time"]
+            time = datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat(timespec="seconds")
+    except CorruptError:
+        return {"version": number, "time": None, "operation": "(damaged)", "complete": False, "rows": None}
+    rows = version.snapshot.index.rows if version.snapshot and version.complete else None
+    return {
+        "version": number,
+        "time": time,
+        "operation": version.operation,
+        "complete": version.complete,
+        "rows": rows,
+    }
+
+
+def describe_plan(store: Store) -> dict[str, Any]:
+    """It opens none of the plan's caches, so it also serves when they have moved."""
+    plan_header, sources, reader = read_plan(store)
+    shares = [Counter[str]() for _ in plan_header.stages]
+    ends, start = np.cumsum([stage.rows for stage in plan_header.stages]), 0
+    for table in reader if "_source" in plan_header.scalars.names else ():
+        for counter, stage, end in zip(shares, plan_header.stages, ends - start, strict=True):
+            part = table["_source"][max(0, end - stage.rows) : max(0, end)].drop_null()
+            counter.update({pair["values"]: pair["counts"] for pair in part.value_counts().to_pylist()})
+        start += len(table)
+    return {
+        "kind": "plan",
+        "path": store.url,
+        "examples": int(ends[-1]),
+        "fingerprint": plan_header.fingerprint,
+        "columns": [{"name": field.name, "type": type_name(field.type)} for field in plan_header.scalars],
+        "fetches": [
+            {
+                "name": name,
+                "dtype": spec.dtype,
+                "from": [f"{sources[part.source].name}.{part.column}" for part in spec.parts],
+                "traits": [trait for trait in ("spanned", "listed", "concat") if getattr(spec, trait)],
+            }
+            for name, spec in plan_header.fetches.items()
+        ],
+        "caches": [{"name": source.name, "path": source.path, "version": source.version} for source in sources],
+        "stages": [
+            {
+                "name": stage.name,
+                "start": int(end) - stage.rows,
+                "examples": stage.rows,
+                "sources": dict(counter.most_common()),
+            }
+            for stage, end, counter in zip(plan_header.stages, ends, shares, strict=True)
+        ],
+        "sql": plan_header.sql,
+    }
+
+
+def first_examples(examples: PlanExamples, rows: int, names: Sequence[str] = ()) -> dict[str, list[Any]]:
+    """Columns of the first examples. A tensor is read, one example at a time, and told in a few words."""
+    known = [*examples.header.scalars.names, *examples.header.fetches]
+    for name in names:
+        if name not in known:
+            raise SchemaError(f"There is no column {brief(name)}. {choices(name, known)}")
+    positions = np.arange(min(rows, len(examples)))
+    scalars = examples.table.take(positions) if len(positions) else examples.header.stored.empty_table()
+    columns = {n: [] if n in examples.header.fetches else json_values(scalars[n]) for n in names or known}
+    tensors = [name for name in columns if name in examples.header.fetches]
+    for position in range(len(positions) if tensors else 0):
+        example = examples.at([position])[0]
+        for name in tensors:
+            columns[name].append(_summary(example[name]))
+    return columns
+
+
+def _summary(value: Any) -> Any:
+    if value is None or isinstance(value, list):
+        return value and [_summary(item) for item in value]
+    first = [f"{float(x):.4g}" if "float" in value.dtype.name else str(x) for x in value.flat[:FIRST_VALUES]]
+    return " ".join([f"{value.dtype.name}{list(value.shape)}", *first, *["..."] * (value.size > FIRST_VALUES)])

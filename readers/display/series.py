@@ -1,0 +1,91 @@
+"""The numbers behind `featcache plot`. No tensor is read."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from featcache.format.manifests import documents
+from featcache.format.manifests.commits import commit_ids, commit_path
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.memory.rows import Ints
+from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.snapshot.gather import references, split
+from featcache.readers.snapshot.reader import SnapshotReader
+
+PARTS = 100
+PART_EXAMPLES = 1_000
+
+
+def cache_series(source: SnapshotReader) -> dict[str, Any]:
+    """For each named axis, how many rows have each length; and the rows committed, as [seconds, rows so far]."""
+    lengths = {axis: Counter[int]() for axis in source.header.schema.axes}
+    start, kept = 0, source.kept
+    for table in source.scalars(list(lengths)).scan() if lengths else ():
+        first, start = start, start + len(table)
+        if kept is not None:
+            table = table.take(kept[np.searchsorted(kept, first) : np.searchsorted(kept, start)] - first)
+        for axis, counter in lengths.items():
+            counter.update(
+                {p["values"]: p["counts"] for p in table[axis].drop_null().value_counts().to_pylist()}
+            )
+    header = source.header
+    commits = sorted(filter(None, header.store.each(lambda each: _commit(header, each), commit_ids(header))))
+    totals = np.cumsum([rows for _, rows in commits]).tolist()
+    return {
+        "lengths": {axis: sorted(counter.items()) for axis, counter in lengths.items()},
+        "committed": [[time, total] for (time, _), total in zip(commits, totals, strict=True)],
+    }
+
+
+def _commit(header: CacheHeader, commit_id: str) -> tuple[float, int] | None:
+    document = documents.load(header.store, commit_path(commit_id))
+    with documents.parsing(header.store, commit_path(commit_id)):
+        rows = sum(int(file["rows"]) for file in document["files"])
+        return (float(document["time"]), rows) if "time" in document else None
+
+
+def plan_series(examples: PlanExamples) -> dict[str, Any]:
+    """For consecutive parts of a plan: each source's share, and the least, median and greatest length of each
+    tensor whose length varies. A long part is represented by a random sample of its examples.
+    """
+    header, rng = examples.header, np.random.default_rng(0)
+    parts = min(PARTS, -(-len(examples) // 20))
+    edges = [len(examples) * at // max(parts, 1) for at in range(parts + 1)]
+    shares: dict[str, list[float]] = {}
+    lengths: dict[str, list[Any]] = {name: [] for name, spec in header.fetches.items() if spec.ragged}
+    for at, (start, stop) in enumerate(itertools.pairwise(edges)):
+        positions = start + np.sort(rng.choice(stop - start, min(stop - start, PART_EXAMPLES), replace=False))
+        table = examples.table.take(positions)
+        if "_source" in header.scalars.names:
+            for name, rows in Counter(table["_source"].drop_null().to_pylist()).items():
+                shares.setdefault(name, [0.0] * parts)[at] = rows / len(table)
+        for name, found in lengths.items():
+            found.append(np.percentile(_lengths(examples, name, table), [0, 50, 100]).tolist())
+    ends = np.cumsum([stage.rows for stage in header.stages]).tolist()
+    stages = {s.name: end - s.rows for s, end in zip(header.stages, ends, strict=True) if s.name is not None}
+    return {"edges": edges, "stages": stages, "shares": shares, "lengths": lengths}
+
+
+def _lengths(examples: PlanExamples, name: str, table: Any) -> Ints:
+    """The steps that each example fetches along the first axis that can vary."""
+    spec = examples.header.fetches[name]
+    addresses, spans, bounds = references(name, spec, table)
+    steps = np.zeros(len(addresses), np.int64)
+    for number, at, own in split(spec, examples.sources, addresses):
+        part = spec.parts[number]
+        column = examples.sources[part.source].column(part.column)
+        named = [place for place, axis in enumerate(column.tensor.shape) if isinstance(axis, str)]
+        if spans is not None:
+            steps[at] = spans[1][at] - spans[0][at]
+        elif column.tensor.shape:
+            shapes, present = column.shapes(own)
+            steps[at] = shapes[:, named[0] if named and not spec.cut else 0] * present
+        else:
+            steps[at] = 1
+        steps[at] = -(-steps[at] // part.stride)
+    lengths: Ints = np.diff(np.concatenate([[0], np.cumsum(steps)])[bounds])
+    return lengths
