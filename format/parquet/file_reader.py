@@ -29,6 +29,7 @@ from featcache.format.tensor import (
     is_regular,
     named_axes,
     prefix_bytes,
+    stored_bytes,
 )
 
 REPAIR = "Run `featcache repair` on the cache to mark its keys as missing, then build again."
@@ -116,7 +117,7 @@ class FileReader:
         valid = np.ones(len(table), bool) if stored is None else stored != -1
         with self.as_corrupt_error():
             # In floating point, so that absurd axes cannot overflow into a plausible size.
-            exact = shapes.prod(axis=1, dtype=np.float64) * DTYPES[tensor.dtype].itemsize * valid
+            exact = stored_bytes(tensor, shapes.astype(np.float64)) * valid
             if (shapes < 0).any() or (exact > MOST_VALUE_BYTES).any() or not (tensor.nullable or valid.all()):
                 raise ValueError(f"the axes of {name!r} are impossible")
             sizes = exact.astype(np.int64) if stored is None else stored * valid
