@@ -27,10 +27,21 @@ from featcache.format.memory.rows import (
     places_of,
 )
 from featcache.format.tensor import DTYPES
+from featcache.readers.snapshot.packing import (
+    PADDED,
+    Packing,
+    flat_entries,
+    mask_of,
+    packed,
+    padded,
+    rounded,
+    varying_axes,
+)
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.tensors.column import Access, Column, LocatedValues
 from featcache.readers.tensors.open_files import OpenFiles
 from featcache.readers.tensors.ranges import InFiles, InMemory, Padding
+from featcache.readers.tensors.spans import Span, row_end
 
 
 def references(name: str, spec: FetchSpec, table: pa.Table) -> tuple[Ints, tuple[Ints, Ints] | None, Ints]:
@@ -40,7 +51,8 @@ def references(name: str, spec: FetchSpec, table: pa.Table) -> tuple[Ints, tuple
     if spec.listed:
         bounds = bounds_of(ints_of(pc.list_value_length(columns[0])))
         columns = [column.flatten() for column in columns]
-    addresses, *span = (ints_of(column, null=-1) for column in columns)
+    addresses = ints_of(columns[0], null=-1)
+    span = [ints_of(column, null=row_end(spec.edge)) for column in columns[1:]]
     if any(len(part) != len(addresses) for part in span):
         raise CorruptError(f"The plan's spans of {name!r} do not match its references. Make the plan again.")
     return addresses, (span[0], span[1]) if span else None, bounds
@@ -73,13 +85,16 @@ class LocatedFetch:
         columns = [sources[part.source].column(part.column) for part in spec.parts]
         found = []
         for part, at, own in split(spec, sources, addresses):
-            spans, stride = span and (span[0][at], span[1][at]), spec.parts[part].stride
-            found.append((columns[part], at, columns[part].locate(own, spans, stride, access)))
+            cut = Span(span and (span[0][at], span[1][at]), spec.parts[part].stride, spec.edge)
+            found.append((columns[part], at, columns[part].locate(own, cut, access)))
         dtypes = {DTYPES[column.tensor.dtype] for column in columns}
         self._stored = dtypes.pop() if len(dtypes) == 1 else self._dtype
         self._least = _least_shape(spec, columns)
         alone = len(found) == 1 and isinstance(found[0][1], slice)
         self._items = found[0][2] if alone else _combined(found, len(addresses), len(self._least), self._stored)
+        self._varying = varying_axes(spec, sources)
+        if spec.single:
+            self._items, self._least = _single_steps(name, self._items), self._least[1:]
         self._has_list = np.array(table[f"_row:{name}"].is_valid()) if spec.listed else np.empty(0, bool)
         self._values = self._concatenated() if spec.concat else self._items
         shapes, sizes = self._values.shapes, self._values.ranges.sizes
@@ -101,45 +116,106 @@ class LocatedFetch:
                 replace(self._values, ranges=ranges),
             )
 
-    def batch(self, start: int, stop: int) -> dict[str, Array]:
-        """Examples `start` to `stop`, padded to the largest, with their shapes where those can vary."""
+    def batch(self, start: int, stop: int, packing: Packing = PADDED) -> dict[str, Array]:
+        """Examples `start` to `stop`, packed, with their shapes where those can vary."""
         name, spec = self._name, self._spec
-        if not spec.ragged and not spec.listed:
+        if spec.listed and not spec.concat:
+            return self._lists(start, stop, packing)
+        if not spec.ragged and not spec.listed and not spec.edge:
             return {name: self._padded(start, stop)}
-        if not spec.listed:
-            shapes = self._values.shapes[start:stop]
-            # A single number has no axis by which a null could show, so it gets the count 1 or 0.
-            shown = shapes if shapes.shape[1] else self._values.valid[start:stop, None]
-            return {name: self._padded(start, stop), f"{name}_shape": shown.astype(np.int64)}
-        first, last = self._first_items[start], self._first_items[stop]
+        shapes = self._values.shapes[start:stop]
+        # A single number has no axis by which a null could show, so it gets the count 1 or 0.
+        shown = (shapes if shapes.shape[1] else self._values.valid[start:stop, None]).astype(np.int64)
+        if packing.flat and self._varying == (0,):
+            steps = self.flat(start, stop).reshape(shapes[:, 0].sum(), *self._least[1:])
+            batch = {name: rounded(steps, [0], spec.pad, packing)} | flat_entries(name, shapes[:, 0], packing)
+        elif self._varying == (0,):
+            batch = packed(name, self._padded(start, stop, packing), shown, (0,), spec.pad, packing)
+        else:
+            batch = packed(name, self._padded(start, stop), shown, self._varying, spec.pad, packing)
+        if spec.ragged or spec.listed:
+            batch[f"{name}_shape"] = shown
+        if spec.listed:
+            batch[f"{name}_lengths"] = self._item_lengths(start, stop)
+        if spec.edge and packing.flat and not spec.single:
+            batch[f"{name}_valid"] = rounded(self._inside(start, stop), [0], False, packing)
+        elif spec.edge:
+            batch[f"{name}_valid"] = self._valid(start, stop, packing)
+        return batch
+
+    def _lists(self, start: int, stop: int, packing: Packing) -> dict[str, Array]:
+        """A batch whose examples are lists: its axes are the batch, the list, and those of an item."""
+        name, spec, (first, last) = self._name, self._spec, self._first_items[[start, stop]]
         counts, shapes = np.diff(self._first_items[start : stop + 1]), self._items.shapes[first:last]
         owners, slots = np.repeat(np.arange(stop - start), counts), counting(counts)
-        lengths = np.zeros((stop - start, counts.max(initial=0)), np.int64)
-        lengths[owners, slots] = shapes[:, 0] if shapes.shape[1] else self._items.valid[first:last]
-        if spec.concat:
-            values, sizes = self._padded(start, stop), self._values.shapes[start:stop].copy()
-        else:
-            items = self._padded(first, last)
-            values = np.full((*lengths.shape, *items.shape[1:]), spec.pad, self._dtype)
+
+        def listed(items: Array, pad: Any) -> Array:
+            values = np.full((stop - start, counts.max(initial=0), *items.shape[1:]), pad, items.dtype)
             values[owners, slots] = items
-            sizes = np.zeros((stop - start, 1 + shapes.shape[1]), np.int64)
-            sizes[:, 0] = counts
-            np.maximum.at(sizes[:, 1:], owners, shapes)
-        return {name: values, f"{name}_shape": sizes, f"{name}_lengths": lengths}
+            return values
+
+        sizes = np.zeros((stop - start, 1 + shapes.shape[1]), np.int64)
+        sizes[:, 0] = counts
+        np.maximum.at(sizes[:, 1:], owners, shapes)
+        items = self._padded(first, last)
+        batch = packed(name, listed(items, spec.pad), sizes, self._varying, spec.pad, packing)
+        if packing.masks:
+            # Each item has a shape of its own, and may be null.
+            present = self._items.valid[first:last]
+            if packing.flat:
+                batch[f"{name}_mask"] = rounded(present, [0], False, packing)
+            else:
+                axes = [axis - 1 for axis in self._varying[1:]]
+                mask = listed(mask_of(shapes, axes, items.shape) if axes else present, False)
+                batch[f"{name}_mask"] = rounded(mask, range(1, mask.ndim), False, packing)
+        if spec.edge:
+            batch[f"{name}_valid"] = rounded(
+                listed(self._valid(first, last, PADDED), False), [1, 2], False, packing
+            )
+        return batch | {f"{name}_shape": sizes, f"{name}_lengths": self._item_lengths(start, stop)}
+
+    def _item_lengths(self, start: int, stop: int) -> Ints:
+        first, last = self._first_items[start], self._first_items[stop]
+        counts, shapes = np.diff(self._first_items[start : stop + 1]), self._items.shapes[first:last]
+        lengths = np.zeros((stop - start, counts.max(initial=0)), np.int64)
+        lengths[np.arange(lengths.shape[1]) < counts[:, None]] = (
+            shapes[:, 0] if shapes.shape[1] else self._items.valid[first:last]
+        )
+        return lengths
+
+    def _valid(self, start: int, stop: int, packing: Packing) -> Flags:
+        """`_inside`, with one padded row for each value."""
+        if self._spec.single:
+            valid = self._values.valid[start:stop].copy()
+            valid[valid] = self._inside(start, stop)
+            return valid
+        lengths = self._values.shapes[start:stop, 0]
+        valid = np.arange(packing.rounded(int(lengths.max(initial=0)))) < lengths[:, None]
+        valid[valid] = self._inside(start, stop)
+        return valid
 
     def examples(self, start: int, stop: int) -> dict[str, list[Any]]:
         """Examples `start` to `stop`, each an array, a list of arrays or None."""
-        name = self._name
-        if not self._spec.listed:
-            return {name: self.arrays(start, stop)}
-        spans = list(itertools.pairwise(self._first_items[start : stop + 1].tolist()))
-        if self._spec.concat:
-            lengths = [self._items.shapes[a:b, 0].copy() for a, b in spans]
-            return {name: self.arrays(start, stop), f"{name}_lengths": lengths}
-        present = self._has_list[start:stop]
-        return {
-            name: [self.arrays(*span) if there else None for span, there in zip(spans, present, strict=True)]
-        }
+        name, spec = self._name, self._spec
+        entries = {name: self.arrays} | ({f"{name}_valid": self._valid_arrays} if spec.edge else {})
+        spans = list(itertools.pairwise(self._first_items[start : stop + 1].tolist())) if spec.listed else []
+        if spec.listed and not spec.concat:
+            present = list(zip(spans, self._has_list[start:stop], strict=True))
+            return {
+                entry: [arrays(*span) if there else None for span, there in present]
+                for entry, arrays in entries.items()
+            }
+        found = {entry: arrays(start, stop) for entry, arrays in entries.items()}
+        if spec.concat:
+            found[f"{name}_lengths"] = [self._items.shapes[a:b, 0].copy() for a, b in spans]
+        return found
+
+    def _valid_arrays(self, start: int, stop: int) -> list[Any]:
+        valid, there = self._valid(start, stop, PADDED), self._values.valid[start:stop]
+        if self._spec.single:
+            return [valid[at, ...] if there[at] else None for at in range(stop - start)]
+        lengths = self._values.shapes[start:stop, 0]
+        return [valid[at, : lengths[at]] if there[at] else None for at in range(stop - start)]
 
     def pieces(self, most: int) -> Iterator[tuple[int, int]]:
         """All values, in runs of at most `most` bytes or of one larger value."""
@@ -149,7 +225,10 @@ class LocatedFetch:
         """Values `start` to `stop`, end to end."""
         values = self._values
         data = values.ranges.read(values.bounds[start], values.bounds[stop])
-        return data.view(self._stored).astype(self._dtype, copy=False)
+        flat = data.view(self._stored).astype(self._dtype, copy=False)
+        if self._spec.edge == "pad":
+            self._pad_outside(flat, *self._items_of(start, stop))
+        return flat
 
     def arrays(self, start: int, stop: int) -> list[Any]:
         """Values `start` to `stop`, each an array or None."""
@@ -176,6 +255,34 @@ class LocatedFetch:
             self._least[1:].tolist() if len(self._least) and (shapes[:, 1:] == self._least[1:]).all() else None
         )
 
+    def _items_of(self, start: int, stop: int) -> tuple[int, int]:
+        """The items that make up values `start` to `stop`."""
+        return (self._first_items[start], self._first_items[stop]) if self._spec.concat else (start, stop)
+
+    def _lengths(self, first: int, last: int) -> Ints:
+        """How many steps each of these items has."""
+        items = self._items
+        return items.valid[first:last].astype(np.int64) if self._spec.single else items.shapes[first:last, 0]
+
+    def _inside(self, start: int, stop: int) -> Flags:
+        """For each step of values `start` to `stop`, end to end, whether it lies in its row."""
+        first, last = self._items_of(start, stop)
+        assert self._items.inside is not None
+        lengths = self._lengths(first, last)
+        (low, high), steps = np.repeat(self._items.inside[first:last], lengths, axis=0).T, counting(lengths)
+        return np.asarray((low <= steps) & (steps < high))
+
+    def _pad_outside(self, flat: Array, first: int, last: int) -> None:
+        items, lengths = self._items, self._lengths(first, last)
+        assert items.inside is not None
+        inside, ends = (
+            items.inside[first:last],
+            bounds_of(items.shapes[first:last].prod(axis=1) * (lengths > 0)),
+        )
+        for at in np.flatnonzero(inside[:, 1] - inside[:, 0] < lengths).tolist():
+            steps = flat[ends[at] : ends[at + 1]].reshape(lengths[at], (ends[at + 1] - ends[at]) // lengths[at])
+            steps[: inside[at, 0]] = steps[inside[at, 1] :] = self._spec.pad
+
     def _concatenated(self) -> LocatedValues:
         items, firsts = self._items, self._first_items
         owners = np.repeat(np.arange(len(firsts) - 1), np.diff(firsts))[items.valid]
@@ -188,11 +295,11 @@ class LocatedFetch:
         shapes[:, 0] = np.diff(bounds_of(items.shapes[:, 0])[firsts])
         return LocatedValues(shapes, self._has_list, items.bounds[firsts], items.ranges)
 
-    def _padded(self, start: int, stop: int) -> Array:
-        if self._only_shape is not None and stop > start:
+    def _padded(self, start: int, stop: int, packing: Packing = PADDED) -> Array:
+        if self._only_shape is not None and stop > start and packing.pad_to == 1:
             return self.flat(start, stop).reshape(stop - start, *self._only_shape)
         if self._step is not None and stop > start:
-            longest = max(int(self._least[0]), *self._values.shapes[start:stop, 0].tolist())
+            longest = packing.rounded(max(int(self._least[0]), *self._values.shapes[start:stop, 0].tolist()))
             flat = self._filled(start, stop, longest * math.prod(self._step))
             return flat.reshape(stop - start, longest, *self._step)
         shapes, elements = self._values.shapes[start:stop], self._elements[start:stop]
@@ -211,7 +318,8 @@ class LocatedFetch:
             self._filler = np.full(length, self._spec.pad, self._dtype)
         sizes, bounds = self._sizes[start:stop], self._values.bounds[start : stop + 1]
         ranges, gaps = self._values.ranges, length * self._dtype.itemsize - sizes
-        if self._stored != self._dtype or (self._spec.concat and not np.diff(bounds).all()):
+        changed = self._stored != self._dtype or self._spec.edge == "pad"
+        if changed or (self._spec.concat and not np.diff(bounds).all()):
             # Padding needs a range to follow, in its own dtype.
             ranges = InMemory.of(self.flat(start, stop).view(np.uint8), bounds_of(sizes)[:-1], sizes)
             bounds = np.arange(len(sizes) + 1)
@@ -232,13 +340,11 @@ def _least_shape(spec: FetchSpec, columns: Sequence[Column]) -> Ints:
     return least
 
 
-def padded(arrays: Sequence[Array | None], shape: Sequence[int], dtype: np.dtype[Any], pad: Any) -> Array:
-    """Arrays of any shapes, each in the corner of its own slot."""
-    out = np.full((len(arrays), *shape), pad, dtype)
-    for at, array in enumerate(arrays):
-        if array is not None:
-            out[at, ...][tuple(map(slice, array.shape))] = array
-    return out
+def _single_steps(name: str, located: LocatedValues) -> LocatedValues:
+    """Spans of one step each, without the axis that they were cut from."""
+    if (located.shapes[:, 0] != located.valid).any():
+        raise CorruptError(f"The plan's spans of {name!r} are not single steps. Make the plan again.")
+    return replace(located, shapes=located.shapes[:, 1:])
 
 
 def _combined(
@@ -247,8 +353,11 @@ def _combined(
     """Values from several columns, and null references, as one run in memory."""
     shapes, counts = np.zeros((length, axes), np.int64), np.ones(length, np.int64)
     valid: Flags = np.zeros(length, bool)
+    inside = np.zeros((length, 2), np.int64)
     for _, at, located in found:
         shapes[at], valid[at], counts[at] = located.shapes, located.valid, np.diff(located.bounds)
+        if located.inside is not None:
+            inside[at] = located.inside
     bounds = bounds_of(counts)
     pointers, sizes, owners = np.zeros(bounds[-1], np.int64), np.zeros(bounds[-1], np.int64), list[Any]()
     for column, at, located in found:
@@ -260,4 +369,4 @@ def _combined(
         places = np.repeat(bounds[:-1][at], counts[at]) + counting(counts[at])
         pointers[places], sizes[places] = ranges.pointers, ranges.sizes
         owners += ranges.owners
-    return LocatedValues(shapes, valid, bounds, InMemory(pointers, sizes, owners))
+    return LocatedValues(shapes, valid, bounds, InMemory(pointers, sizes, owners), inside)

@@ -11,6 +11,7 @@ import pyarrow as pa
 from featcache.format.manifests.plan_file import PlanHeader
 from featcache.format.memory.rows import one_array
 from featcache.readers.snapshot.gather import LocatedFetch
+from featcache.readers.snapshot.packing import PADDED, Packing
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.tensors.column import Access
 
@@ -33,10 +34,10 @@ class LocatedExamples:
         for gathered in self._fetches:
             gathered.fetch()
 
-    def batch(self, start: int, stop: int) -> Batch:
+    def batch(self, start: int, stop: int, packing: Packing = PADDED) -> Batch:
         batch = {name: cut(start, stop) for name, cut in self._cutters.items()}
         for fetch in self._fetches:
-            batch |= fetch.batch(start, stop)
+            batch |= fetch.batch(start, stop, packing)
         return batch
 
     def examples(self, start: int, stop: int) -> list[Batch]:

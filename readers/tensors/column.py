@@ -10,14 +10,11 @@ import numpy as np
 import pyarrow as pa
 import zstandard
 
-from featcache.format.errors import PlanError
 from featcache.format.memory.rows import (
     SMALL_VALUE,
     Flags,
     Ints,
     Values,
-    bounds_of,
-    counting,
     ints_of,
     places_of,
     shapes_of,
@@ -26,6 +23,7 @@ from featcache.format.tensor import DTYPES, fixed_bytes, is_regular, named_axes,
 from featcache.readers.tensors.open_files import OpenFiles
 from featcache.readers.tensors.ranges import InFiles, InMemory, Ranges
 from featcache.readers.tensors.row_groups import RowGroupTable
+from featcache.readers.tensors.spans import Span, steps_of
 
 UNKNOWN, INDIRECT = -1, -2
 Access = Literal["once", "warm", "cold", "later"]
@@ -42,6 +40,8 @@ class LocatedValues:
     valid: Flags
     bounds: Ints
     ranges: Ranges
+    inside: Ints | None = None
+    """With an `edge`: the first and the end of each value's steps that lie in its row."""
 
 
 class Column:
@@ -67,43 +67,45 @@ class Column:
 
     def values(self, addresses: Ints) -> Values:
         """Whole values, read now."""
-        found = self.locate(addresses, None, 1, "once")
+        found = self.locate(addresses, Span(), "once")
         ranges = found.ranges
         if isinstance(ranges, InFiles) and len(addresses) and ranges.sizes.mean() < SMALL_VALUE:
             ranges = ranges.staged()
         return Values.packed(ranges.read(0, len(addresses)), ranges.sizes, found.valid)
 
-    def locate(
-        self, addresses: Ints, span: tuple[Ints, Ints] | None, stride: int, access: Access
-    ) -> LocatedValues:
-        """Every `stride`-th step of the first axis within `span`, where a stop of -1 is the end."""
+    def locate(self, addresses: Ints, span: Span, access: Access) -> LocatedValues:
+        """Where the steps of `span` lie, for the value at each address."""
         groups = np.searchsorted(self.open_files.bounds, addresses, "right") - 1
         offsets, stored, shapes = self._lay_out(addresses, groups)
         valid, itemsize = stored >= 0, DTYPES[self.tensor.dtype].itemsize
         whole_sizes = stored if self._layout is None else shapes.prod(axis=1) * itemsize * valid
         skips, sizes, bounds = np.zeros_like(stored), whole_sizes, np.arange(len(stored) + 1)
         owners: Ints | slice = slice(None)
-        if span is not None or stride > 1:
-            start, stop = self._checked_span(span, shapes[:, 0], valid)
-            shapes = shapes.copy()
-            shapes[:, 0] = -((start - stop) // stride)
+        inside = None
+        if span.edges is not None or span.stride > 1:
             frame = shapes[:, 1:].prod(axis=1) * itemsize
-            skips, sizes = start * frame, shapes[:, 0] * frame
-            if stride > 1:
-                counts = np.maximum(shapes[:, 0], 1)
-                bounds, owners = bounds_of(counts), np.repeat(np.arange(len(counts)), counts)
-                skips = skips[owners] + counting(counts) * stride * frame[owners]
-                sizes = np.minimum(sizes, frame)[owners]
+            steps = steps_of(span, shapes[:, 0], valid, frame, f"{self.name!r} in {self.open_files.header.url}")
+            shapes = shapes.copy()
+            shapes[:, 0], bounds, owners, inside = steps.lengths, steps.bounds, steps.owners, steps.inside
+            skips, sizes = steps.firsts * frame[owners], steps.counts * frame[owners]
+        # A row of no steps has none that could stand in for those outside it.
+        held = sizes if inside is None else np.minimum(sizes, whole_sizes[owners])
         ends = self._chunk_ends(groups)
+        ranges: Ranges
         if self.tensor.encoding == "zstd" or (ends == INDIRECT).any():
             values = self._unpacked(groups, ends, offsets, np.maximum(stored, 0), whole_sizes)
-            return LocatedValues(
-                shapes, valid, bounds, InMemory.of(values.data, values.starts[owners] + skips, sizes)
+            ranges = InMemory.of(values.data, values.starts[owners] + skips, held)
+        else:
+            files = self.open_files.file_of[groups][owners]
+            ranges = _readied(InFiles(self.open_files, files, (ends + offsets)[owners] + skips, held), access)
+        if held is not sizes and (held != sizes).any():
+            ranges, zeros = (
+                ranges.staged() if isinstance(ranges, InFiles) else ranges,
+                np.zeros(sizes.max(), "u1"),
             )
-        ranges = InFiles(
-            self.open_files, self.open_files.file_of[groups][owners], (ends + offsets)[owners] + skips, sizes
-        )
-        return LocatedValues(shapes, valid, bounds, _readied(ranges, access))
+            pointers = np.where(held == sizes, ranges.pointers, zeros.ctypes.data)
+            ranges = InMemory(pointers, sizes, [*ranges.owners, zeros])
+        return LocatedValues(shapes, valid, bounds, ranges, inside)
 
     def _lay_out(self, addresses: Ints, groups: Ints | None) -> tuple[Ints, Ints, Ints]:
         """Each value's offset from the end of its chunk, stored size (-1 if null) and shape."""
@@ -118,18 +120,6 @@ class Column:
             np.array(self.tensor.shape, np.int64), (len(addresses), len(self.tensor.shape))
         )
         return prefix - following * (size + prefix), np.full(len(addresses), size), shapes
-
-    def _checked_span(self, span: tuple[Ints, Ints] | None, lengths: Ints, valid: Flags) -> tuple[Ints, Ints]:
-        if span is None:
-            return np.zeros_like(lengths), lengths
-        start, stop = span[0] * valid, np.where(span[1] == -1, lengths, span[1]) * valid
-        if (outside := (start < 0) | (start > stop) | (stop > lengths)).any():
-            at = int(outside.argmax())
-            raise PlanError(
-                f"The span {start[at]} to {stop[at]} is outside {self.name!r} in {self.open_files.header.url}, whose "
-                f"first axis has {lengths[at]:,} steps there. A span is half-open and counts from 0."
-            )
-        return start, stop
 
     def _chunk_ends(self, groups: Ints) -> Ints:
         ends: Ints = self._ends[groups]
