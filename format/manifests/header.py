@@ -68,7 +68,11 @@ def create_header(
                 f"Choose a new or empty folder; if it was a cache, restore its {HEADER}."
             )
         store.check_publishing()
-        document = {"format": "featcache", "format_version": documents.FORMAT_VERSION, "features": []}
+        document = {
+            "format": "featcache",
+            "format_version": documents.FORMAT_VERSION,
+            "features": schema.features,
+        }
         described = {"identity": identity, "metadata": metadata, "libraries": libraries}
         store.publish(
             HEADER, documents.dump({**document, "uuid": str(uuid.uuid4()), **schema.to_json(), **described})
