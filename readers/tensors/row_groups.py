@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.format.manifests.lists import ListReader
-from featcache.format.memory.mapped_table import MappedTable
+from featcache.format.memory.mapped_table import MappedTable, pickling_for_workers
 from featcache.format.memory.rows import Flags, Ints, bounds_of, places_of
 from featcache.format.storage.store import Store
 from featcache.readers.lru import LruCache
@@ -53,6 +53,10 @@ class RowGroupTable:
         self._held: _Held | None = None
         self._visited = np.zeros(len(bounds) - 1, bool)
         self._waste = self._visited_rows = 0
+
+    def __getstate__(self) -> dict[str, object]:
+        """Workers share what is mapped. Anyone else can map it again, and needs no copy."""
+        return vars(self) if pickling_for_workers() else vars(self) | {"_held": None}
 
     @staticmethod
     def of_list(store: Store, reader: ListReader) -> RowGroupTable:
