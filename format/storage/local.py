@@ -101,6 +101,9 @@ class LocalStore(Store):
             return os.listdir(full)
         return []
 
+    def folders(self, folder: str) -> list[str]:
+        return [name for name in self.names(folder) if os.path.isdir(f"{self.location(folder)}/{name}")]
+
     def create(self, path: str, content: bytes, *, durable: bool = True) -> bool:
         with self._doing("create", path) as full, self._temporary(full, content, durable) as temporary:
             try:

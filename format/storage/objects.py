@@ -106,11 +106,14 @@ class ObjectStore(Store):
         inside = self._inside(folder)
         return [self._entry(item) for item in found if item["path"].startswith(inside)]
 
-    def names(self, folder: str) -> list[str]:
+    def folders(self, folder: str) -> list[str]:
+        return self.names(folder, files=False)
+
+    def names(self, folder: str, *, files: bool = True) -> list[str]:
         found = self._send(
             "list", folder, lambda library, client, key: library.list_with_delimiter(client, key)
         )
-        keys = {*found["common_prefixes"], *(item["path"] for item in found["objects"])}
+        keys = {*found["common_prefixes"], *(item["path"] for item in found["objects"] if files)}
         inside = self._inside(folder)
         return [key.removeprefix(inside) for key in keys if key.startswith(inside)]
 

@@ -116,6 +116,10 @@ class Store(ABC):
     def at(self, url: str) -> Store:
         """Another folder, reached with the same options."""
 
+    def folders(self, folder: str) -> list[str]:
+        """Those of `names` that may be folders."""
+        return self.names(folder)
+
     def location(self, path: str) -> str:
         """The path or URL by which another engine opens `path`."""
         return f"{self.url}/{path}"
