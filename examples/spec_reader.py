@@ -29,6 +29,7 @@ LIST_DTYPES = ["float16", "float32", "float64", "int32", "int64", "uint32", "uin
 DTYPES = {name: np.dtype(name).newbyteorder("<") for name in [*LIST_DTYPES, *INTEGERS, "bool"]}
 DTYPES |= {f"float8_{name}": np.dtype("u1") for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")}
 DTYPES["bfloat16"] = np.dtype("<u2")
+FEATURES = {"int8"}
 
 
 class Refused(Exception):
@@ -57,7 +58,7 @@ def read_manifest(path, *fields):
         raise Refused("1.5", f"{path} is not JSON: {error}") from None
     require(isinstance(manifest, dict), "1.5", f"{path} is not an object")
     require(manifest.get("format_version", 1) == 1, "14.2", f"{path} has a later format version")
-    require(not manifest.get("features"), "14.2", f"{path} has unknown features")
+    require(set(manifest.get("features", [])) <= FEATURES, "14.2", f"{path} has unknown features")
     require(set(fields) <= set(manifest), "15", f"{path} lacks one of {fields}")
     return manifest
 
@@ -94,6 +95,10 @@ def check_declaration(cache):
         names.append(column["name"])
         if tensor := column.get("tensor"):
             encodings = ["bytes", "zstd"] + ["list"] * (tensor["dtype"] in LIST_DTYPES)
+            if tensor["dtype"] in ("float32", "float16", "bfloat16") and tensor["encoding"] == "int8":
+                allowed = tensor["shape"] and tensor["finite"] and "int8" in cache.get("features", [])
+                require(allowed, "3.9", f"{column} needs an axis, finite values and the feature int8")
+                encodings.append("int8")
             require(
                 tensor["dtype"] in DTYPES and tensor["encoding"] in encodings, "2.4", f"{column} is not allowed"
             )
@@ -142,10 +147,36 @@ def records(array, declared):
     return [b"\1" + next(remaining) if there else b"\0" for there in array.is_valid().to_pylist()]
 
 
-def tensor_record(value):
-    if value is None:
+def tensor_record(content, shape):
+    """`content` is the raw bytes, or for int8 the stored ones."""
+    if content is None:
         return b"\0"
-    return b"\1" + b"".join(map(count, value.shape)) + xxhash.xxh3_128_digest(value.tobytes())
+    return b"\1" + b"".join(map(count, shape)) + xxhash.xxh3_128_digest(content)
+
+
+# Tensors
+
+
+def content_size(tensor, shape):
+    """3.2 and 3.10"""
+    if tensor["encoding"] == "int8":
+        return math.prod(shape[:-1]) * (shape[-1] + 2 * math.ceil(shape[-1] / 32))
+    return math.prod(shape) * DTYPES[tensor["dtype"]].itemsize
+
+
+def elements(tensor, content, shape):
+    if tensor["encoding"] != "int8":
+        return np.frombuffer(content, DTYPES[tensor["dtype"]]).reshape(shape)
+    stream, products = io.BytesIO(content), []
+    for _ in range(math.prod(shape[:-1])):  # 3.10
+        for first in range(0, shape[-1], 32):
+            scale = np.frombuffer(b"\0\0" + stream.read(2), "<f4")  # A bfloat16 is the upper half of a float32.
+            products += list(scale * np.frombuffer(stream.read(min(32, shape[-1] - first)), np.int8))
+    exact = np.array(products, "<f4").reshape(shape)
+    if tensor["dtype"] != "bfloat16":  # 3.11
+        return exact.astype(DTYPES[tensor["dtype"]])
+    upper, lower = np.divmod(exact.view("<u4"), 0x10000)
+    return (upper + ((lower > 0x8000) | ((lower == 0x8000) & (upper % 2 == 1)))).astype("<u2")
 
 
 # Data files
@@ -214,9 +245,10 @@ class DataFile:
         for column in self.cache.manifest["columns"]:
             name = column["name"]
             if "tensor" in column:
-                for row, value in zip(rows, self.tensors(group, name, rows), strict=True):
-                    row[name] = value
-                parts.append([tensor_record(row[name]) for row in rows])
+                found = list(self.tensors(group, name, rows))
+                for row, (content, shape) in zip(rows, found, strict=True):
+                    row[name] = None if content is None else elements(column["tensor"], content, shape)
+                parts.append([tensor_record(content, shape) for content, shape in found])
             else:
                 parts.append(records(table[name], column["type"]))
         for row, *record in zip(rows, *parts, strict=True):
@@ -225,10 +257,11 @@ class DataFile:
         return rows
 
     def tensors(self, group, name, rows):
+        """For each row, the bytes of a tensor after any decompression, and its shape."""
         tensor = self.cache.tensors[name]
         dtype = DTYPES[tensor["dtype"]]
         shapes = [[row[axis] if isinstance(axis, str) else axis for axis in tensor["shape"]] for row in rows]
-        sizes = [None if None in shape else math.prod(shape) * dtype.itemsize for shape in shapes]
+        sizes = [None if None in shape else content_size(tensor, shape) for shape in shapes]
         stored_sizes = [row.get(f"_size_{name}", size) for row, size in zip(rows, sizes, strict=True)]
         if end := self.ends[group][name]:
             stored = self.ranges(end, stored_sizes, 0 if tensor["encoding"] == "list" else 4)
@@ -245,7 +278,7 @@ class DataFile:
                 except zstandard.ZstdError as error:
                     raise Refused("3.2", f"{name} in {self.path} is not Zstandard: {error}") from None
             require(value is None or len(value) == size, "3.3", wrong)
-            yield None if value is None else np.frombuffer(value, dtype).reshape(shape)
+            yield value, shape
 
     def ranges(self, end, sizes, prefix):
         """The values of a direct chunk (3.7), each read as a range of the file."""

@@ -7,6 +7,7 @@ which NumPy lacks, unsigned integers that hold the bits will do. Only local file
 """
 
 import json
+import math
 import os
 import secrets
 import sys
@@ -53,6 +54,8 @@ class Writer:
             "identity": identity,
         }
         fresh = {"format": "featcache", "format_version": 1, "uuid": str(uuid.uuid4()), "metadata": None}
+        if any(column.get("tensor", {}).get("encoding") == "int8" for column in columns):  # 3.9
+            fresh["features"] = ["int8"]
         if any(self.folder.glob("[!.]*")) and not (self.folder / "cache.json").exists():  # 2.9
             raise ValueError(f"{folder} is not a cache, and holds other files.")
         publish(self.folder / "cache.json", fresh | declared)
@@ -94,6 +97,8 @@ class Writer:
                 records.append([scalar_record(value) for value in scalars[name]])
                 continue
             raws = [raw_bytes(name, tensor, value, known) for value, known in zip(values, axes, strict=True)]
+            if tensor["encoding"] == "int8":
+                raws = [None if value is None else int8_bytes(tensor["dtype"], value) for value in values]
             records.append(list(map(tensor_record, values, raws)))
             if tensor["encoding"] == "zstd":
                 raws = [None if raw is None else zstandard.compress(raw) for raw in raws]
@@ -169,6 +174,21 @@ def raw_bytes(name, tensor, value, axes):
     return value.astype(value.dtype.newbyteorder("<")).tobytes()
 
 
+def int8_bytes(dtype, value):
+    """3.10 and 3.12"""
+    greatest = {"float16": 512.0, "bfloat16": 2.0**121, "float32": 129 * 2.0**114}[dtype]
+    numbers = (value.view("u2").astype("u4") << 16).view("f4") if dtype == "bfloat16" else value.astype("f4")
+    stored = b""
+    for line in np.ndindex(numbers.shape[:-1]):
+        for first in range(0, numbers.shape[-1], 32):
+            block = numbers[line][first : first + 32]
+            fraction, exponent = math.frexp(abs(block).max() / np.float32(127))
+            nearest = math.ldexp(round(fraction * 256), exponent - 8)  # A bfloat16 has 8 significant bits.
+            scale = np.array([min(max(nearest, 2.0**-125), greatest)], "<f4")
+            stored += scale.tobytes()[2:] + np.rint(block / scale).clip(-127, 127).astype("i1").tobytes()
+    return stored
+
+
 def tensor_column(tensor, stored):
     """3.2"""
     if tensor["encoding"] != "list":
@@ -215,7 +235,7 @@ def new_id():
 def understood(path):
     """The manifest at `path`, unless it is of a later format (14.2)."""
     manifest = json.loads(path.read_bytes())
-    if manifest.get("format_version", 1) > 1 or manifest.get("features"):
+    if manifest.get("format_version", 1) > 1 or set(manifest.get("features", [])) - {"int8"}:
         raise ValueError(f"{path} needs a newer writer.")
     return manifest
 

@@ -6,11 +6,12 @@ import json
 import math
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pyarrow as pa
 
 import featcache as fc
-from featcache.format.tensor import DTYPES
+from featcache.format.tensor import DTYPES, INT8_DTYPES
 
 ROOT = Path(__file__).parents[1]
 LISTED = ("float16", "float32", "float64", "int32", "int64", "uint32", "uint64")
@@ -68,6 +69,22 @@ def array(dtype, shape, seed):
     with np.errstate(invalid="ignore"):
         values[~np.isfinite(values)] = 1
     return values
+
+
+def int8_edges(dtype, *shape, seed=0):
+    """Numbers whose lines are ordinary, or zero, or near the least or the greatest that `dtype` has."""
+    rng, limits = np.random.default_rng([seed, *shape]), ml_dtypes.finfo(DTYPES[dtype])
+    tiny, least = float(limits.smallest_normal), float(limits.smallest_subnormal)
+    sizes = [1, float(limits.max), 300 * tiny, 0, 7, 3 * least, tiny, 1e-3, 1000]
+    lines = np.resize(np.roll(sizes, seed), (*shape[:-1], 1))
+    return (lines * rng.uniform(-1.1, 1.1, shape).clip(-1, 1)).astype(DTYPES[dtype])
+
+
+def rounded(value):
+    """What comes back from an int8 tensor, according to the programs in examples/."""
+    assert value.dtype.name in INT8_DTYPES
+    tensor = {"dtype": value.dtype.name, "encoding": "int8"}
+    return reader.elements(tensor, writer.int8_bytes(value.dtype.name, value), value.shape).view(value.dtype)
 
 
 def tensor_columns(dtype, encoding):

@@ -1,4 +1,7 @@
-"""A Polars LazyFrame where Polars' own scan will not do: for a bucket's credentials and disk cache, or unlike files."""
+"""A snapshot as a Polars LazyFrame.
+
+Polars' own scan will not do for a bucket's credentials and disk cache, for unlike files, or for int8 tensors.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,19 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from featcache.format.errors import import_extra
+from featcache.format.memory.int8 import numbers_of
+from featcache.format.memory.rows import bounds_of
 from featcache.format.parquet.damage import as_corrupt_error
 from featcache.format.parquet.file_reader import REPAIR
+from featcache.format.schema import Schema
 from featcache.format.storage.store import Store
+from featcache.format.tensor import Tensor, arrow_field
 from featcache.readers.snapshot.reader import SnapshotReader
-from featcache.readers.tensors.open_files import OpenFiles
 
 if TYPE_CHECKING:
     import polars as pl
@@ -30,13 +38,45 @@ def one_schema(store: Store, paths: Sequence[str]) -> bool:
     return True
 
 
-def lazy_frame(polars: ModuleType, open_files: OpenFiles) -> pl.LazyFrame:
+def _decoded_fields(schema: Schema) -> dict[str, pa.Field]:
+    """Each int8 tensor is shown as it would be if it had been declared without an encoding."""
+    return {
+        name: arrow_field(name, Tensor(tensor.dtype, tensor.shape, nullable=tensor.nullable))
+        for name, tensor in schema.tensors.items()
+        if tensor.encoding == "int8"
+    }
+
+
+def _empty(schema: Schema) -> pa.Table:
+    decoded = _decoded_fields(schema)
+    return pa.schema([decoded.get(field.name, field) for field in schema.stored]).empty_table()
+
+
+def _decoded(source: SnapshotReader, group: int, field: pa.Field) -> pa.Array:
+    column, addresses = source.column(field.name), np.arange(*source.open_files.bounds[group : group + 2])
+    shapes, valid = column.shapes(addresses)
+    flat, bounds = numbers_of(column.tensor, column.values(addresses), shapes), bounds_of(shapes.prod(axis=1))
+    if field.type == pa.binary():
+        buffers = [None, pa.py_buffer(bounds * flat.itemsize), pa.py_buffer(flat.view(np.uint8))]
+        array = pa.Array.from_buffers(pa.large_binary(), len(valid), buffers)
+    else:
+        array = pa.LargeListArray.from_arrays(bounds, pa.array(flat))
+    return (array if valid.all() else array.take(pa.array(np.arange(len(valid)), mask=~valid))).cast(field.type)
+
+
+def lazy_frame(polars: ModuleType, source: SnapshotReader) -> pl.LazyFrame:
     """All stored columns. A row group's other columns are read only if the filter keeps some of its rows."""
-    empty = polars.from_arrow(open_files.header.schema.stored.empty_table())
+    open_files, decoded = source.open_files, _decoded_fields(source.header.schema)
+    empty = polars.from_arrow(_empty(source.header.schema))
 
     def read(group: int, names: Sequence[str]) -> pl.DataFrame:
         reader, at = open_files.open(group)
-        frame: pl.DataFrame = polars.from_arrow(reader.columns(at, names))
+        stored = [name for name in names if name not in decoded]
+        table = reader.columns(at, stored) if stored else pa.table({})
+        columns = {
+            name: _decoded(source, group, decoded[name]) if name in decoded else table[name] for name in names
+        }
+        frame: pl.DataFrame = polars.from_arrow(pa.table(columns))
         return frame
 
     def scan(
@@ -68,9 +108,13 @@ def polars_scan(source: SnapshotReader) -> pl.LazyFrame:
     polars = import_extra("polars", "polars")
     schema, paths = source.header.schema, [source.header.store.location(path) for path in source.files.paths]
     if not paths:
-        frame = polars.from_arrow(schema.stored.empty_table()).lazy()
-    elif source.header.store.remote or not one_schema(source.header.store, source.files.paths):
-        frame = lazy_frame(polars, source.open_files)
+        frame = polars.from_arrow(_empty(schema)).lazy()
+    elif (
+        source.header.store.remote
+        or _decoded_fields(schema)
+        or not one_schema(source.header.store, source.files.paths)
+    ):
+        frame = lazy_frame(polars, source)
     else:
         frame = polars.scan_parquet(paths, glob=False, hive_partitioning=False)
     if source.kept is not None:

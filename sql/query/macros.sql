@@ -123,3 +123,43 @@ CREATE TEMP MACRO from_float8_e4m3fn(blob) AS _floats(from_uint8(blob), 4, 3, 7,
 CREATE TEMP MACRO from_float8_e4m3fnuz(blob) AS _floats(from_uint8(blob), 4, 3, 8, NULL, NULL);
 CREATE TEMP MACRO from_float8_e5m2(blob) AS _floats(from_uint8(blob), 5, 2, 15, 124, 125);
 CREATE TEMP MACRO from_float8_e5m2fnuz(blob) AS _floats(from_uint8(blob), 5, 2, 16, NULL, NULL);
+
+
+-- A tensor with encoding="int8", as a flat list of FLOATs:  from_scaled_int8(hidden, 768, 'bfloat16')
+-- `width` is the size of its last axis. The values are rounded to `dtype`, the declared one, as every reader does.
+CREATE TEMP MACRO _line_bytes(width) AS width + (width + 31) // 32 * 2;
+
+-- `value` rounded to `digits` binary digits, but to no less than a multiple of 2^`finest`.
+CREATE TEMP MACRO _rounded(value, digits, finest) AS
+    CASE WHEN value = 0 THEN 0 ELSE list_transform(
+        [pow(2, greatest(floor(log2(abs(value))) + 1 - digits, finest))], lambda _unit: round_even(value / _unit, 0) * _unit
+    )[1] END;
+
+CREATE TEMP MACRO _scaled_block(block) AS
+    flatten(list_transform(from_bfloat16(block[1:2]), lambda _scale:
+        list_transform(from_int8(block[3:]), lambda _level: _level * _scale::DOUBLE)
+    ));
+
+CREATE TEMP MACRO _scaled_lines(stored, size) AS
+    flatten(list_transform(range(0, octet_length(stored), greatest(size, 1)), lambda _line:
+        flatten(list_transform(
+            list_transform(range(0, size, 34), lambda _from: stored[_line + _from + 1:_line + least(_from + 34, size)]),
+            lambda _block: _scaled_block(_block)
+        ))
+    ));
+
+CREATE TEMP MACRO from_scaled_int8(blob, width, dtype) AS
+    list_transform([{_stored: blob, _size: _line_bytes(width::BIGINT), _dtype: dtype}], lambda _given: CASE
+        WHEN _given._stored IS NULL THEN NULL
+        WHEN ifnull(_given._dtype NOT IN ('float32', 'float16', 'bfloat16'), true)
+        THEN error('from_scaled_int8: dtype must be the declared one: ''float32'', ''float16'' or ''bfloat16''.')
+        WHEN octet_length(_given._stored) = 0 THEN []
+        WHEN ifnull(_given._size < 1 OR octet_length(_given._stored) % greatest(_given._size, 1) > 0, true)
+        THEN error(concat(
+            'from_scaled_int8: a tensor of ', octet_length(_given._stored), ' bytes cannot have that width. ',
+            'Give the size of its last axis, and check that its encoding is int8.'
+        ))
+        ELSE list_transform(_scaled_lines(_given._stored, _given._size), lambda _exact: CASE _given._dtype
+            WHEN 'float16' THEN _rounded(_exact, 11, -24) WHEN 'bfloat16' THEN _rounded(_exact, 8, -133) ELSE _exact
+        END::FLOAT)
+    END)[1];

@@ -8,8 +8,9 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import pytest
+from varied import int8_edges, rounded, writer
 
-from featcache.format.tensor import DTYPES
+from featcache.format.tensor import DTYPES, INT8_DTYPES
 
 
 @pytest.fixture
@@ -147,3 +148,27 @@ def test_every_bit_pattern_is_decoded_exactly(db, name):
     np.testing.assert_array_equal(
         decoded, expected.astype(int) != 0 if name == "bool" else expected, strict=True
     )
+
+
+@pytest.mark.parametrize("dtype", INT8_DTYPES)
+def test_scaled_int8_gives_the_values_that_readers_give(db, dtype):
+    values = [int8_edges(dtype, 9, width) for width in (0, 1, 31, 32, 33, 64, 100)]
+    stored = [writer.int8_bytes(dtype, value) for value in values]
+    db.register("c", pa.table({"blob": [*stored, None], "width": [*(v.shape[1] for v in values), None]}))
+    found = rows(db, "SELECT from_scaled_int8(blob, width, ?) FROM c", dtype)
+    assert found == [*((rounded(value).ravel().tolist(),) for value in values), (None,)]
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "message"),
+    [
+        (5, "float16", "width"),
+        (0, "float16", "width"),
+        (None, "float16", "width"),
+        (4, "int8", "dtype"),
+        (4, None, "dtype"),
+    ],
+)
+def test_scaled_int8_refuses_a_width_or_dtype_that_cannot_be_right(db, width, dtype, message):
+    with pytest.raises(duckdb.Error, match=f"from_scaled_int8: .*{message}"):
+        rows(db, "SELECT from_scaled_int8(?, ?::INT, ?::TEXT)", bytes(12), width, dtype)
