@@ -15,6 +15,7 @@ from featcache.format.errors import CacheError, CorruptError, count, some_rows
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import ListReader
+from featcache.format.manifests.skips import read_skips
 from featcache.format.manifests.state import REINDEX
 from featcache.format.manifests.versions import SnapshotRecord, head_number, index_fields
 from featcache.format.memory.digest import digests
@@ -41,6 +42,7 @@ class PartialView:
     """The rows that count, ascending, as `_address`."""
     content: str
     order: str
+    skipped: pa.Table = None
 
 
 class SnapshotReader:
@@ -79,6 +81,13 @@ class SnapshotReader:
 
     def __len__(self) -> int:
         return self.files.rows if self.kept is None else len(self.kept)
+
+    @property
+    def skipped(self) -> pa.Table:
+        """The skipped keys, in key order: the key columns and `_reason`."""
+        snapshot = self.snapshot
+        skips = snapshot.skipped if isinstance(snapshot, PartialView) else read_skips(self.header, snapshot)
+        return skips.drop_columns("_base")
 
     @cached_property
     def index(self) -> RowGroupTable:
