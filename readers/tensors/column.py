@@ -19,7 +19,8 @@ from featcache.format.memory.rows import (
     places_of,
     shapes_of,
 )
-from featcache.format.tensor import DTYPES, fixed_bytes, is_regular, named_axes, prefix_bytes
+from featcache.format.tensor import DTYPES, fixed_bytes, is_regular, named_axes, prefix_bytes, stored_bytes
+from featcache.readers.tensors.int8_steps import Int8Steps
 from featcache.readers.tensors.open_files import OpenFiles
 from featcache.readers.tensors.ranges import InFiles, InMemory, Ranges
 from featcache.readers.tensors.row_groups import RowGroupTable
@@ -66,28 +67,31 @@ class Column:
         return shapes, sizes >= 0
 
     def values(self, addresses: Ints) -> Values:
-        """Whole values, read now."""
-        found = self.locate(addresses, Span(), "once")
+        """Whole values, read now. Those of an int8 tensor stay as they are stored."""
+        found = self.locate(addresses, Span(), "once", as_stored=True)
         ranges = found.ranges
         if isinstance(ranges, InFiles) and len(addresses) and ranges.sizes.mean() < SMALL_VALUE:
             ranges = ranges.staged()
         return Values.packed(ranges.read(0, len(addresses)), ranges.sizes, found.valid)
 
-    def locate(self, addresses: Ints, span: Span, access: Access) -> LocatedValues:
+    def locate(self, addresses: Ints, span: Span, access: Access, *, as_stored: bool = False) -> LocatedValues:
         """Where the steps of `span` lie, for the value at each address."""
         groups = np.searchsorted(self.open_files.bounds, addresses, "right") - 1
         offsets, stored, shapes = self._lay_out(addresses, groups)
         valid, itemsize = stored >= 0, DTYPES[self.tensor.dtype].itemsize
-        whole_sizes = stored if self._layout is None else shapes.prod(axis=1) * itemsize * valid
+        whole_sizes = stored if self._layout is None else stored_bytes(self.tensor, shapes) * valid
         skips, sizes, bounds = np.zeros_like(stored), whole_sizes, np.arange(len(stored) + 1)
         owners: Ints | slice = slice(None)
-        inside = None
-        if span.edges is not None or span.stride > 1:
+        inside, int8, decoding = None, None, self.tensor.encoding == "int8" and not as_stored
+        if span.edges is not None or span.stride > 1 or decoding:
             frame = shapes[:, 1:].prod(axis=1) * itemsize
             steps = steps_of(span, shapes[:, 0], valid, frame, f"{self.name!r} in {self.open_files.header.url}")
             shapes = shapes.copy()
             shapes[:, 0], bounds, owners, inside = steps.lengths, steps.bounds, steps.owners, steps.inside
             skips, sizes = steps.firsts * frame[owners], steps.counts * frame[owners]
+            if decoding:
+                int8 = Int8Steps.of(self.tensor, shapes[owners], steps.firsts, steps.counts)
+                skips, sizes = int8.skips, int8.sizes
         # A row of no steps has none that could stand in for those outside it.
         held = sizes if inside is None else np.minimum(sizes, whole_sizes[owners])
         ends = self._chunk_ends(groups)
@@ -105,6 +109,9 @@ class Column:
             )
             pointers = np.where(held == sizes, ranges.pointers, zeros.ctypes.data)
             ranges = InMemory(pointers, sizes, [*ranges.owners, zeros])
+        if int8:
+            ranges = ranges.staged() if isinstance(ranges, InFiles) and len(sizes) else ranges
+            ranges = InMemory.of(*int8.decoded(ranges.read(0, len(sizes))))
         return LocatedValues(shapes, valid, bounds, ranges, inside)
 
     def _lay_out(self, addresses: Ints, groups: Ints | None) -> tuple[Ints, Ints, Ints]:
