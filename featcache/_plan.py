@@ -16,6 +16,7 @@ from featcache.readers.batches.batches import Batches, batches_of
 from featcache.readers.batches.options import Collate, Transform
 from featcache.readers.check.report import check
 from featcache.readers.check.statistics import statistics
+from featcache.readers.display import notebook
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.picking import selected
 from featcache.writers.upkeep.saved_plans import load_plan, save_plan
@@ -61,6 +62,9 @@ class Plan:
         header = self._examples.header
         names = ", ".join(map(repr, [*header.scalars.names, *header.fetches]))
         return f"<Plan of {count(len(self), 'example')}: {names}>"
+
+    def _repr_html_(self) -> str:
+        return notebook.plan_html(self._examples)
 
     def __getitem__(self, position: int) -> dict[str, Any]:
         """One example: scalars as Python values, tensors as NumPy arrays, and `_position`."""
