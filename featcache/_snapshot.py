@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
 from featcache._plan import Plan
 from featcache._planning import plan_of_snapshot
-from featcache.format.errors import IncompleteError, SchemaError, UnknownKey, whole_number
+from featcache.format.errors import IncompleteError, SchemaError, UnknownKey, one_of, whole_number
 from featcache.format.manifests.header import read_header
 from featcache.format.schema import Names, as_names
 from featcache.format.storage.locations import Location, Options, open_store
@@ -32,14 +32,22 @@ if TYPE_CHECKING:
 
 
 def open(
-    path: Location, *, version: int | None = None, partial: bool = False, storage_options: Options = None
+    path: Location,
+    *,
+    version: int | Literal["complete"] | None = None,
+    partial: bool = False,
+    storage_options: Options = None,
 ) -> Snapshot:
     """The newest snapshot, or the one of `version`. It needs no encoder, sources or write access.
 
-    While keys are missing it raises `IncompleteError`. `partial=True` gives what there is, in whole groups.
+    While keys are missing it raises `IncompleteError`. `version="complete"` then opens the newest snapshot that was
+    complete, such as the one from before a running build. `partial=True` gives what there is, in whole groups.
     """
-    number = None if version is None else whole_number(version, "version")
-    return Snapshot(open_snapshot(read_header(open_store(path, storage_options)), number, bool(partial)))
+    if isinstance(version, str):
+        one_of(version, "version", ["complete"])
+    elif version is not None:
+        version = whole_number(version, "version")
+    return Snapshot(open_snapshot(read_header(open_store(path, storage_options)), version, bool(partial)))
 
 
 class Snapshot:
@@ -110,6 +118,11 @@ class Snapshot:
                 source.header.schema.key_fields.empty_table(),
             )
         return [source.header.store.location(path) for path in source.files.paths]
+
+    @property
+    def skipped(self) -> pa.Table:
+        """The wanted keys that have no row because a build skipped them: the key columns, and `_reason`."""
+        return self._source.skipped
 
     @property
     def identity(self) -> Any:

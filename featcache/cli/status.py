@@ -10,7 +10,6 @@ from typing import Any
 
 import click
 
-import featcache as fc
 from featcache.cli.support.options import command
 from featcache.cli.support.output import Output, output_options
 from featcache.cli.support.printing import say, say_table, to_json
@@ -27,23 +26,35 @@ MOST_WRITERS = 20
 )
 @click.option("--missing", is_flag=True, help="List the keys that are still to be written.")
 @click.option("--failed", is_flag=True, help="List the keys that failed, with their errors.")
+@click.option("--skipped", is_flag=True, help="List the keys that were left out, with the reasons.")
 @output_options
-def status(cache: str, watch: bool, interval: float, missing: bool, failed: bool, output: Output) -> None:
+def status(
+    cache: str, watch: bool, interval: float, missing: bool, failed: bool, skipped: bool, output: Output
+) -> None:
     """Show how far a build is, by partition and by writer.
 
     It only reads, so it can run beside any number of builders.
     """
-    if watch + missing + failed > 1:
-        raise click.UsageError("Give only one of --watch, --missing and --failed.")
-    if missing or failed:
-        output.write(fc.Cache(cache).missing() if missing else fc.Cache(cache).status().failures)
+    from featcache.cli.support import paths
+
+    if watch + missing + failed + skipped > 1:
+        raise click.UsageError("Give only one of --watch, --missing, --failed and --skipped.")
+    if missing or failed or skipped:
+        opened = paths.open_cache(cache)
+        output.write(
+            opened.missing() if missing else opened.status().failures if failed else opened.status().skips
+        )
         return
     if output.path or output.format in ("csv", "parquet"):
-        raise click.UsageError("--output, CSV and Parquet are for the lists of --missing and --failed.")
-    opened = fc.Cache(cache)
+        raise click.UsageError(
+            "--output, CSV and Parquet are for the lists of --missing, --failed and --skipped."
+        )
+    opened = paths.open_cache(cache)
     while True:
         now = opened.status()
-        found = {f.name: getattr(now, f.name) for f in dataclasses.fields(now) if f.name != "failures"}
+        found = {
+            f.name: getattr(now, f.name) for f in dataclasses.fields(now) if f.name not in ("failures", "skips")
+        }
         if output.format != "table":
             print(to_json({"path": opened.path, **found}, None if watch or output.format == "jsonl" else 2))
         else:
@@ -64,10 +75,12 @@ def _show(path: str, found: dict[str, Any]) -> None:
         share = done * 1000 // (done + missing) / 10
         failed = f", of which {found['failed']:,} failed (--failed says why)" * bool(found["failed"])
         say(f"{path} has {done:,} of {counted(done + missing, 'key')} ({share}%): {missing:,} missing{failed}.")
-    elif done or found["unexpected"]:
+    elif done or found["unexpected"] or found["skipped"]:
         say(f"{path} has {counted(done, 'key')} and none missing, but is not merged: run `featcache merge`.")
     else:
         say(f"{path} has no rows yet.")
+    if found["skipped"]:
+        say(f"Left out: {counted(found['skipped'], 'key')} (--skipped says why).")
     if found["unexpected"]:
         say(f"It also has rows for {counted(found['unexpected'], 'unexpected key')}.")
     counts = ("done", "missing", "failed")

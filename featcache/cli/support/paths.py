@@ -32,9 +32,13 @@ BLOCK_ROWS = 1_024
 
 
 def split_version(argument: str) -> tuple[str, int | None]:
-    """`caches/speech@3` is version 3, unless a folder has that very name."""
-    match = re.fullmatch(r"(.+)@([0-9]{1,18})", argument)
-    return (argument, None) if not match or kind_of(argument) else (match[1], int(match[2]))
+    """`caches/speech@3` is version 3, and `@complete` the newest complete one, unless a folder has that very name."""
+    match = re.fullmatch(r"(.+)@([0-9]{1,18}|complete)", argument)
+    if not match or kind_of(argument):
+        return argument, None
+    if match[2] == "complete":
+        return match[1], _snapshot.open(match[1], version="complete").version
+    return match[1], int(match[2])
 
 
 def kind_of(path: str) -> str | None:
