@@ -167,7 +167,7 @@ def test_another_process_agrees_and_imports_no_torch():
     code = """if True:
         import sys
         from featcache.writers.identity.fingerprint import fingerprint
-        from featcache.writers.identity.as_json import libraries
+        from featcache.format.manifests.header import libraries
         print(fingerprint({"a": set("abcdefgh")}), "torch" in libraries(), "torch" in sys.modules)"""
     output = subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "PYTHONHASHSEED": "7"})
     assert output.decode().split() == [fingerprint({"a": set("hgfedcba")}), "False", "False"]
