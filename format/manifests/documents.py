@@ -16,7 +16,7 @@ from featcache.format.storage.store import Store
 T = TypeVar("T")
 FORMAT_VERSION = 1
 SKIPS = "skips"
-FEATURES = frozenset({"int8", SKIPS})
+FEATURES = frozenset({"edge", "int8", SKIPS, "unnest"})
 SEGMENT = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 
 

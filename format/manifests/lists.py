@@ -108,7 +108,11 @@ def read_list(store: Store, file: ListFile, schema: pa.Schema, optional: Collect
         content = store.read(file.path)
         if xxhash.xxh3_128_hexdigest(content) != file.checksum:
             raise ValueError("its checksum is not the one recorded")
-        table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+        parquet = pq.ParquetFile(pa.BufferReader(content))
+        # pyarrow 18 cannot read a file that has no row group.
+        table = (
+            parquet.read(use_threads=False) if parquet.num_row_groups else parquet.schema_arrow.empty_table()
+        )
         for name in set(optional) - set(table.column_names):
             table = table.append_column(name, pa.nulls(len(table)))
         return table.select(schema.names).cast(schema)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import pyarrow as pa
 
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.state import read_state
+from featcache.readers.display import notebook
 from featcache.sql.ledger.ledger import Ledger, open_ledger
 from featcache.writers.build.heartbeats import HeartbeatMonitor
 
@@ -39,6 +40,9 @@ class Status:
     skipped: int = 0
     skips: pa.Table = None
     """The skipped keys: the key columns and `_reason`."""
+
+    def _repr_html_(self) -> str:
+        return notebook.status_html({field.name: getattr(self, field.name) for field in fields(self)})
 
 
 def status(header: CacheHeader) -> Status:

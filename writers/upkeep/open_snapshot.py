@@ -62,6 +62,7 @@ def _partial(state: State) -> SnapshotReader:
         hashes = IndexHashes(state.header, ledger.files)
         index = MappedTable.of(fields, hashes.passing(ledger.stream("chosen_index", fields)))
         addresses = MappedTable.of(pa.schema([("_address", pa.int64())]), ledger.stream("chosen_addresses"))
+        skips = ledger.skips()
     return SnapshotReader(
-        state.header, ledger.files, PartialView(state.head.version, index, addresses, *hashes.hashes())
+        state.header, ledger.files, PartialView(state.head.version, index, addresses, *hashes.hashes(), skips)
     )
