@@ -29,7 +29,7 @@ LIST_DTYPES = ["float16", "float32", "float64", "int32", "int64", "uint32", "uin
 DTYPES = {name: np.dtype(name).newbyteorder("<") for name in [*LIST_DTYPES, *INTEGERS, "bool"]}
 DTYPES |= {f"float8_{name}": np.dtype("u1") for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")}
 DTYPES["bfloat16"] = np.dtype("<u2")
-FEATURES = {"int8"}
+FEATURES = {"int8", "skips"}
 
 
 class Refused(Exception):
@@ -349,6 +349,8 @@ class Cache:
         require(path.exists(), "5.7", f"{path} is absent")
         version = read_manifest(path, *fields)
         require(version["version"] == number, "5.1", f"{path} holds version {version['version']}")
+        declared = "skips" in version.get("features", []) or not (version["snapshot"] or {}).get("skipped")
+        require(declared, "5.8", f"{path} lists skipped keys, and does not declare the feature skips")
         return version
 
     def listed(self, entry):
@@ -360,25 +362,37 @@ class Cache:
         keys = version["keys"] and version["keys"]["path"]
         complete = version["snapshot"] and version["snapshot"]["keys"] == keys
         require(complete, "5.3", f"Version {version['version']} of {self.folder} is not complete")
-        return Snapshot(self, version["snapshot"])
+        return Snapshot(self, version["snapshot"], version["keys"])
 
     def state(self):
-        """The head, and the file entries of each commit that is not merged (7.5)."""
+        """The head, and each commit that is not merged (7.5). Of an absorbed one, only `files` is left."""
         while True:
             version = self.version(self.head())
             absorbed = {row["name"] for row in self.listed(version["absorbed"])}
             commits = {}
             for entry in self.listed(version["pending"]):
-                commits.setdefault(entry["commit"], []).append(entry)
+                commits.setdefault(entry["commit"], {"files": []})["files"].append(entry)
             try:
                 for name in set(self.ids("commits", ID)) - absorbed:
-                    commits[name] = read_manifest(self.folder / f"commits/{name}.json", "kind", "files")[
-                        "files"
-                    ]
+                    commits[name] = read_manifest(self.folder / f"commits/{name}.json", "kind", "files")
             except FileNotFoundError:
                 continue
             if self.head() == version["version"]:
                 return version, commits
+
+    def skips(self, version, commits):
+        """The key and `_base` of every skip (8.7)."""
+        rows = self.listed((version["snapshot"] or {}).get("skipped"))
+        rows += [row for row in self.listed(version.get("failures")) if row.get("_skip")]
+        yield from ((self.key(row), row["_base"]) for row in rows)
+        binary = [self.types[name] == "binary" for name in self.manifest["key"]]
+        for failure in itertools.chain(*(commit.get("failures", []) for commit in commits.values())):
+            if failure.get("skip"):  # 6.3
+                values = zip(failure["key"], binary, strict=True)
+                yield (
+                    tuple(bytes.fromhex(value) if hexed else value for value, hexed in values),
+                    failure["base"],
+                )
 
     def missing(self):
         """The sorted keys that a merge would lack (8.3), as tuples."""
@@ -393,7 +407,7 @@ class Cache:
         if snapshot := version["snapshot"]:
             sounds = [sound(file) for file in self.listed(snapshot["files"])]
             stored += [(row, sounds[row["_file"]]) for row in self.listed(snapshot["index"])]
-        for files in commits.values():
+        for files in (commit["files"] for commit in commits.values()):
             if all(map(sound, files)):  # 6.4
                 for file in files:
                     table = DataFile(self, file).parquet.read([*self.manifest["key"], "_base", "_stamp"])
@@ -405,14 +419,21 @@ class Cache:
             stale = entry["_wanted"] and len({row["_stamp"], entry["_stamp"]} - {None}) == 2
             if row["_base"] >= entry["_since"] and not stale and (entry["_wanted"] or not version["closed"]):
                 (live if is_sound else needed).add(self.key(row))
-        return sorted(needed - live)  # Python orders text by code point, as UTF-8 orders its bytes.
+        skipped = {
+            key
+            for key, base in self.skips(version, commits)
+            if key in entries and entries[key]["_wanted"] and base >= entries[key]["_since"]
+        }
+        return sorted(needed - live - skipped)  # Python orders text by code point, as UTF-8 orders its bytes.
 
 
 class Snapshot:
     """A sequence of rows in storage order, so that `snapshot[address]` is a row."""
 
-    def __init__(self, cache, entry):
-        self.cache, self.entry = cache, entry
+    def __init__(self, cache, entry, keys):
+        self.cache, self.entry, self.keys = cache, entry, keys
+        # The reason for each wanted key that has no row (5.8).
+        self.skipped = {cache.key(row): row["_reason"] for row in cache.listed(entry.get("skipped"))}
         self.files = [DataFile(cache, file) for file in cache.listed(entry["files"])]
         self.groups = [(file, group) for file in self.files for group in range(len(file.ends))]
         self.starts = [0, *itertools.accumulate(file.entry["groups"][group] for file, group in self.groups)]
@@ -439,6 +460,12 @@ class Snapshot:
         ]
         require(found == listed, "5.5", "The index does not match the rows")
         require(len({key(entry) for entry in entries}) == len(entries), "5.5", "A key occurs twice")
+        if self.skipped:
+            wanted = [key(row) for row in self.cache.listed(self.keys) if row["_wanted"]]
+            accounted = sorted([*map(key, entries), *self.skipped])
+            require(
+                accounted == wanted, "5.8", "The rows and the skipped keys are not the wanted keys, once each"
+            )
         parts = [records(index[name], self.cache.types[name]) for name in self.cache.manifest["key"]]
         content = b"".join(itertools.chain(*zip(*parts, records(index["_digest"], "binary"), strict=True)))
         for field, data in [("content", content), ("order", b"".join(map(count, addresses)))]:

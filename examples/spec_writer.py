@@ -6,6 +6,7 @@ pyarrow writes the Parquet. A tensor is a NumPy array of the declared dtype; for
 which NumPy lacks, unsigned integers that hold the bits will do. Only local file systems are handled.
 """
 
+import inspect
 import json
 import math
 import os
@@ -22,12 +23,11 @@ import xxhash
 import zstandard
 
 # The options that make tensor chunks direct (3.6). With `{}`, pyarrow's defaults, files are valid but slower to read.
-DIRECT = {
-    "compression": "none",
-    "use_dictionary": False,
-    "data_page_size": 2**31 - 1,
-    "max_rows_per_page": 2**31 - 1,
-}
+DIRECT = {"compression": "none", "use_dictionary": False, "data_page_size": 2**31 - 1}
+if (
+    "max_rows_per_page" in inspect.signature(pq.write_table).parameters
+):  # Not in pyarrow 18, which has no such limit.
+    DIRECT["max_rows_per_page"] = 2**31 - 1
 
 # For each dtype that NumPy lacks: its width, and the mask and pattern of the bits that mean NaN or infinity (2.4).
 NARROW_FLOATS = {
@@ -235,7 +235,7 @@ def new_id():
 def understood(path):
     """The manifest at `path`, unless it is of a later format (14.2)."""
     manifest = json.loads(path.read_bytes())
-    if manifest.get("format_version", 1) > 1 or set(manifest.get("features", [])) - {"int8"}:
+    if manifest.get("format_version", 1) > 1 or set(manifest.get("features", [])) - {"int8", "skips"}:
         raise ValueError(f"{path} needs a newer writer.")
     return manifest
 

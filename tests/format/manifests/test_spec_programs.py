@@ -32,8 +32,8 @@ LAYOUTS = {
     "direct-v2-pages": writer.DIRECT | {"data_page_version": "2.0"},
     "direct-without-arrow-schema": writer.DIRECT | {"store_schema": False},
     "default": {},
-    "many-pages": {"max_rows_per_page": 2},
-    "many-plain-pages": writer.DIRECT | {"max_rows_per_page": 1},
+    "many-pages": {"data_page_size": 1, "write_batch_size": 2},
+    "many-plain-pages": writer.DIRECT | {"data_page_size": 1, "write_batch_size": 1},
     "page-index": {"compression": "zstd", "data_page_version": "2.0", "write_page_index": True},
 }
 QUICK = ("direct", "many-pages")
