@@ -10,8 +10,9 @@ import click
 import featcache as fc
 from featcache.cli.info import show_columns
 from featcache.cli.support.options import command, json_option, names_option
-from featcache.cli.support.printing import counted, say, say_json
+from featcache.cli.support.printing import say, say_json
 from featcache.cli.upkeep import show_snapshot
+from featcache.readers.display.text import counted
 
 SOURCES = ("webdataset", "tensors", "array", "parquet", "arrow", "megatron", "jsonl", "csv")
 
@@ -38,7 +39,7 @@ def import_(
     again to resume.
     """
     from featcache import _convert
-    from featcache.cli.support import describe
+    from featcache.readers.display import describe
 
     def announce(name: str, rows: int, schema: Any) -> None:
         if not as_json:

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from featcache.format.errors import CacheError, brief, log, one_of, some
 from featcache.format.manifests.lists import FLUSH_BYTES, Sink
+from featcache.format.memory.int8 import numbers_of
 from featcache.format.memory.json_values import json_values
 from featcache.format.memory.rows import Array, Rows, bounds_of, shapes_of
 from featcache.format.schema import Schema
@@ -77,8 +78,8 @@ def _dtype(tensor: Tensor) -> np.dtype[Any]:
 
 
 def _flat(rows: Rows, name: str, tensor: Tensor) -> Array:
-    data = np.concatenate(rows.tensors[name].runs())
-    return data.view(DTYPES[tensor.dtype]).astype(_dtype(tensor), copy=False)
+    numbers = numbers_of(tensor, rows.tensors[name], shapes_of(tensor, rows.scalars))
+    return numbers.astype(_dtype(tensor), copy=False)
 
 
 def _list_type(tensor: Tensor) -> pa.DataType:

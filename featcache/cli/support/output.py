@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from featcache.cli.support.printing import safe, table, to_json
+from featcache.cli.support.printing import table, to_json
+from featcache.readers.display.text import safe
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -45,7 +46,9 @@ class Output:
 
         terminal = not self.path and sys.stdout.isatty()
         if self.format == "table":
-            lines = table(names, rows, WIDEST if cut or terminal else None)
+            lines = table(
+                names, rows, WIDEST if cut or terminal else None, fit=not self.path and (cut or terminal)
+            )
         elif self.format == "csv":
             lines = map(safe if terminal else str, _csv(names, rows))
         else:
