@@ -21,7 +21,7 @@ from featcache.format.memory.rows import Array
 from featcache.format.parquet.damage import as_corrupt_error
 from featcache.format.parquet.file_reader import REPAIR
 from featcache.format.storage.store import StoredFile
-from featcache.format.tensor import DTYPES, Tensor, named_axes
+from featcache.format.tensor import BLOCK_VALUES, DTYPES, SCALE_BYTES, Tensor, line_bytes, named_axes
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.selection import Selection
 from featcache.readers.snapshot.reader import SnapshotReader
@@ -103,9 +103,20 @@ def _value(row: pa.Table, name: str, tensor: Tensor) -> Array | None:
     if tensor.encoding == "list":
         return np.asarray(cell.values.to_numpy(), dtype).reshape(shape)
     data = cell.as_py()
+    if tensor.encoding == "int8":
+        return _from_int8(data, shape, dtype)
     if tensor.encoding == "zstd" and data:
         data = zstandard.ZstdDecompressor().stream_reader(data).read(int(np.prod(shape)) * dtype.itemsize)
     return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _from_int8(data: bytes, shape: list[int], dtype: np.dtype[Any]) -> Array:
+    lines, at = np.prod(shape[:-1], dtype=int), np.arange(shape[-1])
+    stored = np.frombuffer(data, np.uint8).reshape(lines, line_bytes(shape[-1]))
+    blocks = at // BLOCK_VALUES * (SCALE_BYTES + BLOCK_VALUES)
+    scales = (stored[:, blocks] | stored[:, blocks + 1].astype(np.uint32) << 8) << 16
+    levels = stored[:, blocks + SCALE_BYTES + at % BLOCK_VALUES].view(np.int8)
+    return np.asarray(levels * scales.view(np.float32), dtype).reshape(shape)
 
 
 def _rows(source: SnapshotReader, names: Sequence[str], addresses: Iterable[int]) -> dict[int, pa.Table]:
