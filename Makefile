@@ -12,7 +12,7 @@ BENCH_INSTALLED := $(INSTALLED:.venv/%=.venv-bench/%)
 WEED := $(or $(shell command -v weed),.venv/seaweedfs/bin/weed)
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: test test-all demo bench
+.PHONY: test test-all test-oldest docs demo bench
 .NOTPARALLEL:
 
 test: $(INSTALLED)/dev
@@ -24,6 +24,17 @@ test: $(INSTALLED)/dev
 # The Python packages that these tests need belong in the dev-full extra of pyproject.toml.
 test-all: java $(INSTALLED)/dev-full | $(WEED)
 	$(RUN) -m pytest -m full
+
+# The core tests at the lower bounds of pyproject.toml. Those of other programs and their readers are left out.
+NOT_CORE := project api/test_public_api.py api/test_ray.py format/parquet/test_engines.py readers/torch/test_trainers.py
+test-oldest: $(INSTALLED:.venv/%=.venv-oldest/%)
+	PATH="$$PWD/.venv-oldest/bin:$$PATH" LD_LIBRARY_PATH="$$PWD/.venv-oldest/lib" \
+		.venv-oldest/bin/python -m pytest -n 2 -m "not full" --core $(addprefix --ignore=tests/,$(NOT_CORE))
+
+# The manual as a site with search, in build/site. A broken link fails it.
+docs: $(INSTALLED)/docs
+	@rm -rf build/manual && mkdir -p build/manual && cp -R README.md SPEC.md docs examples build/manual
+	$(RUN) -m mkdocs build --strict
 
 # On your own text: make demo INPUT=file.csv
 demo: $(INSTALLED)/demo
@@ -42,6 +53,17 @@ $(BENCH_INSTALLED): .venv-bench/peers
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/python -m pip install --no-deps -r $<
 	@touch $@
+
+$(INSTALLED:.venv/%=.venv-oldest/%): | .venv-oldest/bin/pip
+	@rm -rf $(@D)
+	.venv-oldest/bin/python -m pip install -c constraints-oldest.txt -e '.[dev-core]'
+	@mkdir -p $(@D) && touch $@
+
+# conda-forge has a small CPU build of the oldest torch.
+.venv-oldest/bin/pip:
+	@test -n "$(CONDA)" || { echo "To install the oldest torch, micromamba, mamba or conda is needed."; exit 1; }
+	$(CONDA) create -q -y -p "$$PWD/.venv-oldest" --override-channels -c conda-forge python=3.11 pip \
+		"pytorch=$$(sed -n s/^torch==//p constraints-oldest.txt)=cpu_generic*" "$$(grep ^numpy constraints-oldest.txt)"
 
 $(INSTALLED)/%: | $(BIN)/pip
 	@test -d $(INSTALLED) || rm -rf .venv/installed

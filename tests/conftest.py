@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -19,6 +20,30 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+# Other programs' libraries, which the environment of `make test-oldest` does not have.
+OTHERS = ("accelerate", "datasets", "h5py", "lightning", "peft", "ray", "transformers")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--core", action="store_true", help="skip the tests that import another program's library")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    error = call.excinfo and call.excinfo.value
+    if item.config.getoption("core") and isinstance(error, ModuleNotFoundError) and error.name in OTHERS:
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"needs {error.name}")
+    return report
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("core") and collection_path.suffix == ".py":
+        imported = re.findall(r"^(?:import|from) (\w+)", collection_path.read_text("utf-8"), re.MULTILINE)
+        return any(name in OTHERS for name in imported) or None
+    return None
 
 
 @pytest.fixture

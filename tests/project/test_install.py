@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-import tomllib
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -14,11 +14,11 @@ pytestmark = pytest.mark.full
 ROOT = Path(__file__).parents[2]
 
 
-def run(*command, cwd):
+def run(*command, cwd, code=0):
     # Either kind of variable could lead back to the checkout.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_"))}
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == code, result.stdout + result.stderr
     return result.stdout
 
 
@@ -29,52 +29,69 @@ def repository(tmp_path_factory):
     for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split(
         "\0"
     ):
-        if (ROOT / name).is_file():
+        if name and os.path.lexists(ROOT / name):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Install"]):
         run(*git, *arguments, cwd=folder)
     return folder
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
-def python(request, repository, tmp_path_factory):
-    """The interpreter of a new environment that holds featcache and what it requires, without extras."""
-    folder = tmp_path_factory.mktemp(request.param)
-    run(sys.executable, "-m", "venv", "env", cwd=folder)
-    python = folder / "env" / "bin" / "python"
-    source = f"git+{repository.as_uri()}"
-    if request.param == "wheel":
-        run(python, "-m", "pip", "wheel", "--no-deps", repository, cwd=folder)
-        [source] = folder.glob("featcache-*.whl")
-    run(python, "-m", "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", source, cwd=folder)
-    yield python
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """The interpreter of a new environment. Each way of installing uses it in turn."""
+    folder = tmp_path_factory.mktemp("environment")
+    run(sys.executable, "-m", "venv", folder, cwd=folder)
+    yield folder / "bin" / "python"
     shutil.rmtree(folder)
 
 
-def test_an_install_holds_every_source_file(python, repository, tmp_path):
-    def files(folder):
-        found = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
-        return {path.relative_to(folder) for path in found}
-
-    site = Path(
-        run(python, "-c", "import featcache; print(featcache.__path__[0])", cwd=tmp_path).strip()
-    ).parent
-    assert site.is_relative_to(python.parent.parent)
-    folders = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
-    assert {"featcache" / path for path in files(site / "featcache")} == {
-        Path(*package.split("."), path)
-        for package, folder in folders.items()
-        for path in files(repository / folder)
-    }
+@pytest.fixture(scope="module", params=["wheel", "sdist", "git", "editable"])
+def installed(request, python, repository, tmp_path_factory):
+    """The folder that `import featcache` finds, once it is installed in this way and without extras."""
+    folder = tmp_path_factory.mktemp(request.param)
+    source = ["-e", repository] if request.param == "editable" else [f"git+{repository.as_uri()}"]
+    if request.param in ("wheel", "sdist"):
+        run(sys.executable, "-m", "build", f"--{request.param}", "--outdir", folder, repository, cwd=folder)
+        source = folder.glob("featcache-*")
+    run(python, "-m", "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", *source, cwd=folder)
+    package = Path(run(python, "-c", "import featcache; print(featcache.__path__[0])", cwd=folder).strip())
+    assert package.is_relative_to(repository if request.param == "editable" else python.parent.parent)
+    yield package
+    run(python, "-m", "pip", "uninstall", "-y", "featcache", cwd=folder)
 
 
-def test_an_install_runs_the_first_example_of_the_readme(python, tmp_path):
-    example = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.M | re.S)
-    assert example, "README.md has no Python example"
-    (tmp_path / "example.py").write_text(example[1], "utf-8")
+def test_an_install_holds_every_source_file(installed, repository):
+    def files(package):
+        found = [
+            Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names
+        ]
+        return {path.relative_to(package) for path in found if path.suffix in (".py", ".pyi", ".sql", ".typed")}
+
+    assert files(installed) == files(repository / "featcache") > {Path("sql/ledger/ledger.sql")}
+
+
+def test_an_install_runs_the_examples_of_the_readme(installed, python, tmp_path):
+    """They use torch and transformers, which are lent by this environment so as not to install them again."""
+    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.M | re.S)
+    assert examples, "README.md has no Python example"
+    start = f"import sys; sys.path.append({sysconfig.get_path('purelib')!r})\n"
+    end = f"import featcache; assert featcache.__path__ == [{str(installed)!r}]\n"
+    (tmp_path / "example.py").write_text("".join([start, *examples, end]), "utf-8")
     run(python, "example.py", cwd=tmp_path)
+
+
+def test_mypy_follows_the_imports_of_an_install_and_catches_a_wrong_option(installed, python, tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import featcache as fc\n"
+        "reveal_type(fc.open('c').plan().batches(batch_size=1))\n"
+        "fc.cached([], None, 'c', on_eror='skip')\n"
+        "fc.Cache('c').smoke([], list, batch_size='4')\n"
+    )
+    said = run(sys.executable, "-m", "mypy", "--python-executable", python, "program.py", cwd=tmp_path, code=1)
+    assert '"featcache.readers.batches.batches.Batches"' in said
+    assert re.findall(r"program.py:(\d): error.*\[(.*)\]", said) == [("3", "call-arg"), ("4", "arg-type")]
 
 
 NEEDS = {
@@ -86,12 +103,12 @@ NEEDS = {
 
 
 @pytest.mark.parametrize("extra", NEEDS)
-def test_a_missing_extra_names_its_install_command(python, extra, tmp_path):
+def test_a_missing_extra_names_its_install_command(installed, python, extra, tmp_path):
     code = f"import featcache as fc\ntry: {NEEDS[extra]}\nexcept ImportError as error: print(error)"
     assert f"pip install 'featcache[{extra}]'" in run(python, "-c", code, cwd=tmp_path)
 
 
-def test_an_install_has_the_command(python, tmp_path):
+def test_an_install_has_the_command(installed, python, tmp_path):
     assert (
         run(python.with_name("featcache"), "sql", "SELECT 6 * 7", "--format", "csv", cwd=tmp_path).split()[-1]
         == "42"
