@@ -22,7 +22,7 @@ WIDEST = 100
 def info(path: str, everything: bool, as_json: bool) -> None:
     """Show a cache's schema, sizes and versions, or a plan's stages.
 
-    It reads no data file. For the keys that a build still lacks, see `status`.
+    It reads no tensor. For the keys that a build still lacks, see `status`.
     """
     from featcache.cli.support import paths
     from featcache.readers.display import describe
@@ -45,6 +45,8 @@ def show_columns(columns: list[dict[str, Any]]) -> None:
 
 
 def _show_cache(found: dict[str, Any], everything: bool) -> None:
+    from featcache.readers.display.int8_sizes import saving
+
     def some(title: list[str], rows: list[list[Any]]) -> None:
         say_table(title, rows if everything else rows[:MOST_LINES], fit=not everything)
         if len(rows) > MOST_LINES and not everything:
@@ -52,6 +54,7 @@ def _show_cache(found: dict[str, Any], everything: bool) -> None:
 
     say(f"Cache {found['path']}", *cache_state(found))
     show_columns(found["columns"])
+    say(*map(saving, found["int8"]))
     if found["partition_by"]:
         rows = [
             [pairs(p["partition"]), figure(p["rows"]), figure(p["files"]), size(p["bytes"])]

@@ -21,6 +21,7 @@ from featcache.format.scalars import NAMES, is_list
 from featcache.format.schema import Schema
 from featcache.format.storage.store import Store
 from featcache.format.tensor import Tensor
+from featcache.readers.display.int8_sizes import int8_sizes
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.snapshot.reader import SnapshotReader
 
@@ -47,7 +48,7 @@ def describe_schema(schema: Schema) -> list[dict[str, Any]]:
 
 
 def describe_cache(header: CacheHeader, version: int | None, most_versions: int | None) -> dict[str, Any]:
-    """From the manifests alone. `rows`, `files` and `bytes` are those of the newest snapshot."""
+    """From the manifests, but for `int8`. `rows`, `files` and `bytes` are those of the newest snapshot."""
     state = read_state(header) if version is None else State(header, read_version(header, version), [], [], {})
     head = state.head
     if version is not None and head.complete and head.snapshot:
@@ -70,6 +71,7 @@ def describe_cache(header: CacheHeader, version: int | None, most_versions: int 
         "key": list(header.schema.key),
         "partition_by": list(header.schema.partition_by),
         "columns": describe_schema(header.schema),
+        "int8": int8_sizes(header, state.merged),
         "partitions": [partitions[name] for name in sorted(partitions)],
         "identity": header.identity,
         "metadata": header.metadata,
