@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import featcache as fc
-from featcache.torch import Dataset, Loader
+from featcache.torch import Dataset, Examples, Loader, collate
 
 GLOBAL_BATCH, EPOCHS, STOP = 12, 3, 11
 WHERE = "id % 7 != 3"
@@ -185,6 +185,52 @@ def lightning(cache, folder):
         return seen | {"predicted": trainer.predict(module, validation)}
 
     return {"whole": run()} | {start: run(start) for start in ("step=3", f"step={STOP}", "step=16", "epoch=0")}
+
+
+class Head(torch.nn.Module):
+    """It takes only some of the cache's columns, and notes the keys of each training step."""
+
+    def __init__(self):
+        super().__init__()
+        self.model, self.steps = model_of(), []
+
+    def forward(self, id, pooled, frames_mask, labels):
+        if self.training:
+            self.steps.append(id.tolist())
+        errors = self.model(pooled.float() / 100)[:, 0] - frames_mask.sum(1) / 20
+        return {"loss": errors.square().mean(), "logits": id}
+
+
+def trainer_of(model, folder, data, metrics=None, **arguments):
+    import transformers
+
+    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True}
+    arguments = transformers.TrainingArguments(folder, per_device_train_batch_size=6, **quiet | arguments)
+    return transformers.Trainer(model, arguments, collate, data, data, compute_metrics=metrics)
+
+
+def transformers(cache, folder):
+    """On any number of ranks."""
+    plan = fc.plan(f"SELECT *, id AS labels FROM c WHERE {WHERE}", tables={"c": fc.open(cache)})
+    options = {"num_train_epochs": EPOCHS, "save_steps": STOP, "learning_rate": 0.01}
+
+    def run(start=None, **more):
+        head, evaluated = Head(), []
+        trainer = trainer_of(
+            head,
+            folder / ("resumed" if start else "whole"),
+            Examples(plan, masks=True),
+            lambda found: evaluated.extend(found.predictions.tolist()) or {},
+            **options | more,
+        )
+        trainer.train(start and str(folder / "whole" / f"checkpoint-{start}"))
+        trainer.evaluate()
+        trainer.accelerator.wait_for_everyone()
+        return {"steps": head.steps, "weights": weights_of(head), "evaluated": evaluated}
+
+    iterable = trainer_of(Head(), folder / "iterable", Dataset(plan, batch_size=4, shuffle="full"))
+    seen = {"whole": run(), "resumed": run(STOP, dataloader_num_workers=1)}
+    return seen | {"refusals": [refusal(iterable.train), refusal(iterable.evaluate)]}
 
 
 if __name__ == "__main__":

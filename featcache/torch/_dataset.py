@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Unpack
 
 from featcache._as_plan import plan_of
 from featcache._plan import Plan
@@ -11,6 +11,7 @@ from featcache._snapshot import Snapshot
 from featcache.format.schema import Names
 from featcache.format.storage.locations import Location, Options
 from featcache.readers.batches.batches import stream_of
+from featcache.readers.batches.options import SharedOptions
 from featcache.readers.torch.dataset import StreamDataset
 
 
@@ -31,7 +32,7 @@ class Dataset(StreamDataset):
         storage_options: Options = None,
         rank: int | None = None,
         world_size: int | None = None,
-        **options: Any,
+        **options: Unpack[SharedOptions],
     ) -> None:
         plan = plan_of(source, {"columns": columns, "where": where, "order_by": order_by}, storage_options)
         super().__init__(functools.partial(stream_of, plan._examples, options), rank, world_size)

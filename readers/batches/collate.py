@@ -1,4 +1,4 @@
-"""Examples that a transform returned, as one batch of the usual form."""
+"""Single examples, such as a transform returns, as one batch of the usual form."""
 
 from __future__ import annotations
 
@@ -10,39 +10,71 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.format.errors import PlanError, brief, some
-from featcache.format.manifests.plan_file import FetchSpec, PlanHeader
 from featcache.format.memory.arrays import is_array, to_numpy
+from featcache.format.memory.rows import Array, Ints
 from featcache.format.scalars import dtype_of
 from featcache.format.tensor import EXTENDED_DTYPES
-from featcache.readers.snapshot.gather import padded
+from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.snapshot.packing import PADDED, Packing, packed, padded, varying_axes
 
 
-def collated(examples: Sequence[Any], header: PlanHeader) -> dict[str, Any]:
-    """Numbers become an array and arrays are padded, with `<name>_shape`; anything else stays a list."""
-    for example in examples:
-        if not isinstance(example, Mapping):
-            raise PlanError(f"transform returned {brief(example)}. Return a dict, or also pass collate=.")
-        if example.keys() != examples[0].keys():
-            odd = sorted(example.keys() ^ examples[0].keys(), key=str)
-            raise PlanError(f"transform returned {some(odd)} for only some examples. Give the others None.")
+def collated(examples: Sequence[Any], plan: PlanExamples, packing: Packing) -> dict[str, Any]:
+    """Numbers become an array and arrays are padded or joined, with `<name>_shape`; anything else stays a list."""
     batch: dict[str, Any] = {}
-    kinds = {field.name: field.type for field in header.scalars}
-    for name in examples[0]:
-        values = [example[name] for example in examples]
-        present = [value for value in values if value is not None]
-        if all(map(_is_number, values)):
+    kinds = {field.name: field.type for field in plan.header.scalars}
+    for name, values in columns_of(examples, "transform").items():
+        if all(map(is_number, values)):
             batch[name] = _numbers(values, kinds.get(name))
-        elif present and all(is_array(value) and not isinstance(value, np.generic) for value in present):
-            batch = _stacked(name, values, header.fetches.get(name)) | batch
+        elif holds_arrays(values):
+            batch = _stacked(name, values, plan, packing) | batch
         else:
             batch[name] = values
     return batch
 
 
-def _is_number(value: Any) -> bool:
+def columns_of(examples: Sequence[Any], giver: str) -> dict[str, list[Any]]:
+    """Each name's values. `giver` is what a message blames."""
+    for example in examples:
+        if not isinstance(example, Mapping):
+            raise PlanError(f"{giver} returned {brief(example)}. Return a dict, or use a collate of your own.")
+        if example.keys() != examples[0].keys():
+            odd = sorted(example.keys() ^ examples[0].keys(), key=str)
+            raise PlanError(f"{giver} returned {some(odd)} for only some examples. Give the others None.")
+    return {name: [example[name] for example in examples] for name in (examples[0] if examples else ())}
+
+
+def is_number(value: Any) -> bool:
     if isinstance(value, int | float | np.number | np.bool_):
         return True
     return isinstance(value, np.generic) and value.dtype.name in EXTENDED_DTYPES
+
+
+def holds_arrays(values: Sequence[Any]) -> bool:
+    present = [value for value in values if value is not None]
+    return bool(present) and all(is_array(value) and not isinstance(value, np.generic) for value in present)
+
+
+def arrays_of(name: str, values: Sequence[Any], giver: str) -> tuple[list[Array | None], Ints, np.dtype[Any]]:
+    """The values in NumPy, their shapes, which are 0 for a None, and the dtype that they must share."""
+    arrays = [None if value is None else to_numpy(value) for value in values]
+    kinds = {(array.dtype, array.ndim) for array in arrays if array is not None}
+    if len(kinds) > 1:
+        found = " and ".join(sorted(f"{dtype} with {axes} axes" for dtype, axes in kinds))
+        raise PlanError(f"{giver} returned {name!r} as {found}. Return one kind, or use a collate of your own.")
+    dtype, axes = kinds.pop()
+    return arrays, np.array([(0,) * axes if one is None else one.shape for one in arrays], np.int64), dtype
+
+
+def with_masks(plan: PlanExamples, examples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each example with a true `<name>_mask` over the varying axes of its tensors, which padding then extends."""
+    for name, spec in plan.header.fetches.items():
+        if spec.concat or (spec.ragged and not spec.listed):
+            axes = varying_axes(spec, plan.sources)
+            for example in examples:
+                value = example[name]
+                shape = [0 if value is None else value.shape[at] for at in axes]
+                example[f"{name}_mask"] = np.full(shape, value is not None)
+    return examples
 
 
 def _numbers(values: Sequence[Any], stored: pa.DataType | None) -> Any:
@@ -56,16 +88,20 @@ def _numbers(values: Sequence[Any], stored: pa.DataType | None) -> Any:
     return np.array(values)
 
 
-def _stacked(name: str, values: Sequence[Any], spec: FetchSpec | None) -> dict[str, Any]:
-    arrays = [None if value is None else to_numpy(value) for value in values]
-    kinds = {(array.dtype, array.ndim) for array in arrays if array is not None}
-    if len(kinds) > 1:
-        found = " and ".join(sorted(f"{dtype} with {axes} axes" for dtype, axes in kinds))
-        raise PlanError(f"transform returned {name!r} as {found}. Return one kind, or also pass collate=.")
-    dtype, axes = kinds.pop()
-    shapes = np.array([(0,) * axes if array is None else array.shape for array in arrays], np.int64)
-    stacked = padded(arrays, shapes.max(axis=0).tolist(), dtype, spec.pad if spec else 0)
+def _stacked(name: str, values: Sequence[Any], plan: PlanExamples, packing: Packing) -> dict[str, Any]:
+    arrays, shapes, dtype = arrays_of(name, values, "transform")
+    spec, axes = plan.header.fetches.get(name), shapes.shape[1]
+    pad = spec.pad if spec else 0
+    stacked = padded(arrays, shapes.max(axis=0).tolist(), dtype, pad)
+    present = np.array([array is not None for array in arrays])
     if not axes:
-        shapes = np.array([[array is not None] for array in arrays], np.int64)
-    fixed = (not spec.ragged if spec else not axes) and (shapes == shapes[0]).all()
-    return {name: stacked} if fixed else {name: stacked, f"{name}_shape": shapes}
+        shapes = present[:, None].astype(np.int64)
+    if (not spec.ragged if spec else not axes) and (shapes == shapes[0]).all():
+        return {name: stacked}
+    varying: list[int] = []
+    if axes and packing != PADDED:
+        # The axes that the plan lets vary, or the first of a new array; and those that vary in this batch.
+        declared = varying_axes(spec, plan.sources) if spec else (0,)
+        differs = (shapes[present] != shapes[present][0]).any(axis=0)
+        varying = [at for at in range(axes) if at in declared or differs[at]]
+    return packed(name, stacked, shapes, varying, pad, packing) | {f"{name}_shape": shapes}

@@ -4,16 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
 from featcache.format.errors import PlanError, brief, one_of, whole_number
 from featcache.format.schema import Names, as_names
 from featcache.readers.batches.order import SHUFFLES
+from featcache.readers.snapshot.packing import Packing
 
 Transform = Callable[[dict[str, Any], np.random.Generator], Any]
 Collate = Callable[[list[Any]], Any]
+
+
+class SharedOptions(TypedDict, total=False):
+    """The options of `Plan.batches` that are the same on every rank."""
+
+    batch_size: int | None
+    shuffle: Literal["none", "blocks", "full"]
+    seed: int
+    budget: tuple[str, float] | None
+    bucket_by: Names
+    remainder: Literal["keep", "drop"]
+    flat: bool
+    masks: bool
+    pad_to: int
+    transform: Transform | None
+    collate: Collate | None
+    checksums: bool
+
+
+class BatchOptions(SharedOptions, total=False):
+    """All options of `Plan.batches`."""
+
+    rank: int
+    world_size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +54,13 @@ class StreamOptions:
     transform: Transform | None
     collate: Collate | None
     checksums: bool
+    flat: bool
+    masks: bool
+    pad_to: int
+
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.flat, self.masks, self.pad_to)
 
     @property
     def global_batch(self) -> int | None:
@@ -45,6 +77,9 @@ def checked_options(
     rank: int = 0,
     world_size: int = 1,
     remainder: str = "keep",
+    flat: bool = False,
+    masks: bool = False,
+    pad_to: int = 1,
     transform: Transform | None = None,
     collate: Collate | None = None,
     checksums: bool = False,
@@ -61,6 +96,11 @@ def checked_options(
     for name, function in (("transform", transform), ("collate", collate)):
         if function is not None and not callable(function):
             raise PlanError(f"{name} is {brief(function)}. Give a function.")
+    packing = Packing(bool(flat), bool(masks), whole_number(pad_to, "pad_to", 1, PlanError))
+    if collate is not None and packing != Packing():
+        raise PlanError(
+            "flat, masks and pad_to shape the usual batch, which collate= replaces. Leave out one or the other."
+        )
     return StreamOptions(
         None if batch_size is None else whole_number(batch_size, "batch_size", 1, PlanError),
         one_of(shuffle, "shuffle", SHUFFLES, PlanError),
@@ -73,4 +113,7 @@ def checked_options(
         transform,
         collate,
         bool(checksums),
+        packing.flat,
+        packing.masks,
+        packing.pad_to,
     )

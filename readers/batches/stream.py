@@ -21,6 +21,7 @@ from featcache.readers.batches.segments import Budget, Segments, lay_out
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.prefetch import prefetch
 from featcache.readers.snapshot.located import LocatedExamples
+from featcache.readers.snapshot.packing import check_packing
 from featcache.readers.tensors.column import Access
 from featcache.readers.tensors.page_cache import PageCacheMonitor, most_preloaded
 
@@ -45,6 +46,7 @@ class Stream:
 
     @staticmethod
     def of(examples: PlanExamples, options: StreamOptions, budget: Budget | None = None) -> Stream:
+        check_packing(examples.header, examples.sources, options.packing)
         if budget is None and options.budget:
             budget = Budget(*options.budget, options.world_size)
         layout = lay_out(
@@ -153,7 +155,7 @@ class Stream:
         for start, stop in itertools.pairwise(dealt.bounds.tolist()):
             marks = {"_position": positions[start:stop], "_repeat": repeats[start:stop]}
             yield (
-                run.batch(start, stop) | marks
+                run.batch(start, stop, self.options.packing) | marks
                 if plain
                 else self._custom(run.examples(start, stop), marks, epoch)
             )
@@ -169,7 +171,7 @@ class Stream:
                 examples[at] = options.transform(examples[at], np.random.default_rng(entropy))
         if options.collate is not None:
             return options.collate(examples)
-        return collated(examples, self.examples.header) | marks
+        return collated(examples, self.examples, options.packing) | marks
 
     def table(self, order: Order, steps: range) -> pa.Table:
         """The examples of all ranks in these steps, without their tensors."""

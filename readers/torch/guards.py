@@ -14,6 +14,11 @@ from typing import Any
 
 from featcache.format.errors import PlanError
 
+FOR_A_TRAINER = (
+    "For a trainer that makes its own loader, such as transformers.Trainer, use featcache.torch.Examples with "
+    "featcache.torch.collate."
+)
+
 
 def _caller() -> FrameType:
     """Whoever called the method that asks."""
@@ -33,7 +38,7 @@ def refuse_batching() -> None:
     if _is_in(frame, "torch.utils.data") and frame.f_locals.get("auto_collation"):
         raise PlanError(
             "This Dataset yields whole batches, and the DataLoader would batch them again. Pass batch_size=None "
-            "to the DataLoader, or use featcache.torch.Loader."
+            f"to the DataLoader, or use featcache.torch.Loader. {FOR_A_TRAINER}"
         )
 
 
@@ -41,7 +46,7 @@ def refuse_sharding() -> None:
     if _is_in(_caller(), "accelerate.data_loader") and _accelerate().PartialState().num_processes > 1:
         raise PlanError(
             "This Dataset gives each rank its own rows, and Accelerate would divide them again, which loses some. "
-            "Give accelerator.prepare a featcache.torch.Loader in place of the DataLoader."
+            f"Give accelerator.prepare a featcache.torch.Loader in place of the DataLoader. {FOR_A_TRAINER}"
         )
 
 

@@ -16,6 +16,7 @@ from support import COLUMNS, ids, write
 from training_runs import EPOCHS, STOP, dataset_of, train
 
 import featcache as fc
+from featcache.torch import Examples, collate
 
 KEYS = [key for key in range(101) if key % 7 != 3]
 STEPS = 8
@@ -157,3 +158,52 @@ def test_lightning_trains_validates_and_resumes_from_its_own_checkpoints(cache, 
     held_out = list(range(3, 101, 7))
     assert sorted(key for run in whole for key in run["validated"][4:]) == sorted(held_out * EPOCHS)
     assert sorted(itertools.chain(*joined({"steps": run["predicted"]} for run in whole))) == held_out
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.full), 1])
+def test_the_transformers_trainer_resumes_exactly_and_evaluates_each_example_once(cache, tmp_path, ranks):
+    seen = (
+        torchrun("transformers", 2, cache, tmp_path)
+        if ranks > 1
+        else [training_runs.transformers(cache, tmp_path)]
+    )
+    whole = joined(rank["whole"] for rank in seen)
+    steps = len(whole) // EPOCHS
+    epochs = [tuple(itertools.chain(*whole[at * steps :][:steps])) for at in range(EPOCHS)]
+    assert [sorted(set(epoch)) for epoch in epochs] == [KEYS] * len(set(epochs)) == [KEYS] * EPOCHS
+    assert_continues(seen[0]["whole"] | {"steps": whole}, [rank["resumed"] for rank in seen], STOP)
+    for rank in seen:
+        assert sorted(rank["whole"]["evaluated"]) == KEYS
+        assert ["use featcache.torch.Examples" in refusal for refusal in rank["refusals"]] == [True, True]
+
+
+@pytest.mark.full
+def test_peft_trains_a_language_model_on_ragged_tokens_whose_padding_has_no_loss(tmp_path):
+    import peft
+    import transformers
+
+    names = {"input_ids": "int32", "attention_mask": "bool", "labels": "uint16"}
+    cache = fc.Cache(
+        tmp_path / "tokens", key="id", columns={"id": int} | {n: fc.Tensor(d, ["T"]) for n, d in names.items()}
+    )
+    with cache.writer() as writer:
+        for key in range(24):
+            tokens = np.arange(1, 4 + key % 9)
+            writer.add({"id": key, "input_ids": tokens, "attention_mask": tokens > 0, "labels": tokens})
+    examples = Examples(cache.merge())
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=16, n_positions=16, n_embd=16, n_layer=1, n_head=2)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
+    model = peft.get_peft_model(transformers.GPT2LMHeadModel(config), lora).eval()
+
+    def summed_loss(positions):
+        batch = collate(examples.__getitems__(positions))
+        return model(**{name: batch[name] for name in names}).loss.item() * int(
+            batch["attention_mask"][:, 1:].sum()
+        )
+
+    assert summed_loss([0, 8]) == pytest.approx(summed_loss([0]) + summed_loss([8]), rel=1e-5)
+    trainer = training_runs.trainer_of(model, tmp_path, examples, learning_rate=0.05, save_strategy="no")
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before - 0.02

@@ -1,0 +1,68 @@
+"""`featcache.torch.Examples`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from featcache._as_plan import plan_of
+from featcache._plan import Plan
+from featcache._snapshot import Snapshot
+from featcache.format.schema import Names
+from featcache.format.storage.locations import Location, Options
+from featcache.readers.snapshot.packing import Packing, check_packing
+from featcache.readers.torch.examples import examples_at
+from featcache.readers.torch.tensors import torch
+
+
+class Examples(torch.utils.data.Dataset[dict[str, Any]]):
+    """A map-style dataset of single examples, for a trainer that shuffles and batches by itself.
+
+    Give it to `transformers.Trainer` or to a `DataLoader`, together with `collate`. An example is a dict with the
+    plan's columns and nothing else, so that it can be passed to a model: tensors as torch tensors in their stored
+    dtype, and the other columns as Python values.
+
+    Args:
+        source: A plan, a snapshot, or the path of a saved plan or of a cache.
+        columns: For a snapshot, the columns to read. By default all are.
+        where: For a snapshot, a SQL condition that chooses the rows.
+        order_by: For a snapshot, a SQL expression that sorts the rows.
+        storage_options: Settings for the object store, if `source` is a URL.
+        masks: Add `<name>_mask` for each tensor whose shape can vary. After `collate` it is false in the padding.
+    """
+
+    def __init__(
+        self,
+        source: Plan | Snapshot | Location,
+        *,
+        columns: Names = None,
+        where: str | None = None,
+        order_by: str | None = None,
+        storage_options: Options = None,
+        masks: bool = False,
+    ) -> None:
+        plan = plan_of(source, {"columns": columns, "where": where, "order_by": order_by}, storage_options)
+        self._examples, self._masks = plan._examples, bool(masks)
+        check_packing(self._examples.header, self._examples.sources, Packing(masks=self._masks))
+        # A DataLoader forks without notice, and each worker would otherwise do this for itself in every epoch.
+        self._examples.prepare()
+
+    def __len__(self) -> int:
+        """The number of examples."""
+        return len(self._examples)
+
+    def __getitem__(self, position: int) -> dict[str, Any]:
+        """The example at a position of the plan."""
+        return examples_at(self._examples, [position], self._masks)[0]
+
+    def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
+        """Several examples with one read, as a `DataLoader` asks for them."""
+        if type(self).__getitem__ is not Examples.__getitem__:
+            # A subclass that changes single examples must not be passed over.
+            return [self[position] for position in positions]
+        return examples_at(self._examples, positions, self._masks)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """All examples, in the plan's order."""
+        for start in range(0, len(self), 64):
+            yield from self.__getitems__(range(start, min(start + 64, len(self))))

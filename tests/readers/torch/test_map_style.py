@@ -1,0 +1,82 @@
+"""`Examples` and `collate`."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from support import length, row
+from torch.utils.data import DataLoader
+
+import featcache as fc
+from featcache.torch import Examples, collate
+
+
+def test_an_example_has_the_plans_columns_as_tensors_and_nothing_else(snapshot):
+    examples = Examples(snapshot, order_by="id")
+    assert len(examples) == 101
+    assert [example["id"] for example in examples] == list(range(101))
+    for example in [examples[7], examples[-94], *examples.__getitems__([7, np.int64(7)])]:
+        assert example.keys() == row(7).keys()
+        assert torch.equal(example["frames"], torch.from_numpy(row(7)["frames"]))
+        example["frames"].zero_()
+    with pytest.raises(IndexError):
+        examples[101]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_collate_gives_the_batches_of_the_plan_with_its_own_padding(snapshot, workers):
+    fetch = {"frames": fc.Fetch("c", "frames", pad=-1), "pooled": fc.Fetch("c", "pooled")}
+    plan = fc.plan("SELECT id, domain FROM c ORDER BY id", tables={"c": snapshot}, fetch=fetch)
+    loader = DataLoader(Examples(plan, masks=True), 16, collate_fn=collate, num_workers=workers)
+    for batch, expected in zip(loader, plan.batches(batch_size=16), strict=True):
+        assert batch.keys() == {"id", "domain", "frames", "frames_mask", "pooled"}
+        assert batch["domain"] == expected["domain"]
+        for name in ("id", "frames", "pooled"):
+            np.testing.assert_array_equal(batch[name].numpy(), expected[name], strict=True)
+        assert torch.equal(batch["frames_mask"], batch["frames"][..., 0] != -1)
+        assert batch["frames_mask"].sum(1).tolist() == [length(key) for key in expected["id"]]
+
+
+def test_bfloat16_and_null_tensors_are_stacked(cache, tmp_path):
+    cache = fc.Cache(tmp_path / "c", key="id", columns={"id": int, "x": fc.Tensor("bfloat16", ["T"])})
+    with cache.writer() as writer:
+        writer.add({"id": 0, "x": np.array([1.5, 2], ml_dtypes.bfloat16)})
+    plan = fc.plan(
+        "SELECT unnest([0, NULL]) AS id", tables={"c": cache.merge()}, fetch={"x": fc.Fetch("c", "x", on="id")}
+    )
+    batch = collate(list(Examples(plan, masks=True)))
+    assert (batch["x"].dtype, batch["x"].tolist()) == (torch.bfloat16, [[1.5, 2], [0, 0]])
+    assert (batch["x_mask"].tolist(), batch["id"]) == ([[True, True], [False, False]], [0, None])
+
+
+def test_labels_and_numbers_are_what_a_loss_takes():
+    examples = [
+        {"labels": torch.tensor(labels, dtype=torch.uint8), "score": 0.5, "hash": key, "good": True}
+        for labels, key in [([1, 2], 1), ([3], 2**64 - 1)]
+    ]
+    batch = collate(examples)
+    assert batch["labels"].tolist() == [[1, 2], [3, -100]]
+    assert batch["hash"].tolist() == [1, 2**64 - 1]
+    assert [value.dtype for value in batch.values()] == [torch.int64, torch.float32, torch.uint64, torch.bool]
+
+
+def test_a_loader_does_not_pass_over_a_subclass(snapshot):
+    class Renamed(Examples):
+        def __getitem__(self, position):
+            return {"labels": super().__getitem__(position)["id"]}
+
+    batch = next(iter(DataLoader(Renamed(snapshot, order_by="id"), 3, collate_fn=collate)))
+    assert {name: value.tolist() for name, value in batch.items()} == {"labels": [0, 1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("examples", "message"),
+    [
+        ([(1, 2)], "Return a dict"),
+        ([{"a": 1}, {"b": 1}], "'a', 'b' for only some"),
+        ([{"a": torch.ones(1)}, {"a": torch.ones(1, 1)}], "Return one kind"),
+    ],
+)
+def test_examples_that_make_no_batch_are_refused(examples, message):
+    with pytest.raises(fc.PlanError, match=message):
+        collate(examples)
