@@ -154,7 +154,9 @@ def _encode(table: pa.Table, unordered: Sequence[str] = ()) -> tuple[Bytes, thri
     measured = [name for name in table.column_names if name not in (*unordered, "_digest")]
     texts = [field.name for field in table.schema if field.type == pa.string()]
     options = {"write_statistics": measured, "use_dictionary": texts, "dictionary_pagesize_limit": 1 << 16}
-    pq.write_table(table, sink, max(1, len(table)), compression="zstd", write_page_checksum=True, **options)
+    # A page index would lie among the chunks, with offsets that are wrong once the chunks have been moved.
+    options |= {"write_page_checksum": True, "write_page_index": False}
+    pq.write_table(table, sink, max(1, len(table)), compression="zstd", **options)
     data = memoryview(sink.getvalue()).cast("B")
     end = len(data) - 8 - footer_size(bytes(data[-8:]), len(data))
     return data[len(MAGIC) : end], thrift.decode(bytes(data[end:-8]))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
 from featcache.format.errors import CacheError, CorruptError, StorageError, some
@@ -27,6 +28,7 @@ from featcache.format.storage.store import Entry, new_id
 from featcache.writers.upkeep.verify import NOTE
 
 FOLDERS = ("data", "lists", "commits", "versions", "work")
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,14 +57,46 @@ def collect(header: CacheHeader, *, dry_run: bool, retention: float, unpin: Coll
             return head
         return successor(head, "gc", pins=pins, condemned=write_names(header, condemned))
 
-    advance(header, change)
-    # Lists go first, so that an old snapshot is gone as a whole before any of its rows are.
-    garbage.sort(key=lambda entry: (not entry.path.startswith("lists/"), entry.path))
-    paths = [entry.path for entry in garbage]
+    freed = _publish_making_room(header, change, garbage)
+    garbage.sort(key=_order)
     if not dry_run:
-        for _ in store.each(store.delete, paths):
-            pass
-    return Garbage(paths, sum(entry.size for entry in garbage), not dry_run)
+        _delete(header, garbage)
+    everything = [*freed, *garbage]
+    return Garbage([entry.path for entry in everything], sum(entry.size for entry in everything), not dry_run)
+
+
+def _publish_making_room(
+    header: CacheHeader, change: Callable[[Version], Version], garbage: list[Entry]
+) -> list[Entry]:
+    """Publish `change`, which fills `garbage`. Returns what had to be deleted first, because the disk was full.
+
+    On a full disk nothing can be published, by gc or by anyone who might come to need the garbage. So some of it
+    goes unannounced: first what nobody could need, and twice as much after each failed try.
+    """
+    freed, known = list[Entry](), None
+    while True:
+        try:
+            advance(header, change)
+            return freed
+        except StorageError as error:
+            # A failed try can leave garbage of its own, which must not keep this loop going.
+            known = set(garbage) if known is None else known
+            first = sorted(known.intersection(garbage), key=_order)[: max(1, len(freed))]
+            if getattr(error.__cause__, "errno", None) not in NO_ROOM or not first:
+                raise
+        _delete(header, first)
+        freed += first
+        known -= set(first)
+
+
+def _order(entry: Entry) -> tuple[int, str]:
+    """Lists go before data, so that an old snapshot is gone as a whole before any of its rows are."""
+    return {"lists": 1, "data": 2}.get(entry.path.partition("/")[0], 0), entry.path
+
+
+def _delete(header: CacheHeader, entries: list[Entry]) -> None:
+    for _ in header.store.each(header.store.delete, [entry.path for entry in entries]):
+        pass
 
 
 def pin(header: CacheHeader, snapshot: SnapshotRecord) -> None:
