@@ -83,7 +83,7 @@ def read_list(folder, entry, top="lists"):
     require(
         xxhash.xxh3_128_hexdigest(path.read_bytes()) == entry["checksum"], "5.7", f"{path} has another checksum"
     )
-    table = pq.ParquetFile(path).read()
+    table = pq.read_table(pa.BufferReader(path.read_bytes()))
     require(len(table) == entry["rows"], "5.7", f"{path} has another number of rows")
     return table
 

@@ -1,10 +1,12 @@
 """A snapshot as a Polars LazyFrame.
 
 Polars' own scan will not do for a bucket's credentials and disk cache, for unlike files, or for int8 tensors.
+Nor will that of Polars 1, which fails on or misreads some lists and booleans. pyarrow then decodes the files.
 """
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -18,6 +20,7 @@ from featcache.format.memory.int8 import numbers_of
 from featcache.format.memory.rows import bounds_of
 from featcache.format.parquet.damage import as_corrupt_error
 from featcache.format.parquet.file_reader import REPAIR
+from featcache.format.scalars import is_list
 from featcache.format.schema import Schema
 from featcache.format.storage.store import Store
 from featcache.format.tensor import Tensor, arrow_field
@@ -64,10 +67,24 @@ def _decoded(source: SnapshotReader, group: int, field: pa.Field) -> pa.Array:
     return (array if valid.all() else array.take(pa.array(np.arange(len(valid)), mask=~valid))).cast(field.type)
 
 
+def _frame(polars: ModuleType, table: pa.Table) -> pl.DataFrame:
+    """Where Polars has no float16, float32 takes its place."""
+
+    def known(kind: pa.DataType) -> pa.DataType:
+        if hasattr(polars, "Float16") or not is_list(kind) or kind.value_type != pa.float16():
+            return kind
+        return pa.list_(pa.float32(), getattr(kind, "list_size", -1))
+
+    frame: pl.DataFrame = polars.from_arrow(
+        table.cast(pa.schema([f.with_type(known(f.type)) for f in table.schema]))
+    )
+    return frame
+
+
 def lazy_frame(polars: ModuleType, source: SnapshotReader) -> pl.LazyFrame:
     """All stored columns. A row group's other columns are read only if the filter keeps some of its rows."""
     open_files, decoded = source.open_files, _decoded_fields(source.header.schema)
-    empty = polars.from_arrow(_empty(source.header.schema))
+    empty = _frame(polars, _empty(source.header.schema))
 
     def read(group: int, names: Sequence[str]) -> pl.DataFrame:
         reader, at = open_files.open(group)
@@ -76,8 +93,7 @@ def lazy_frame(polars: ModuleType, source: SnapshotReader) -> pl.LazyFrame:
         columns = {
             name: _decoded(source, group, decoded[name]) if name in decoded else table[name] for name in names
         }
-        frame: pl.DataFrame = polars.from_arrow(pa.table(columns))
-        return frame
+        return _frame(polars, pa.table(columns))
 
     def scan(
         columns: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
@@ -91,7 +107,7 @@ def lazy_frame(polars: ModuleType, source: SnapshotReader) -> pl.LazyFrame:
                 return read(group, names)[rows]
             first = read(group, tested or names)[rows]
             if first.filter(predicate).is_empty():
-                return empty.select(names)  # type: ignore[no-any-return]
+                return empty.select(names)
             if others := [name for name in names if name not in first.columns]:
                 first = first.hstack(read(group, others)[rows])
             return first.filter(predicate)[names]
@@ -99,7 +115,9 @@ def lazy_frame(polars: ModuleType, source: SnapshotReader) -> pl.LazyFrame:
         groups = [group for group, start in enumerate(open_files.bounds[:-1]) if limit is None or start < limit]
         return open_files.header.store.each(part, groups)
 
-    frame: pl.LazyFrame = polars.io.plugins.register_io_source(scan, schema=empty.schema)
+    frame: pl.LazyFrame = importlib.import_module("polars.io.plugins").register_io_source(
+        scan, schema=empty.schema
+    )
     return frame
 
 
@@ -108,9 +126,10 @@ def polars_scan(source: SnapshotReader) -> pl.LazyFrame:
     polars = import_extra("polars", "polars")
     schema, paths = source.header.schema, [source.header.store.location(path) for path in source.files.paths]
     if not paths:
-        frame = polars.from_arrow(_empty(schema)).lazy()
+        frame = _frame(polars, _empty(schema)).lazy()
     elif (
         source.header.store.remote
+        or polars.__version__.startswith("1.")
         or _decoded_fields(schema)
         or not one_schema(source.header.store, source.files.paths)
     ):

@@ -136,12 +136,12 @@ CREATE TEMP MACRO _rounded(value, digits, finest) AS
     )[1] END;
 
 CREATE TEMP MACRO _scaled_block(block) AS
-    flatten(list_transform(from_bfloat16(block[1:2]), lambda _scale:
-        list_transform(from_int8(block[3:]), lambda _level: _level * _scale::DOUBLE)
+    flatten(list_transform(from_bfloat16(block[1:2]::BLOB), lambda _scale:
+        list_transform(from_int8(block[3:]::BLOB), lambda _level: _level * _scale::DOUBLE)
     ));
 
 CREATE TEMP MACRO _scaled_lines(stored, size) AS
-    flatten(list_transform(range(0, octet_length(stored), greatest(size, 1)), lambda _line:
+    flatten(list_transform(range(0, octet_length(stored::BLOB), greatest(size, 1)), lambda _line:
         flatten(list_transform(
             list_transform(range(0, size, 34), lambda _from: stored[_line + _from + 1:_line + least(_from + 34, size)]),
             lambda _block: _scaled_block(_block)
@@ -149,7 +149,7 @@ CREATE TEMP MACRO _scaled_lines(stored, size) AS
     ));
 
 CREATE TEMP MACRO from_scaled_int8(blob, width, dtype) AS
-    list_transform([{_stored: blob, _size: _line_bytes(width::BIGINT), _dtype: dtype}], lambda _given: CASE
+    list_transform([{_stored: blob::BLOB, _size: _line_bytes(width::BIGINT), _dtype: dtype}], lambda _given: CASE
         WHEN _given._stored IS NULL THEN NULL
         WHEN ifnull(_given._dtype NOT IN ('float32', 'float16', 'bfloat16'), true)
         THEN error('from_scaled_int8: dtype must be the declared one: ''float32'', ''float16'' or ''bfloat16''.')
