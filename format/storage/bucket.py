@@ -1,42 +1,37 @@
-"""Requests to one bucket: its client, its credentials, retries, and errors that hold no secret."""
+"""Requests to one bucket: its clients, which failures may pass, and errors that hold no secret."""
 
 from __future__ import annotations
 
 import errno
 import os
-import random
 import re
-import time
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from featcache.format.errors import CacheError, StorageError, brief, import_extra
+from featcache.format.errors import CacheError, StorageError
+from featcache.format.storage.credentials import aws_profile, google_federation
 from featcache.format.storage.fork_safety import process
+from featcache.format.storage.retries import Retries, may_pass
 
 R = TypeVar("R")
+Verb = Literal["read", "list", "create", "write", "upload", "delete"]
 CLIENTS = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 ENVIRONMENTS = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 ENDPOINT = re.compile(r"(aws_|azure_|azure_storage_|google_)?(endpoint(_url)?(_s3)?|base_url)")
 SECRET = re.compile(r"key|token|secret|sas|password|proxy_url", re.IGNORECASE)
-S3_IDENTITY = re.compile(r"access_key_id|skip_signature|credential_provider|web_identity")
-AWS_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
 RETRY_SECONDS = 180
-FIRST_CONTACT_SECONDS = 3
-LONGEST_PAUSE = 10
-# botocore renews credentials at the latest ten minutes before they expire.
-PROFILE_LIFETIME = timedelta(minutes=9)
 # The client's own few retries spare a large upload from starting over for the sake of one part.
 QUICK_RETRIES = {"max_retries": 3, "backoff": {"init_backoff": timedelta(milliseconds=25)}}
 TIMEOUTS = {"timeout": "10min", "read_timeout": "60s"}
-TRANSIENT_CODES = ("RequestTimeout", "NoSuchUpload")
+# The read timeout also runs while a request is being sent, so a part would never get through a slow link.
+UPLOAD_TIMEOUTS = {"timeout": "30min"}
+TRANSIENT_CODES = ("RequestTimeout", "NoSuchUpload", "InternalError", "SlowDown")
+WRONG_REGION = "Received redirect without LOCATION, this normally indicates an incorrectly configured region"
 NO_BUCKET_CODES = ("NoSuchBucket", "ContainerNotFound")
 DENIED = "Check the credentials, and that they may list, read and (to build) write and delete here."
 UNREACHED = "Check the endpoint, the region and the network, and that credentials are set; then try again."
-
-# Its own generator, so that a retry does not disturb the seeded one that training uses.
-_jitter = random.SystemRandom()
 
 
 class Bucket:
@@ -44,50 +39,46 @@ class Bucket:
 
     def __init__(self, scheme: str, name: str, options: Mapping[str, Any]) -> None:
         self.scheme, self.name, self._options = scheme, name, dict(options)
-        self._patience = self._options.pop("retry_seconds", RETRY_SECONDS)
-        self._reached = False
-        if not isinstance(self._patience, int | float) or not self._patience >= 0:
-            raise CacheError(f"retry_seconds is {brief(self._patience)}. Give a number of seconds.")
-        process().client(self, self._connect)
+        self._retries = Retries(self._options.pop("retry_seconds", RETRY_SECONDS))
+        self._client(uploads=False)
 
-    def request(self, verb: str, where: str, send: Callable[[ModuleType, Any], R]) -> R:
+    def request(self, verb: Verb, where: str, send: Callable[[ModuleType, Any], R]) -> R:
         """`send(library, client)`, repeated with backoff while the failure may pass.
 
-        Raises `FileNotFoundError`, `FileExistsError` (a conditional PUT was refused), `EOFError` (a range
-        past the end) or `StorageError`.
+        Raises `FileNotFoundError`, `FileExistsError` (a "create" was refused), `EOFError` (a range past the end)
+        or `StorageError`.
         """
-        library, client = process().client(self, self._connect)
-        start, pause = time.monotonic(), 0.05
+        library, client = process().library(), self._client(uploads=verb == "upload")
+        errors, again = library.exceptions, self._retries.start()
         while True:
             try:
                 result = send(library, client)
-                self._reached = True
+                self._retries.reached = True
                 return result
             except BaseException as error:
                 if not _from_client(library, error):
                     raise
-                kind, text = type(error).__name__, str(error).partition("\n\nDebug source")[0]
+                kind, text = type(error), str(error).partition("\n\nDebug source")[0]
             # Outside the handler, so that no traceback shows the client's error, which can quote credentials.
-            status = int(_first(r"status code: (\d{3})", text) or 0)
-            code = _first(r"<Code>(\w{1,60})</Code>", text)
-            self._reached |= status > 0
-            if kind == "FileNotFoundError" and code not in (*NO_BUCKET_CODES, *TRANSIENT_CODES):
+            # The client has no field for a status or a code. S3 refuses a delete inside a reply of 200.
+            status = int(_first(r"Server returned non-2xx status code: (\d{3})", text) or 0)
+            code = _first(r"<Code>(\w{1,60})</Code>", text) or _first(r"\(code: (\w{1,60})\)$", text)
+            self._retries.reached |= bool(status or code)
+            if kind is FileNotFoundError and code not in (*NO_BUCKET_CODES, *TRANSIENT_CODES):
                 raise FileNotFoundError(errno.ENOENT, "No such file", where)
             # S3 answers 409 while another request for the name is under way, which may yet fail.
-            if kind == "AlreadyExistsError" and not (status == 409 and self.scheme == "s3"):
+            if verb == "create" and kind is errors.AlreadyExistsError and (status, self.scheme) != (409, "s3"):
                 raise FileExistsError(errno.EEXIST, "File exists", where)
-            if status == 416 or "Wanted range starting at" in text:
+            if status == 416 or (not status and "Wanted range starting at" in text):
                 raise EOFError("it is shorter than recorded")
-            transient = (
-                status in (408, 409, 429) or (status >= 500 and status != 501) or code in TRANSIENT_CODES
-            )
-            transient |= not status and kind == "GenericError" and "redirect" not in text
-            # An endpoint that has never answered is more likely mistyped than busy.
-            patience = self._patience if self._reached else min(self._patience, FIRST_CONTACT_SECONDS)
-            if not transient or time.monotonic() - start >= patience:
+            if status or code:
+                passing = may_pass(status) or status == 409 or code in TRANSIENT_CODES
+            else:
+                # No answer came, or no credentials did.
+                passing = kind in (errors.GenericError, errors.UnauthenticatedError)
+                passing &= not text.endswith(WRONG_REGION)
+            if not (passing and again()):
                 raise StorageError(f"Cannot {verb} {where}: {self._explain(status, code, text)}")
-            time.sleep(_jitter.uniform(pause / 2, pause))
-            pause = min(2 * pause, LONGEST_PAUSE)
 
     def endpoint(self) -> str:
         """The server's address where the options or the environment give one."""
@@ -100,7 +91,11 @@ class Bucket:
         environment = [(name, value) for name, value in os.environ.items() if name.startswith(prefix)]
         return [(str(name).lower(), value) for name, value in (*self._options.items(), *environment)]
 
-    def _connect(self, library: ModuleType) -> Any:
+    def _client(self, *, uploads: bool) -> Any:
+        timeouts = UPLOAD_TIMEOUTS if uploads else TIMEOUTS
+        return process().client(self, lambda: self._connect(process().library(), timeouts), uploads)
+
+    def _connect(self, library: ModuleType, timeouts: dict[str, str]) -> Any:
         config, endpoint = dict(self._options), self.endpoint()
         if endpoint and not re.fullmatch(r"https?://[^\s@?]+", endpoint):
             raise CacheError(
@@ -109,11 +104,13 @@ class Bucket:
             )
         provider = config.pop("credential_provider", None)
         try:
-            if self.scheme == "s3" and (profile := self._aws_profile()):
+            if self.scheme == "s3" and (profile := aws_profile(self._settings(), bool(endpoint))):
                 provider, defaults = profile
                 config, endpoint = defaults | config, endpoint or defaults.get("endpoint", "")
+            if self.scheme == "gs":
+                provider = provider or google_federation(self._settings())
             plain = {"allow_http": True} if endpoint.startswith("http://") else {}
-            http = TIMEOUTS | plain | config.pop("client_options", {})
+            http = timeouts | plain | config.pop("client_options", {})
             return getattr(library._store, CLIENTS[self.scheme])(
                 self.name,
                 config=config,
@@ -130,36 +127,21 @@ class Bucket:
             "storage_options takes obstore's names (endpoint, region, access_key_id, ...) with text values."
         )
 
-    def _aws_profile(self) -> tuple[Callable[[], dict[str, Any]], dict[str, str]] | None:
-        """Credentials and settings from `~/.aws`, the one link of the usual chain that obstore lacks."""
-        names = [name for name, value in self._settings() if value]
-        files = (os.path.expanduser(os.environ.get(name, usual)) for name, usual in AWS_FILES.items())
-        if any(map(S3_IDENTITY.search, names)) or not any(map(os.path.isfile, files)):
-            return None
-        session = import_extra("botocore.session", "cloud").Session()
-        credentials, profile = session.get_credentials(), session.get_scoped_config()
-        if credentials is None:
-            raise ValueError("the AWS profile has no credentials (set AWS_PROFILE, or skip_signature=True)")
-
-        def provide() -> dict[str, Any]:
-            key, secret, token = credentials.get_frozen_credentials()[:3]
-            expiry = datetime.now(UTC) + PROFILE_LIFETIME
-            return {"access_key_id": key, "secret_access_key": secret, "token": token, "expires_at": expiry}
-
-        region = None if any(name.endswith("region") for name in names) else profile.get("region")
-        defaults = {"region": region, "endpoint": None if self.endpoint() else profile.get("endpoint_url")}
-        return provide, {name: value for name, value in defaults.items() if value}
-
     def _explain(self, status: int, code: str, text: str) -> str:
         if code in NO_BUCKET_CODES:
             return f"there is no bucket {self.name!r}. Check its name, or create it."
-        if "redirect" in text or code == "AuthorizationHeaderMalformed":
+        if text.endswith(WRONG_REGION) or code == "AuthorizationHeaderMalformed":
             return "the bucket is in another region. Set AWS_REGION, or `region` in storage_options."
-        if not status:
+        if not (status or code):
             return f"{self._scrubbed(text)}. {UNREACHED}"
         # Only the status and the code are shown, since the body of a refusal repeats the signed request.
-        remedy = DENIED if status in (400, 401, 403) else "Check the store, then try again."
-        return f"the store answered {status}{code and f' ({code})'}. {remedy}"
+        remedy = (
+            DENIED
+            if status in (400, 401, 403) or code == "AccessDenied"
+            else "Check the store, then try again."
+        )
+        answer = f"{status} ({code})" if status and code else status or code
+        return f"the store answered {answer}. {remedy}"
 
     def _scrubbed(self, text: str) -> str:
         for name, value in self._settings():

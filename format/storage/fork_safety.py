@@ -20,6 +20,7 @@ from types import ModuleType
 from typing import Any
 
 from featcache.format.errors import import_extra
+from featcache.format.storage.store import T
 
 LIBRARY = "obstore._obstore"
 REQUESTS = 32
@@ -33,7 +34,7 @@ class _Process:
         # Dropping the parent's clients would touch its runtime, so they are kept.
         self._parent = parent and (parent, list(parent._clients.values()))
         self._inherited = parent is not None and LIBRARY in sys.modules
-        self._clients: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
+        self._clients: weakref.WeakKeyDictionary[object, dict[object, Any]] = weakref.WeakKeyDictionary()
         self._library: ModuleType | None = None
         self._lock = threading.RLock()
         self.requests = ThreadPoolExecutor(REQUESTS, "featcache-request")
@@ -47,12 +48,14 @@ class _Process:
                 self._library = _copy_of(sys.modules[LIBRARY]) if self._inherited else sys.modules[LIBRARY]
             return self._library
 
-    def client(self, owner: object, connect: Callable[[ModuleType], Any]) -> tuple[ModuleType, Any]:
-        """The library, and the client that `owner` has in this process."""
+    def client(self, owner: object, connect: Callable[[], T], purpose: object = None) -> T:
+        """The client that `owner` has in this process for some purpose. It is never pickled."""
         with self._lock:
-            if owner not in self._clients:
-                self._clients[owner] = connect(self.library())
-            return self.library(), self._clients[owner]
+            clients = self._clients.setdefault(owner, {})
+            if purpose not in clients:
+                clients[purpose] = connect()
+            client: T = clients[purpose]
+            return client
 
 
 _process = _Process()

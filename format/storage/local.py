@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import errno
 import functools
 import os
@@ -12,35 +13,46 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from featcache.format.errors import CacheError, CorruptError, StorageError
-from featcache.format.storage.scratch import Scratch
+from featcache.format.storage.scratch import SHORTAGES, Scratch
 from featcache.format.storage.store import Bytes, Entry, Read, Store, Upload, UploadGone
 
 MOST_BUFFERS = 1024
 ADVICE_BYTES = 128 << 10
 LOCAL_FILE_SYSTEMS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
+ABSENT = (errno.ENOENT, errno.ENOTDIR)
 NO_ROOM = "Free some space, then try again; what was committed is intact."
 NO_RIGHT = "Check the folder's permissions; only reading works without write access."
 REMEDIES = {errno.ENOSPC: NO_ROOM, errno.EDQUOT: NO_ROOM, errno.EFBIG: NO_ROOM}
-REMEDIES |= {errno.EACCES: NO_RIGHT, errno.EROFS: NO_RIGHT}
+REMEDIES |= {errno.EACCES: NO_RIGHT, errno.EROFS: NO_RIGHT} | SHORTAGES
 
 
 class LocalStore(Store):
     """Publishes with `link()`, which is atomic on local file systems and on NFS."""
 
-    def __init__(self, folder: str) -> None:
-        self.url = os.path.abspath(folder)
+    def __init__(self, folder: str, follow_links: bool = False) -> None:
+        self.url, self._follow_links = os.path.abspath(folder), follow_links
+        self._link_error: type[CacheError] = CorruptError
         self._inside: set[str] = set()
         self._durable: set[str] = set()
 
     def at(self, url: str) -> Store:
-        return LocalStore(url)
+        return LocalStore(url, self._follow_links)
+
+    def uncached(self) -> Store:
+        # A repair drops what is corrupt, and the file behind a link may be sound.
+        checking = copy.copy(self)
+        checking._link_error = StorageError
+        return checking
 
     def location(self, path: str) -> str:
         full = f"{self.url}/{path}"
-        if path not in self._inside:
+        if not self._follow_links and path not in self._inside:
             if not (os.path.realpath(full) + "/").startswith(self._real):
-                raise CorruptError(
-                    f"{full} is a link that leads outside {self.url}. Replace the link with a copy (`cp -rL`)."
+                raise self._link_error(
+                    f"{full} is a symbolic link that leads outside {self.url}. If you trust the folder, pass "
+                    "follow_links=True (on the command line, --follow-links).",
+                    path=full,
+                    cause="it is a link that leads outside its folder",
                 )
             if path.endswith(".parquet"):
                 self._inside.add(path)
@@ -83,18 +95,26 @@ class LocalStore(Store):
         return Entry(path, found.st_size, found.st_mtime)
 
     def entries(self, folder: str) -> list[Entry]:
-        found = []
+        return list(self._entries(folder, frozenset()))
+
+    def _entries(self, folder: str, above: frozenset[str]) -> Iterator[Entry]:
         base = self.location(folder)
+        # A link can lead back to a folder that is being listed.
+        if (real := os.path.realpath(base)) in above:
+            return
         for name in self.names(folder):
-            with contextlib.suppress(FileNotFoundError):
-                status = os.lstat(f"{base}/{name}")
-                if stat.S_ISDIR(status.st_mode):
-                    found += self.entries(f"{folder}/{name}")
-                    continue
-                path = f"{folder}/{name}"
-                link = stat.S_ISLNK(status.st_mode)
-                found.append(self.stat(path) if link else Entry(path, status.st_size, status.st_mtime))
-        return found
+            path = f"{folder}/{name}"
+            try:
+                with self._explaining("read", path, absent=True):
+                    status = os.lstat(f"{base}/{name}")
+                    if stat.S_ISLNK(status.st_mode):
+                        status = os.stat(self.location(path))
+            except FileNotFoundError:
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                yield from self._entries(path, above | {real})
+            else:
+                yield Entry(path, status.st_size, status.st_mtime)
 
     def names(self, folder: str) -> list[str]:
         with contextlib.suppress(FileNotFoundError), self._doing("list", folder, absent=True) as full:
@@ -121,6 +141,11 @@ class LocalStore(Store):
                 self.sync_folder(os.path.dirname(full))
         return True
 
+    def make_folders(self, folders: Iterable[str]) -> None:
+        for folder in folders:
+            with self._doing("create", folder) as full:
+                os.makedirs(full, exist_ok=True)
+
     def settle(self, path: str) -> None:
         with self._doing("create", path) as full:
             self.sync_folder(os.path.dirname(full))
@@ -141,11 +166,11 @@ class LocalStore(Store):
 
     def sync_folder(self, folder: str) -> None:
         """Make a folder's entries durable, and the folder's own entry in each parent up to the store's."""
-        _sync(folder)
+        _sync_folder(folder)
         while folder not in self._durable and len(folder) >= len(self.url) > 1:
             parent = os.path.dirname(folder)
             with contextlib.suppress(PermissionError):
-                _sync(parent)
+                _sync_folder(parent)
             self._durable.add(folder)
             folder = parent
 
@@ -165,10 +190,16 @@ class LocalStore(Store):
 
     @contextlib.contextmanager
     def _doing(self, verb: str, path: str, *, absent: bool = False) -> Iterator[str]:
-        try:
+        with self._explaining(verb, path, absent=absent):
             yield self.location(path)
+
+    @contextlib.contextmanager
+    def _explaining(self, verb: str, path: str, *, absent: bool) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            if absent and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+            if absent and (error.errno in ABSENT or (error.errno == errno.ESTALE and self._is_gone(path))):
+                self._check_links(path)
                 raise FileNotFoundError(errno.ENOENT, "No such file", f"{self.url}/{path}") from None
             if verb == "write" and error.errno in (errno.ENOENT, errno.ESTALE):
                 raise UploadGone(
@@ -177,6 +208,25 @@ class LocalStore(Store):
                 ) from error
             remedy = REMEDIES.get(error.errno or 0, "Check the storage, then try again.")
             raise StorageError(f"Cannot {verb} {self.url}/{path}: {error.strerror}. {remedy}") from error
+
+    def _is_gone(self, path: str) -> bool:
+        """After a stale NFS handle, which another host's delete causes, but so does a server's failure."""
+        try:
+            os.lstat(f"{self.url}/{path}")
+        except OSError as error:
+            return error.errno in ABSENT
+        # Advisory files are replaced all the time, and missing one does no harm.
+        return path.startswith("work/")
+
+    def _check_links(self, path: str) -> None:
+        """A link to nothing is content that has not been fetched, and must not pass for a file that is lost."""
+        while path:
+            if os.path.islink(full := f"{self.url}/{path}") and not os.path.exists(full):
+                raise StorageError(
+                    f"{full} is a symbolic link to something that is not there. Fetch it (`dvc pull`, "
+                    "`git annex get`) or mount its disk. If it is lost for good, delete the link."
+                ) from None
+            path = path.rpartition("/")[0]
 
 
 class ScratchStore(LocalStore):
@@ -230,6 +280,15 @@ def _opened(full: str, flags: int) -> Iterator[int]:
 def _sync(full: str) -> None:
     with _opened(full, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)
+
+
+def _sync_folder(full: str) -> None:
+    try:
+        _sync(full)
+    except OSError as error:
+        # Some file systems cannot sync a folder, and offer nothing in its place.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
 
 
 def move_all(

@@ -10,10 +10,11 @@ from typing import Any
 
 from featcache.format.errors import CacheError, SchemaError, brief
 from featcache.format.storage.bucket import CLIENTS
+from featcache.format.storage.bucket_store import BucketStore
 from featcache.format.storage.local import LocalStore
-from featcache.format.storage.objects import ObjectStore
 from featcache.format.storage.scratch import Scratch, no_room
 from featcache.format.storage.store import Store
+from featcache.format.storage.web_store import SCHEMES, WebStore
 
 Location = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
@@ -22,11 +23,11 @@ DOWNLOAD_BYTES = 64 << 20
 
 def is_url(location: Location) -> bool:
     # `pathlib` turns s3://bucket into s3:/bucket, which would quietly become a local folder named "s3:".
-    return bool(re.search(rf"://|^({'|'.join(CLIENTS)}):/", os.fsdecode(location)))
+    return bool(re.search(rf"://|^({'|'.join([*CLIENTS, *SCHEMES])}):/", os.fsdecode(location)))
 
 
-def open_store(location: Location | Store, options: Options = None) -> Store:
-    """The store for a folder. Nothing is read or created. A local folder ignores `options`."""
+def open_store(location: Location | Store, options: Options = None, follow_links: bool = False) -> Store:
+    """The store for a folder. Nothing is read or created. `options` are for URLs, `follow_links` for paths."""
     if isinstance(location, Store):
         return location
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
@@ -35,12 +36,12 @@ def open_store(location: Location | Store, options: Options = None) -> Store:
     if options is not None and not isinstance(options, Mapping):
         raise CacheError(f"storage_options is a {type(options).__name__}. Give a dict.")
     if not is_url(path):
-        return LocalStore(os.path.expanduser(path))
-    return ObjectStore(_checked(path), options or {})
+        return LocalStore(os.path.expanduser(path), bool(follow_links))
+    return (WebStore if path.partition(":")[0] in SCHEMES else BucketStore)(_checked(path), options or {})
 
 
 def downloaded(url: str, near: Iterable[Store]) -> contextlib.AbstractContextManager[str]:
-    """A temporary copy of a file in a bucket, reached with the options of a store `near` it, if there is one."""
+    """A temporary copy of the file at a URL, reached with the options of a store `near` it, if there is one."""
     scheme, _, rest = _checked(url).partition("://")
     folder, _, name = rest.rpartition("/")
     alike = next((store for store in near if store.url.startswith(f"{scheme}://")), None)
@@ -69,10 +70,13 @@ def temporary_copy(store: Store, path: str, size: int) -> Iterator[str]:
 
 
 def _checked(url: str) -> str:
-    if not re.fullmatch(rf"({'|'.join(CLIENTS)})://[\w.$-]+(/[^?]*)?", url):
+    in_bucket = rf"({'|'.join(CLIENTS)})://[\w.$-]+(/[^?]*)?"
+    on_web = rf"({'|'.join(SCHEMES)})://([\w.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{{1,5}})?(/[^?#]*)?"
+    if not re.fullmatch(f"{in_bucket}|{on_web}", url):
         # Not shown, since what is wrong with it may be a password or a signature.
         raise CacheError(
-            "This URL is not that of a place in a bucket. Give s3://, gs:// or az://, the bucket and the "
-            "path, as a string (not a Path), with credentials and other settings in storage_options."
+            "This URL is not that of a place in a bucket or on a web server. Give s3://, gs://, az://, https://, "
+            "http:// or hf:// and the path, as a string (not a Path), without a password or a query. A bucket's "
+            "credentials go in storage_options, and a web server's in ~/.netrc."
         )
     return url

@@ -3,46 +3,51 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
+import hashlib
 import os
 import secrets
 import shutil
+import socket
 import tempfile
 import weakref
-from typing import Any
+from pathlib import Path
 
-from featcache.format.errors import PlanError, StorageError
+from featcache.format.errors import StorageError
 
-PREFIX = "featcache-scratch-"
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+MORE_FILES = "Raise the limit on open files (`ulimit -n`), then try again."
+SHORTAGES = {
+    errno.EMFILE: MORE_FILES,
+    errno.ENFILE: MORE_FILES,
+    errno.ENOMEM: "Free some memory, then try again.",
+}
+"""The remedies for failures that are no fault of the storage."""
 
 
 class Scratch:
-    """Each holder keeps a shared lock on the folder; whoever can lock it alone removes it. Pickles by path."""
+    """This process and its forks share a lock on the folder. Whoever can lock it alone removes it."""
 
-    def __init__(self, path: str | None = None) -> None:
-        if path is None:
-            _sweep()
-            descriptor, path = _create()
-        else:
-            try:
-                descriptor = _hold(path)
-            except FileNotFoundError:
-                raise PlanError(
-                    "This plan was made by a process that has ended, or on another machine. "
-                    "Use plan.save(path) there and fc.Plan.load(path) here."
-                ) from None
-        self.path: str = path
-        self.close = weakref.finalize(self, _release, descriptor, path)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Scratch, (self.path,)
+    def __init__(self) -> None:
+        prefix = _prefix()
+        _sweep(prefix)
+        descriptor, self.path = _create(prefix)
+        self.close = weakref.finalize(self, _release, descriptor, self.path)
 
 
 def no_room(error: OSError) -> StorageError:
-    return StorageError(
-        f"Cannot write temporary files in {tempfile.gettempdir()}: {error.strerror}. "
-        "Set TMPDIR to a local folder with more room."
-    )
+    remedy = SHORTAGES.get(error.errno or 0, "Set TMPDIR to a local folder with more room.")
+    return StorageError(f"Cannot write temporary files in {tempfile.gettempdir()}: {error.strerror}. {remedy}")
+
+
+def _prefix() -> str:
+    """Names this host's folders. On NFS a folder's lock never leaves its host, so others' would look unused."""
+    host = socket.gethostname()
+    with contextlib.suppress(OSError):
+        # Machines that were made from one image can have one name.
+        host += BOOT_ID.read_text()
+    return f"featcache-scratch.{hashlib.sha256(os.fsencode(host)).hexdigest()[:12]}."
 
 
 def _hold(path: str) -> int:
@@ -53,12 +58,12 @@ def _hold(path: str) -> int:
     return descriptor
 
 
-def _create() -> tuple[int, str]:
+def _create(prefix: str) -> tuple[int, str]:
     try:
         # Locked before it gets the name that other processes sweep.
         unnamed = tempfile.mkdtemp(prefix="featcache-new-")
         descriptor = _hold(unnamed)
-        path = os.path.join(os.path.dirname(unnamed), PREFIX + secrets.token_hex(8))
+        path = os.path.join(os.path.dirname(unnamed), prefix + secrets.token_hex(8))
         os.rename(unnamed, path)
     except OSError as error:
         raise no_room(error) from error
@@ -80,8 +85,8 @@ def _remove_if_unused(path: str) -> None:
             os.close(descriptor)
 
 
-def _sweep() -> None:
+def _sweep(prefix: str) -> None:
     with contextlib.suppress(OSError):
         for name in os.listdir(tempfile.gettempdir()):
-            if name.startswith(PREFIX):
+            if name.startswith(prefix):
                 _remove_if_unused(os.path.join(tempfile.gettempdir(), name))

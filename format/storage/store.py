@@ -72,6 +72,9 @@ class Store(ABC):
     remote = False
     """Whether each request waits on a network, so that readers should ask for much at once, and early."""
 
+    listable = True
+    """Whether `names` and `entries` work. On a web server a file can only be asked for by its name."""
+
     @abstractmethod
     def read(self, path: str) -> bytes:
         """The whole file."""
@@ -115,6 +118,16 @@ class Store(ABC):
     @abstractmethod
     def at(self, url: str) -> Store:
         """Another folder, reached with the same options."""
+
+    def has(self, path: str) -> bool:
+        """Whether a file exists. It works on every store, and lists the file's folder where it can."""
+        folder, _, name = path.rpartition("/")
+        # NFS remembers for a while that a name was absent, but not what a folder held.
+        return name in self.names(folder)
+
+    def sizes(self, folder: str, paths: Iterable[str]) -> dict[str, int]:
+        """The size of each file under `folder`; where nothing can be listed, of those of `paths` that exist."""
+        return {entry.path: entry.size for entry in self.entries(folder)}
 
     def folders(self, folder: str) -> list[str]:
         """Those of `names` that may be folders."""
@@ -162,6 +175,9 @@ class Store(ABC):
 
     def check_publishing(self) -> None:  # noqa: B027
         """Raise `StorageError` if `create` would overwrite here. Called before a cache is created."""
+
+    def make_folders(self, folders: Iterable[str]) -> None:  # noqa: B027
+        """Create empty folders, where the storage has such a thing."""
 
     def settle(self, path: str) -> None:  # noqa: B027
         """Make durable a file that is visible although its creation reported an error."""

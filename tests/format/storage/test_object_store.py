@@ -73,7 +73,7 @@ def test_a_store_that_stays_down_is_given_up_with_its_answer(remote):
 
 
 def test_an_endpoint_that_never_answered_is_given_up_long_before_a_busy_one(no_cloud_settings, monkeypatch):
-    monkeypatch.setattr("featcache.format.storage.bucket.FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.setattr("featcache.format.storage.retries.FIRST_CONTACT_SECONDS", 0)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         options = options_for(f"http://127.0.0.1:{deaf.getsockname()[1]}") | {"retry_seconds": 10**6}
