@@ -68,6 +68,12 @@ class LocalStore(Store):
             raise CacheError(f"FEATCACHE_IO is {choice!r}. Set it to auto, mmap or pread.")
         return choice == "mmap" or (choice == "auto" and _file_system(self._real) in LOCAL_FILE_SYSTEMS)
 
+    def free_bytes(self) -> int | None:
+        with self._doing("measure", "") as full:
+            usage = shutil.disk_usage(full)
+        # Some mounts of network storage report a size of nothing.
+        return usage.free if usage.total else None
+
     def read(self, path: str) -> bytes:
         with self._doing("read", path, absent=True) as full, open(full, "rb") as file:
             return file.read()
@@ -252,6 +258,19 @@ class _LocalUpload(Upload):
                 if hasattr(os, "posix_fadvise"):
                     # On dirty pages this starts write-back, so that the final fsync has little to wait for.
                     os.posix_fadvise(descriptor, start, self._size - start, os.POSIX_FADV_DONTNEED)
+
+    def write_copy(self, path: str, offset: int, content: Bytes) -> None:
+        copied = 0
+        # Whatever the system cannot or will not copy is written, which also reports any real error.
+        with (
+            contextlib.suppress(AttributeError, OSError),
+            _opened(self._store.location(path), os.O_RDONLY) as source,
+            _opened(self._temporary, os.O_WRONLY) as target,
+        ):
+            copied = os.copy_file_range(source, target, len(content), offset, self._size)
+        self._size += copied
+        if copied < len(content):
+            self.write([memoryview(content)[copied:]])
 
     def finish(self) -> None:
         with self._store._doing("write", self._path) as full:

@@ -51,6 +51,10 @@ class Upload(ABC):
     def write(self, parts: Sequence[Bytes]) -> None:
         """Append `parts`, which the caller may change once this returns."""
 
+    def write_copy(self, path: str, offset: int, content: Bytes) -> None:
+        """Append `content`, which the store's file `path` holds at `offset`. A disk may share or copy it itself."""
+        self.write([content])
+
     @abstractmethod
     def finish(self) -> None:
         """Make the file durable and visible under its name."""
@@ -136,6 +140,10 @@ class Store(ABC):
     def location(self, path: str) -> str:
         """The path or URL by which another engine opens `path`."""
         return f"{self.url}/{path}"
+
+    def free_bytes(self) -> int | None:
+        """How much more can be stored, or None if there is no known limit."""
+        return None
 
     def uncached(self) -> Store:
         """This folder without any local copies, for checks of what is really stored."""
