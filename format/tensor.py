@@ -22,7 +22,7 @@ MOST_AXES = 16
 LIST_DTYPES = ("float16", "float32", "float64", "int32", "int64", "uint32", "uint64")
 EXTENDED_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 NUMPY_DTYPES = (*LIST_DTYPES, "int8", "int16", "uint8", "uint16", "bool")
-ENCODINGS = ("list", "bytes", "zstd")
+ENCODINGS = ("list", "bytes", "zstd", "int8")
 INT8_DTYPES = ("float32", "float16", "bfloat16")
 BLOCK_VALUES = 32
 """In the int8 encoding, this many values along the last axis share a scale."""
@@ -40,7 +40,9 @@ class _Dtypes(Mapping[str, np.dtype[Any]]):
 
     def __getitem__(self, name: str) -> np.dtype[Any]:
         if (dtype := self._found[name]) is None:
-            dtype = self._found[name] = np.dtype(getattr(_defining(name), name))
+            dtype = self._found[name] = np.dtype(
+                name if name in NUMPY_DTYPES else getattr(_defining(name), name)
+            )
         return dtype
 
     def __contains__(self, name: object) -> bool:
@@ -104,7 +106,9 @@ class Tensor:
         finite: Whether writing refuses NaN and infinity.
         encoding: How the numbers are stored. `"list"` shows them as numbers to every Parquet engine, and is
             the default where Parquet has the dtype. `"bytes"` is the default for the other dtypes. `"zstd"`
-            compresses each array, which must then be read whole.
+            compresses each array, which must then be read whole. `"int8"` rounds float32, float16 or
+            bfloat16 numbers to 8 bits, with one scale for each 32 along the last axis. That takes 0.53 of the
+            space of 16-bit numbers, and changes them by about 1%. You still write and read `dtype`.
     """
 
     dtype: str

@@ -12,13 +12,25 @@ import pyarrow.parquet as pq
 import pytest
 import xxhash
 from support import encode, row, todo, write
+from varied import int8_edges, reader, rounded
 
 import featcache as fc
+from featcache.format.manifests.commits import Failure, publish_commit
+from featcache.format.tensor import INT8_DTYPES
 from featcache.readers.permutation import key_of, permute
 from featcache.writers.upkeep import fold
 
 SPEC = (Path(__file__).parents[3] / "SPEC.md").read_text(encoding="utf-8")
-_, HEAD, CURRENT, MISSING, EXAMPLES = re.findall(r"^```sql\n(.*?)^```", SPEC, re.DOTALL | re.MULTILINE)
+
+
+def script(creates):
+    """The block of SQL that creates a view or macro of this name."""
+    blocks = re.findall(r"^```sql\n(.*?)^```", SPEC, re.DOTALL | re.MULTILINE)
+    [found] = [block for block in blocks if re.search(rf"CREATE (VIEW|MACRO) {creates}\b", block)]
+    return found
+
+
+HEAD, CURRENT, MISSING, EXAMPLES = map(script, ("head", "current_rows", "missing_keys", "examples"))
 *SHOWN, SCHEMA = map(json.loads, re.findall(r"^```json\n(.*?)^```", SPEC, re.DOTALL | re.MULTILINE))
 
 
@@ -26,13 +38,13 @@ def bare(cache, *scripts, **variables):
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
     for name, value in {"cache": cache.path, **variables}.items():
         connection.execute(f"SET VARIABLE {name} = $1", [value])
-    for script in (HEAD, *scripts):
-        connection.execute(script)
+    for sql in (HEAD, *scripts):
+        connection.execute(sql)
     return connection
 
 
-def column(cache, script, sql):
-    with bare(cache, script) as connection:
+def column(cache, prepared, sql):
+    with bare(cache, prepared) as connection:
         return connection.sql(sql).to_arrow_table()[0].to_pylist()
 
 
@@ -76,6 +88,39 @@ def test_bare_duckdb_finds_the_missing_keys_in_every_state(cache, monkeypatch):
     check([1, 2, 5])
 
 
+@pytest.mark.parametrize("keys", [[(b"\x00\xff", n) for n in range(5)], [(f"é{n}", -n) for n in range(5)]])
+def test_bare_duckdb_and_the_reader_do_not_call_a_skipped_key_missing(tmp_path, monkeypatch, keys):
+    def record(key, skip=True):
+        publish_commit(cache._header, "build", "w", [], [Failure(key, "bad", cache.status().version, skip)])
+
+    def check(*places):
+        expected = [keys[at][1] for at in places]
+        assert column(cache, MISSING, "SELECT n FROM missing_keys ORDER BY k, n") == expected
+        assert cache.missing()["n"].to_pylist() == expected
+        assert reader.Cache(cache.path).missing() == [keys[at] for at in places]
+
+    cache = fc.Cache(tmp_path / "keyed", key=["k", "n"], columns={"k": type(keys[0][0]), "n": int})
+    work = [{"k": k, "n": n} for k, n in keys]
+    cache.build(work[:1], lambda items: items)
+    cache.expect(work[:2])
+    record(keys[1])
+    cache.merge()
+    check()
+    cache.expect(work)
+    record(keys[2])
+    record(keys[3], skip=False)
+    check(3, 4)
+    monkeypatch.setattr(fold, "FOLD_COMMITS", 1)
+    fold.fold_if_due(cache._header, "work/fold")
+    check(3, 4)
+    cache.delete(keys[1:3])
+    cache.expect(work)
+    check(1, 2, 3, 4)
+    for kind in ("version", "commit"):
+        for path in Path(cache.path, f"{kind}s").iterdir():
+            validate(json.loads(path.read_text()), kind)
+
+
 def test_bare_duckdb_follows_a_saved_plan_to_its_rows(cache, tmp_path):
     snapshot = cache.build(todo(20), encode, batch_size=6, commit_seconds=0).snapshot
     plan = fc.plan(
@@ -86,6 +131,34 @@ def test_bare_duckdb_follows_a_saved_plan_to_its_rows(cache, tmp_path):
         examples = connection.sql("FROM examples").to_arrow_table().to_pylist()
     stored = [pq.read_table(f"{cache.path}/{e['_path']}")["id"][e["_row"]].as_py() for e in examples]
     assert stored == [example["id"] for example in examples] == [example["id"] for example in plan]
+
+
+@pytest.mark.parametrize("dtype", INT8_DTYPES)
+def test_bare_duckdb_gives_the_values_of_an_int8_tensor(tmp_path, dtype):
+    column = fc.Tensor(dtype, ["T", "W"], nullable=True, encoding="int8")
+    cache = fc.Cache(tmp_path, key="id", columns={"id": int, "x": column})
+    values = [int8_edges(dtype, 3, 70), int8_edges(dtype, 40, 5), int8_edges(dtype, 2, 0)]
+    with cache.writer() as writer:
+        writer.add_batch({"id": range(4), "x": [*values, None]})
+    cache.merge()
+    validate(json.loads((tmp_path / "cache.json").read_text()), "cache")
+    with bare(cache, CURRENT, script("int8_values")) as connection:
+        found = connection.execute(
+            "SELECT int8_values(x, W, $1) FROM current_rows ORDER BY id", [dtype]
+        ).fetchall()
+    assert found == [*((rounded(value).ravel().tolist(),) for value in values), (None,)]
+
+
+def test_the_int8_example_is_what_is_written_and_read(tmp_path):
+    given, stored, back = re.search(
+        r"tensor `(.*?)` is stored as\s`(.*?)`.*?read back as\s`(.*?)`", SPEC, re.DOTALL
+    ).groups()
+    cache = fc.Cache(tmp_path, key="id", columns={"id": int, "x": fc.Tensor("float16", [3], encoding="int8")})
+    with cache.writer() as writer:
+        writer.add({"id": 0, "x": np.array(json.loads(given), np.float16)})
+    snapshot = cache.merge()
+    assert pq.read_table(snapshot.files[0])["x"].to_pylist() == [bytes.fromhex(stored)]
+    assert snapshot.get(0)["x"].tolist() == json.loads(back)
 
 
 def test_every_manifest_fits_the_schema(cache, tmp_path):
