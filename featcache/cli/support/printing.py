@@ -11,9 +11,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from featcache.readers.display.text import cell, is_number
-from featcache.readers.display.text import counted as counted
-from featcache.readers.display.text import safe as safe
+from featcache.readers.display.text import cell, counted, is_number, safe
 
 MEASURED_ROWS = 1_000
 NARROWEST = 12
