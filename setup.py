@@ -1,9 +1,9 @@
-"""Where the packages lie. All else is in pyproject.toml."""
+"""Where the packages lie, and the C extension. All else is in pyproject.toml."""
 
 import sys
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import Extension, setup
 
 LAYERS = ("format", "readers", "sql", "writers")
 """They stand beside `featcache/`, which holds a link to each, and install inside it."""
@@ -14,7 +14,22 @@ packages = {
     for package, folder in folders.items()
     for found in Path(folder).rglob("__init__.py")
 }
+# Optional: where it cannot be compiled, the install goes on, and format/memory/numpy_kernel.py stands in.
+kernel = Extension(
+    "featcache.format.memory._kernel",
+    sorted(map(str, Path("kernel").glob("*.c"))),
+    depends=["kernel/kernel.h"],
+    extra_compile_args=["-std=gnu11", "-O3", "-g0", "-fvisibility=hidden", "-pthread"],
+    extra_link_args=["-pthread"],
+    py_limited_api=True,
+    optional=True,
+)
 # Wheels and sdists take the real folders, so they are whole in a clone that has no links. An editable install
 # takes `.editable/`, whose one link setuptools can put on the path as it is. mypy and editors follow that, and
 # would not follow the import hook that it writes for a mapping.
-setup(packages=sorted(packages), package_dir={"": ".editable"} if "editable_wheel" in sys.argv else folders)
+setup(
+    packages=sorted(packages),
+    package_dir={"": ".editable"} if "editable_wheel" in sys.argv else folders,
+    ext_modules=[kernel],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

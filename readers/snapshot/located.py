@@ -10,10 +10,12 @@ import pyarrow as pa
 
 from featcache.format.manifests.plan_file import PlanHeader
 from featcache.format.memory.rows import one_array
+from featcache.readers.snapshot.entries import batch_entries, example_entries
 from featcache.readers.snapshot.gather import LocatedFetch
 from featcache.readers.snapshot.packing import PADDED, Packing
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.tensors.column import Access
+from featcache.readers.tensors.copier import Jobs, finish
 
 Batch = dict[str, Any]
 
@@ -35,15 +37,22 @@ class LocatedExamples:
             gathered.fetch()
 
     def batch(self, start: int, stop: int, packing: Packing = PADDED) -> Batch:
+        jobs: Jobs = []
+        batch = self.started(start, stop, packing, jobs)
+        finish(jobs)
+        return batch
+
+    def started(self, start: int, stop: int, packing: Packing, jobs: Jobs) -> Batch:
+        """A batch whose tensors are whole only once `jobs`, to which this adds, have finished."""
         batch = {name: cut(start, stop) for name, cut in self._cutters.items()}
         for fetch in self._fetches:
-            batch |= fetch.batch(start, stop, packing)
+            batch |= batch_entries(fetch, start, stop, packing, jobs)
         return batch
 
     def examples(self, start: int, stop: int) -> list[Batch]:
         columns = {name: column[start:stop].to_pylist() for name, column in self._scalars.items()}
         for fetch in self._fetches:
-            columns |= fetch.examples(start, stop)
+            columns |= example_entries(fetch, start, stop)
         return [{name: values[at] for name, values in columns.items()} for at in range(stop - start)]
 
 

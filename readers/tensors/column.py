@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -19,10 +19,21 @@ from featcache.format.memory.rows import (
     places_of,
     shapes_of,
 )
-from featcache.format.tensor import DTYPES, fixed_bytes, is_regular, named_axes, prefix_bytes, stored_bytes
+from featcache.format.storage.local import LocalStore
+from featcache.format.tensor import (
+    DTYPES,
+    Tensor,
+    fixed_bytes,
+    is_regular,
+    named_axes,
+    prefix_bytes,
+    stored_bytes,
+)
+from featcache.readers.tensors.copier import Lines, Ranges
 from featcache.readers.tensors.int8_steps import Int8Steps
+from featcache.readers.tensors.located_values import LocatedValues
 from featcache.readers.tensors.open_files import OpenFiles
-from featcache.readers.tensors.ranges import InFiles, InMemory, Ranges
+from featcache.readers.tensors.ranges import InFiles
 from featcache.readers.tensors.row_groups import RowGroupTable
 from featcache.readers.tensors.spans import Span, steps_of
 
@@ -30,19 +41,6 @@ UNKNOWN, INDIRECT = -1, -2
 Access = Literal["once", "warm", "cold", "later"]
 """`once` is a look-up. The others are a stream, whose bytes are or are not likely to be in the page cache, or
 are in a bucket and will be fetched as a step of their own."""
-SMALL_RANGE = 16 << 10
-
-
-@dataclass(frozen=True, slots=True)
-class LocatedValues:
-    """Value i has `shapes[i]` (zeros if it is null), and is ranges `bounds[i]` to `bounds[i + 1]`."""
-
-    shapes: Ints
-    valid: Flags
-    bounds: Ints
-    ranges: Ranges
-    inside: Ints | None = None
-    """With an `edge`: the first and the end of each value's steps that lie in its row."""
 
 
 class Column:
@@ -72,18 +70,22 @@ class Column:
         ranges = found.ranges
         if isinstance(ranges, InFiles) and len(addresses) and ranges.sizes.mean() < SMALL_VALUE:
             ranges = ranges.staged()
-        return Values.packed(ranges.read(0, len(addresses)), ranges.sizes, found.valid)
+        return Values.packed(ranges.read(), ranges.sizes, found.valid)
 
     def locate(self, addresses: Ints, span: Span, access: Access, *, as_stored: bool = False) -> LocatedValues:
         """Where the steps of `span` lie, for the value at each address."""
-        groups = np.searchsorted(self.open_files.bounds, addresses, "right") - 1
+        groups = self.open_files.groups_of(addresses)
         offsets, stored, shapes = self._lay_out(addresses, groups)
         valid, itemsize = stored >= 0, DTYPES[self.tensor.dtype].itemsize
         whole_sizes = stored if self._layout is None else stored_bytes(self.tensor, shapes) * valid
         skips, sizes, bounds = np.zeros_like(stored), whole_sizes, np.arange(len(stored) + 1)
         owners: Ints | slice = slice(None)
-        inside, int8, decoding = None, None, self.tensor.encoding == "int8" and not as_stored
-        if span.edges is not None or span.stride > 1 or decoding:
+        cut, decoding = (
+            span.edges is not None or span.stride > 1,
+            self.tensor.encoding == "int8" and not as_stored,
+        )
+        inside, int8, lines = None, None, lines_of(self.tensor, cut) if decoding else None
+        if cut or (decoding and not lines):
             frame = shapes[:, 1:].prod(axis=1) * itemsize
             steps = steps_of(span, shapes[:, 0], valid, frame, f"{self.name!r} in {self.open_files.header.url}")
             shapes = shapes.copy()
@@ -92,27 +94,22 @@ class Column:
             if decoding:
                 int8 = Int8Steps.of(self.tensor, shapes[owners], steps.firsts, steps.counts)
                 skips, sizes = int8.skips, int8.sizes
-        # A row of no steps has none that could stand in for those outside it.
+        # A row of no steps has none that could stand in for those outside it, so zeros do.
         held = sizes if inside is None else np.minimum(sizes, whole_sizes[owners])
         ends = self._chunk_ends(groups)
-        ranges: Ranges
+        ranges: Ranges | InFiles
         if self.tensor.encoding == "zstd" or (ends == INDIRECT).any():
             values = self._unpacked(groups, ends, offsets, np.maximum(stored, 0), whole_sizes)
-            ranges = InMemory.of(values.data, values.starts[owners] + skips, held)
+            ranges = Ranges.of(values.data, values.starts[owners] + skips, held)
         else:
             files = self.open_files.file_of[groups][owners]
             ranges = _readied(InFiles(self.open_files, files, (ends + offsets)[owners] + skips, held), access)
+        found = LocatedValues(shapes, valid, bounds, ranges, inside, lines)
         if held is not sizes and (held != sizes).any():
-            ranges, zeros = (
-                ranges.staged() if isinstance(ranges, InFiles) else ranges,
-                np.zeros(sizes.max(), "u1"),
-            )
-            pointers = np.where(held == sizes, ranges.pointers, zeros.ctypes.data)
-            ranges = InMemory(pointers, sizes, [*ranges.owners, zeros])
-        if int8:
-            ranges = ranges.staged() if isinstance(ranges, InFiles) and len(sizes) else ranges
-            ranges = InMemory.of(*int8.decoded(ranges.read(0, len(sizes))))
-        return LocatedValues(shapes, valid, bounds, ranges, inside)
+            found = replace(found, ranges=_with_zeros(found.ready(), sizes))
+        if int8 and not lines:
+            found = replace(found, ranges=Ranges.of(*int8.decoded(found.ready().read())))
+        return found
 
     def _lay_out(self, addresses: Ints, groups: Ints | None) -> tuple[Ints, Ints, Ints]:
         """Each value's offset from the end of its chunk, stored size (-1 if null) and shape."""
@@ -151,7 +148,7 @@ class Column:
         ranges = InFiles(
             self.open_files, self.open_files.file_of[groups], (ends + offsets) * direct, stored * direct
         )
-        views = Values.packed(ranges.read(0, len(groups)), ranges.sizes, direct).views()
+        views = Values.packed(ranges.read(), ranges.sizes, direct).views()
         indirect = np.flatnonzero(~direct)
         for group, places in places_of(groups[indirect]):
             tail = self.open_files.decoded(self.name, group)
@@ -178,14 +175,22 @@ def _decompress(decompressor: zstandard.ZstdDecompressor, frame: memoryview, out
             raise zstandard.ZstdError("its size is not that of its shape")
 
 
-def _readied(ranges: InFiles, access: Access) -> Ranges:
-    """Choose how the bytes will travel. Look-ups use no map, since a mapped file that shrinks is fatal."""
-    store = ranges.open_files.header.store
+def lines_of(tensor: Tensor, cut: bool) -> Lines | None:
+    """For an int8 tensor whose ranges are whole lines of one width, which the kernel decodes as it copies."""
+    width = tensor.shape[-1]
+    return Lines(width, tensor.dtype) if isinstance(width, int) and (len(tensor.shape) > 1 or not cut) else None
+
+
+def _with_zeros(ranges: Ranges, sizes: Ints) -> Ranges:
+    """Ranges that do not have their size are replaced with as many zeros."""
+    whole, sources = ranges.sizes == sizes, [*ranges.sources, np.zeros(sizes.max(), np.uint8)]
+    which = np.where(whole, ranges.which, len(ranges.sources))
+    return replace(ranges, sources=sources, which=which, offsets=ranges.offsets * whole, sizes=sizes)
+
+
+def _readied(ranges: InFiles, access: Access) -> Ranges | InFiles:
+    """Choose how the bytes will travel: by the store's reads, or for a stream from a file system by the kernel's."""
     if access in ("once", "later") or not len(ranges.sizes):
         return ranges
-    if store.remote:
-        return ranges.staged()
-    mapped = ranges.mapped() if ranges.open_files.mappable else None
-    if access == "cold":
-        ranges.advise()
-    return mapped or (ranges.staged() if ranges.sizes.mean() < SMALL_RANGE else ranges)
+    local = isinstance(ranges.open_files.header.store, LocalStore)
+    return ranges.local(cold=access == "cold") if local else ranges.staged()

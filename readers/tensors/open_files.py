@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -12,18 +11,14 @@ import pyarrow as pa
 
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
-from featcache.format.memory.mapped_table import map_file
 from featcache.format.memory.rows import Buffer, Ints, bounds_of, ints_of, one_array
 from featcache.format.parquet.file_reader import FileReader
 from featcache.readers.lru import LruCache
+from featcache.readers.tensors.copier import LocalFile
 
 OPEN_GROUPS = 2_000
 """How many row groups' footer entries are kept parsed."""
 DECODED_BYTES = 256 << 20
-MOST_MAPS = 30_000
-"""For the whole process. Linux allows 65,530 by default, and libraries need their share."""
-
-_mapping: weakref.WeakSet[OpenFiles] = weakref.WeakSet()
 
 
 class OpenFiles:
@@ -39,8 +34,8 @@ class OpenFiles:
         self.file_of = np.repeat(np.arange(len(files)), counts)
         self._readers: LruCache[FileReader] = LruCache(OPEN_GROUPS)
         self._decoded: LruCache[Buffer] = LruCache(DECODED_BYTES)
-        self._maps: dict[int, pa.Buffer] = {}
-        self._pointers = np.zeros(len(files), np.int64)
+        self._sizes = ints_of(files.table["size"])
+        self._local: dict[int, LocalFile] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenFiles, (self.header, self.files)
@@ -48,6 +43,10 @@ class OpenFiles:
     @cached_property
     def mappable(self) -> bool:
         return self.header.store.mappable()
+
+    def groups_of(self, addresses: Ints) -> Ints:
+        """The row group that holds each address."""
+        return np.searchsorted(self.bounds, addresses, "right") - 1
 
     def reader(self, file: int) -> FileReader:
         return self._readers.get(
@@ -73,23 +72,10 @@ class OpenFiles:
         reader, at = self.open(group)
         return self._decoded.get((name, group), lambda: reader.decoded(at, name), len)
 
-    def pointers(self, files: Ints) -> Ints | None:
-        """Where these files are mapped, for as long as this shelf lives. None if they cannot all be."""
-        found: Ints = self._pointers[files]
-        if found.all():
-            return found
-        fresh = np.unique(files[found == 0]).tolist()
-        _mapping.add(self)
-        if len(fresh) + sum(len(open_files._maps) for open_files in list(_mapping)) > MOST_MAPS:
-            return None
-        for file in fresh:
-            reader = self.reader(file)
-            try:
-                memory = map_file(self.header.store.location(reader.file.path))
-            except OSError:
-                return None
-            with reader.as_corrupt_error():
-                if memory.size != reader.file.size:
-                    raise ValueError(f"it has {memory.size:,} bytes, not {reader.file.size:,}")
-            self._pointers[file] = self._maps.setdefault(file, memory).address
-        return self._pointers[files]
+    def local_files(self, files: Sequence[int]) -> list[LocalFile]:
+        """These files, for the kernel. Those that it maps stay mapped for as long as this list lives."""
+        for file in files:
+            if file not in self._local:
+                size = int(self._sizes[file])
+                self._local[file] = LocalFile(self.header.store, self.paths[file], size, mappable=self.mappable)
+        return [self._local[file] for file in files]

@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 
+from featcache.format.memory.limits import usable_memory
 from featcache.readers.tensors.column import Access
 
 MOST_PRELOADED_BYTES = 8 << 30
@@ -23,15 +24,14 @@ def disk_reads() -> int:
 
 
 def most_preloaded() -> float:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(MOST_PRELOADED_BYTES, memory * PRELOADED_MEMORY_SHARE)
+    return min(MOST_PRELOADED_BYTES, usable_memory() * PRELOADED_MEMORY_SHARE)
 
 
 class PageCacheMonitor:
-    """Advice costs a system call for each range, so it stops when two runs have read nothing from disk."""
+    """A map is quickest for bytes in the page cache, and slowest for others. It is used while two runs miss nothing."""
 
     def __init__(self) -> None:
-        self._reads = deque([-1, -1, disk_reads()], maxlen=3)
+        self._reads = deque([disk_reads()] * 3, maxlen=3)
         self._threads: list[threading.Thread] = []
         self._stopped = False
 
@@ -42,7 +42,7 @@ class PageCacheMonitor:
     def access(self) -> Access:
         """For the next run. Call it once after each."""
         if self._threads:
-            # Advice would break up the large reads. It comes back if the files turn out not to stay in memory.
+            # Small reads would break up the large ones. They come back if the files do not stay in memory.
             self._threads = [thread for thread in self._threads if thread.is_alive()]
             self._reads.extend([disk_reads()] * 3)
         self._reads.append(disk_reads())

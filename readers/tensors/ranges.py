@@ -1,87 +1,45 @@
-"""Byte ranges, in memory or in files, and the one copy that takes them into a batch."""
+"""Byte ranges of data files, and the ways in which they can be read."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 
-from featcache.format.memory.rows import Buffer, Ints, bounds_of, places_of, runs_of
+from featcache.format.memory.rows import Buffer, Ints, bounds_of, runs_of
 from featcache.format.parquet.damage import as_corrupt_error
 from featcache.format.parquet.file_reader import REPAIR
 from featcache.format.storage.objects import GAP_BYTES, REQUEST_BYTES
 from featcache.format.storage.store import Read
+from featcache.readers.tensors.copier import Jobs, Ranges
 from featcache.readers.tensors.open_files import OpenFiles
 
 NEIGHBOURS = 8
 """Ranges this close are read as one. It spans the length that Parquet puts before a value."""
-PAGE = 4096
-
-
-@dataclass(frozen=True, slots=True)
-class Padding:
-    """After range i come `gaps[i]` bytes from the start of `filler`."""
-
-    gaps: Ints
-    filler: memoryview
-
-
-class InMemory:
-    """Ranges by absolute address, so that one NumPy call gathers from any number of mapped files.
-
-    Every range must lie inside a buffer that one of `owners` keeps alive.
-    """
-
-    def __init__(self, pointers: Ints, sizes: Ints, owners: Sequence[Any]) -> None:
-        self.pointers, self.sizes, self.owners = pointers, sizes, owners
-        size = int(sizes.max(initial=0))
-        even = size > 0 and size == sizes.min()
-        used = slice(None) if even else sizes > 0
-        low = int(pointers[used].min()) if size else 0
-        self._starts = pointers - low if even else np.where(sizes > 0, pointers - low, 0)
-        span = int((self._starts + sizes).max(initial=0))
-        self._memory = memoryview(pa.foreign_buffer(low, span) if size else b"").cast("B")
-        # NumPy counts overlapping rows in full, and refuses 2^63 bytes. Rows that large gain nothing from it.
-        as_rows = even and span * size < 1 << 62
-        self._rows = np.ndarray(span - size + 1, f"V{size}", self._memory, strides=(1,)) if as_rows else None
-
-    @staticmethod
-    def of(data: Buffer, starts: Ints, sizes: Ints) -> InMemory:
-        return InMemory(starts + data.ctypes.data, sizes, [data])
-
-    def read(self, start: int, stop: int, padding: Padding | None = None) -> Buffer:
-        """Ranges `start` to `stop`, end to end, in new memory."""
-        starts, memory = self._starts[start:stop], self._memory
-        if self._rows is not None and padding is None:
-            return self._rows[starts].view(np.uint8)
-        ends = (starts + self.sizes[start:stop]).tolist()
-        parts = [memory[a:b] for a, b in zip(starts.tolist(), ends, strict=True)]
-        if padding is not None:
-            filler, values = padding.filler, parts
-            parts = values * 2
-            parts[::2], parts[1::2] = values, [filler[:gap] for gap in padding.gaps.tolist()]
-        return np.frombuffer(bytearray().join(parts), np.uint8)
+SMALL_RANGE = 64 << 10
+WORTH_JOINING = 4
+"""Small ranges are read in runs, and then copied again, if that takes this many times fewer reads."""
 
 
 @dataclass(frozen=True, slots=True)
 class InFiles:
+    """Range i is `sizes[i]` bytes at `offsets[i]` of data file `files[i]`."""
+
     open_files: OpenFiles
     files: Ints
     offsets: Ints
     sizes: Ints
 
-    def read(self, start: int, stop: int, padding: Padding | None = None) -> Buffer:
-        """Ranges `start` to `stop`, end to end, read straight into new memory."""
-        files, offsets, sizes = self.files[start:stop], self.offsets[start:stop], self.sizes[start:stop]
-        places = bounds_of(sizes if padding is None else sizes + padding.gaps)
+    def part(self, start: int, stop: int) -> InFiles:
+        return InFiles(
+            self.open_files, self.files[start:stop], self.offsets[start:stop], self.sizes[start:stop]
+        )
+
+    def read(self) -> Buffer:
+        """All ranges, end to end, which the store reads straight into new memory."""
+        files, offsets, sizes, places = self.files, self.offsets, self.sizes, bounds_of(self.sizes)
         data = np.empty(places[-1], np.uint8)
         out, skipped = data.data, memoryview(bytearray(NEIGHBOURS))
-        if padding is not None:
-            for end, gap in zip(places[1:].tolist(), padding.gaps.tolist(), strict=True):
-                out[end - gap : end] = padding.filler[:gap]
         order = np.lexsort((offsets, files))
         order = order[sizes[order] > 0]
         files, offsets, sizes, places = files[order], offsets[order], sizes[order], places[order]
@@ -111,19 +69,31 @@ class InFiles:
             pass
         return data
 
-    def mapped(self) -> InMemory | None:
-        pointers = self.open_files.pointers(self.files)
-        return None if pointers is None else InMemory(pointers + self.offsets, self.sizes, [self.open_files])
+    def local(self, *, cold: bool) -> Ranges:
+        """For the kernel to read from a file system, as batches are cut or, in runs, from now on."""
+        if (cold or not self.open_files.mappable) and self.sizes.mean() < SMALL_RANGE:
+            joined, run, within = self._joined(NEIGHBOURS)
+            if len(joined.sizes) * WORTH_JOINING <= len(run):
+                jobs: Jobs = []
+                data = joined._for_kernel(cold).read(jobs=jobs)
+                return replace(Ranges.of(data, bounds_of(joined.sizes)[run] + within, self.sizes), filling=jobs)
+        return self._for_kernel(cold)
 
-    def staged(self) -> InMemory:
-        """Read now, with few and large requests. Bytes that several ranges share are read once."""
+    def _for_kernel(self, cold: bool) -> Ranges:
+        used = np.zeros(len(self.open_files.files), bool)
+        used[self.files] = True
+        sources = self.open_files.local_files(np.flatnonzero(used).tolist())
+        which = self.files if len(sources) == len(used) else (np.cumsum(used) - 1)[self.files]
+        return Ranges(sources, which, self.offsets, self.sizes, cold)
+
+    def staged(self) -> Ranges:
+        """Have the store read them now, with few and large requests. Bytes that ranges share are read once."""
         joined, run, within = self._joined(NEIGHBOURS)
         if self.open_files.header.store.remote and len(run) and joined.sizes.mean() >= GAP_BYTES:
             return self._as_received()
-        starts = bounds_of(joined.sizes)[run] + within
-        return InMemory.of(joined.read(0, len(joined.sizes)), starts, self.sizes)
+        return Ranges.of(joined.read(), bounds_of(joined.sizes)[run] + within, self.sizes)
 
-    def _as_received(self) -> InMemory:
+    def _as_received(self) -> Ranges:
         """Each run stays where its reply was received, which saves a copy and the memory for it."""
         (joined, run, within), store = self._joined(NEIGHBOURS, REQUEST_BYTES), self.open_files.header.store
         used = np.flatnonzero(joined.sizes)
@@ -138,16 +108,8 @@ class InFiles:
                 return store.read_ranges(path, ranges.tolist())
 
         views = (view for found in store.each(read_file, runs_of(joined.files[used])) for view in found)
-        replies, pointers = [np.frombuffer(view, np.uint8) for view in views], np.zeros_like(joined.sizes)
-        pointers[used] = [reply.ctypes.data for reply in replies]
-        return InMemory(pointers[run] + within, self.sizes, replies)
-
-    def advise(self) -> None:
-        """Have the operating system start reading."""
-        joined = self._joined(PAGE)[0]
-        for file, at in places_of(joined.files):
-            ranges = zip(joined.offsets[at].tolist(), joined.sizes[at].tolist(), strict=True)
-            self.open_files.header.store.advise(self.open_files.paths[file], ranges)
+        replies = [np.frombuffer(view, np.uint8) for view in views]
+        return Ranges(replies, (np.cumsum(joined.sizes > 0) - 1)[run], within, self.sizes)
 
     def _joined(self, gap: int, longest: int | None = None) -> tuple[InFiles, Ints, Ints]:
         """The runs, of about `longest` bytes at most, that cover these ranges; for each, its run and offset there."""
@@ -167,6 +129,3 @@ class InFiles:
         run[order] = np.cumsum(apart) - 1
         joined = InFiles(self.open_files, self.files[order[firsts]], self.offsets[order[firsts]], sizes)
         return joined, run, line - starts[firsts][run]
-
-
-Ranges = InMemory | InFiles

@@ -1,0 +1,59 @@
+"""The kernel moves tensors' bytes. It is compiled from kernel/*.c, or else is its twin in NumPy.
+
+Both give the same bytes. The compiled one also works on threads of its own, without the GIL.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import Any
+
+from featcache.format.errors import CacheError
+from featcache.format.memory import numpy_kernel
+from featcache.format.memory.limits import usable_cpus
+
+INTERFACE = 1
+"""Raised here and in kernel/module.c when what they say to each other changes. A checkout can hold an old build."""
+MOST_THREADS = 8
+"""More copy no faster, since memory is then the limit."""
+
+
+def _load() -> tuple[Any, str]:
+    """The compiled module, or None and why."""
+    choice = os.environ.get("FEATCACHE_KERNEL") or "auto"
+    if choice not in ("auto", "compiled", "numpy"):
+        raise CacheError(f"FEATCACHE_KERNEL is {choice!r}. Set it to auto, compiled or numpy.")
+    if choice == "numpy":
+        return None, "FEATCACHE_KERNEL=numpy"
+    try:
+        module = importlib.import_module("featcache.format.memory._kernel")
+        if getattr(module, "INTERFACE", None) == INTERFACE:
+            return module, ""
+        why = "the C extension was built from older sources"
+    except ImportError as error:
+        why = "the C extension was not built" if isinstance(error, ModuleNotFoundError) else str(error)
+    remedy = "featcache again where there is a C compiler"
+    if choice == "compiled":
+        raise CacheError(f"FEATCACHE_KERNEL is 'compiled', but {why}. Install {remedy}.")
+    return None, f"{why}; for faster reads, install {remedy}"
+
+
+compiled, _why_not = _load()
+
+
+def active() -> Any:
+    """The module that has `File` and `Copier`."""
+    return compiled or numpy_kernel
+
+
+def threads() -> int:
+    """How many threads copy in the background. The one that waits for them copies too, so it counts as well."""
+    return max(1, min(MOST_THREADS, usable_cpus()) - 1)
+
+
+def kernel_in_use() -> str:
+    """One line for people, such as "compiled (2 threads, io_uring)"."""
+    if compiled is None:
+        return f"NumPy ({_why_not})"
+    return f"compiled ({threads() + 1} threads, {'io_uring' if compiled.has_io_uring() else 'no io_uring'})"

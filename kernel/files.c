@@ -1,0 +1,101 @@
+/* Descriptors and maps of data files, within the process's limits, and the guard for a map whose file shrinks.
+   Nothing here takes a lock, so a fork can come at any moment. */
+#define _GNU_SOURCE
+#include "kernel.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define MOST_MAPS 30000     /* Linux allows 65,530 by default, and libraries need their share. */
+#define SHARE_OF_FILES 4    /* A quarter of the descriptors that the process may have can be kept. */
+
+static atomic_long maps, descriptors;
+
+static int opened(const File *file, int *error) {
+    int descriptor;
+    do descriptor = open(file->path, O_RDONLY | O_CLOEXEC);
+    while (descriptor < 0 && errno == EINTR);
+    if (descriptor < 0) *error = errno;
+    return descriptor;
+}
+
+int file_open(File *file, bool *kept, int *error) {
+    int descriptor = file->descriptor, none = -1;
+    *kept = descriptor >= 0;
+    if (*kept || (descriptor = opened(file, error)) < 0) return descriptor;
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)descriptors < limit.rlim_cur / SHARE_OF_FILES)
+        *kept = atomic_compare_exchange_strong(&file->descriptor, &none, descriptor);
+    if (*kept) descriptors++;
+    return descriptor;
+}
+
+void file_close(File *file) {
+    int descriptor = atomic_exchange(&file->descriptor, -1);
+    if (descriptor < 0) return;
+    close(descriptor);
+    descriptors--;
+}
+
+const uint8_t *file_map(File *file) {
+    const uint8_t *known = file->map;
+    int error, descriptor;
+    if (known || maps >= MOST_MAPS || (descriptor = opened(file, &error)) < 0) return known;
+    struct stat status;
+    void *map = MAP_FAILED;
+    if (fstat(descriptor, &status) == 0 && status.st_size >= file->size)
+        map = mmap(NULL, (size_t)file->size, PROT_READ, MAP_SHARED, descriptor, 0);
+    close(descriptor);
+    if (map == MAP_FAILED) return NULL;
+    if (atomic_compare_exchange_strong(&file->map, &known, map)) maps++;
+    else munmap(map, (size_t)file->size);
+    return file->map;
+}
+
+void file_unmap(File *file) {
+    const uint8_t *map = atomic_exchange(&file->map, NULL);
+    if (!map) return;
+    munmap((void *)map, (size_t)file->size);
+    maps--;
+}
+
+static _Thread_local sigjmp_buf *volatile escape;
+static struct sigaction displaced;
+static volatile sig_atomic_t passed_on;
+
+static void on_bus_error(int number, siginfo_t *info, void *context) {
+    (void)context;
+    if (escape && info->si_code > 0) siglongjmp(*escape, 1);
+    /* It is someone else's. The handler that we displaced may hand it back, and then the default ends the process. */
+    if (passed_on) signal(number, SIG_DFL);
+    else sigaction(number, &displaced, NULL);
+    passed_on = 1;
+    if (info->si_code <= 0) raise(number); /* A real fault comes again by itself. */
+}
+
+/* Done for every job, since faulthandler and torch's workers install handlers of their own at any time. */
+void arm_guard(void) {
+    struct sigaction found, ours = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO | SA_NODEFER};
+    if (sigaction(SIGBUS, NULL, &found) != 0 || found.sa_sigaction == on_bus_error) return;
+    sigemptyset(&ours.sa_mask);
+    passed_on = 0;
+    sigaction(SIGBUS, &ours, &displaced);
+}
+
+bool guarded(void (*work)(void *), void *argument) {
+    sigjmp_buf here;
+    if (sigsetjmp(here, 0)) {
+        escape = NULL;
+        return false;
+    }
+    escape = &here;
+    work(argument);
+    escape = NULL;
+    return true;
+}

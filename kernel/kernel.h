@@ -1,0 +1,107 @@
+/* What the kernel's files share. Only module.c knows Python; it checks every bound before it makes a Move. */
+#ifndef FEATCACHE_KERNEL_H
+#define FEATCACHE_KERNEL_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* files.c: a data file, opened or mapped by whichever thread first needs it. */
+typedef struct {
+    char *path;
+    int64_t size;
+    bool mappable;
+    atomic_int descriptor;        /* -1 while none is kept */
+    _Atomic(const uint8_t *) map; /* NULL until it is mapped */
+} File;
+
+#define CUT_SHORT (-1) /* In place of an errno: the file has fewer bytes than it should. */
+
+/* A descriptor, or -1 and `*error`. Unless it is `*kept` for later calls, the caller closes it. */
+int file_open(File *file, bool *kept, int *error);
+/* NULL if it cannot be mapped. A read then succeeds, or says why. */
+const uint8_t *file_map(File *file);
+/* These two need that no thread is using the descriptor, or the map. */
+void file_close(File *file);
+void file_unmap(File *file);
+/* Run `work`. False if it touched a mapped page that is gone. Call `arm_guard` first, from one thread at a time. */
+bool guarded(void (*work)(void *), void *argument);
+void arm_guard(void);
+
+/* ring.c: many reads with one system call. */
+typedef struct {
+    int descriptor;
+    int64_t offset;
+    size_t size, done;
+    uint8_t *to;
+} Read;
+
+#define MOST_MOVES 128 /* in one piece of a job */
+
+bool rings_allowed(void);
+/* Does what it can and sets each `done`. The caller finishes the rest with pread, which reports any error. */
+void ring_read(Read *reads, size_t count);
+void rings_after_fork(void);
+
+/* moves.c: the work itself. */
+typedef struct {
+    const uint8_t *memory;
+    File *file; /* NULL for memory */
+    int64_t size;
+} Source;
+
+/* What all the jobs of one Copier have in common. */
+typedef struct {
+    Source *sources;
+    bool maps, reads, ring; /* whether files are mapped, whether any is read, and whether through io_uring */
+    uint8_t fill[8];
+    size_t fill_size;
+    size_t width, stored_line, line; /* int8: a line's values and its bytes before and after decoding; else 0, 1, 1 */
+    int dtype;
+    atomic_int quick_reads; /* how many in a row did not wait */
+    atomic_bool slow;
+} Route;
+
+/* `size` stored bytes of a source go to `to`, and `padding` bytes of the fill follow what they become. */
+typedef struct {
+    size_t source;
+    int64_t offset;
+    size_t size, padding;
+    uint8_t *to;
+} Move;
+
+typedef struct {
+    int error; /* an errno, CUT_SHORT, or 0 */
+    size_t source;
+} Failure;
+
+/* With `hashing`, each move writes the 16 bytes of its digest in place of its bytes. */
+Failure carry_out(Route *route, const Move *moves, size_t count, bool hashing);
+
+/* pool.c: the threads. */
+typedef struct Job {
+    Route *route;
+    Move *moves;
+    size_t count;
+    bool hashing;
+    /* The rest is the pool's. */
+    size_t taken;
+    unsigned running, generation;
+    atomic_bool done;
+    Failure failure;
+    struct Job *next;
+} Job;
+
+int pool_setup(void);
+void pool_start(Job *job, unsigned threads);
+/* Return once no thread works on the job. The caller helps, unless it `cancel`s what has not begun. */
+void pool_finish(Job *job, bool cancel);
+
+/* xxh3.c */
+void xxh3_128(uint8_t digest[16], const uint8_t *data, size_t size);
+
+/* int8.c. dtype: 0 float32, 1 float16, 2 bfloat16. */
+void decode_int8(uint8_t *out, const uint8_t *stored, size_t lines, size_t width, int dtype);
+
+#endif

@@ -1,0 +1,147 @@
+/* One piece of a job: bytes from memory, maps or reads, copied, decoded or hashed into their places. */
+#define _GNU_SOURCE
+#include "kernel.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#define WAITED_NANOSECONDS 50000 /* A read from the page cache takes a few thousand, and under one for each byte. */
+#define QUICK_AGAIN 32
+#define FETCHED_AHEAD 2          /* moves */
+#define FETCHED_BYTES 2048       /* After these the processor sees the pattern by itself. */
+
+typedef struct {
+    Route *route;
+    const Move *moves;
+    size_t count;
+    bool hashing, intact;
+    const uint8_t *from[MOST_MOVES]; /* NULL for a move that must be read */
+} Piece;
+
+static void pad(const Route *route, const Move *move) {
+    uint8_t *to = move->to + move->size / route->stored_line * route->line;
+    size_t size = move->padding, done = size < route->fill_size ? size : route->fill_size;
+    if (!memcmp(route->fill, route->fill + 1, route->fill_size - 1)) {
+        memset(to, route->fill[0], size);
+        return;
+    }
+    memcpy(to, route->fill, done);
+    for (; done < size; done *= 2) memcpy(to + done, to, done < size - done ? done : size - done);
+}
+
+static void deliver(const Piece *piece, const Move *move, const uint8_t *from) {
+    const Route *route = piece->route;
+    if (piece->hashing) xxh3_128(move->to, from, move->size);
+    else if (route->width) decode_int8(move->to, from, move->size / route->stored_line, route->width, route->dtype);
+    else if (from != move->to) memcpy(move->to, from, move->size);
+    if (move->padding) pad(route, move);
+}
+
+static void deliver_from_memory(void *argument) {
+    Piece *piece = argument;
+    for (size_t at = 0; at < piece->count; at++) {
+        size_t later = at + FETCHED_AHEAD;
+        if (later < piece->count && piece->from[later])
+            for (size_t byte = 0; byte < piece->moves[later].size && byte < FETCHED_BYTES; byte += 64)
+                __builtin_prefetch(piece->from[later] + byte);
+        if (piece->from[at]) deliver(piece, &piece->moves[at], piece->from[at]);
+    }
+    /* A file that is cut inside a page reads as zeros up to that page's end, with no fault. A Parquet file never
+       ends in a zero, so its last byte, read after the others, tells whether they were all there. */
+    atomic_thread_fence(memory_order_acquire);
+    for (size_t at = 0; at < piece->count; at++) {
+        const File *file = piece->from[at] && piece->moves[at].size ? piece->route->sources[piece->moves[at].source].file : NULL;
+        if (file && !((const volatile uint8_t *)file->map)[file->size - 1]) piece->intact = false;
+    }
+}
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+static int finish_read(File *file, Read *read) {
+    bool kept;
+    int error = 0, descriptor = file_open(file, &kept, &error);
+    while (!error && read->done < read->size) {
+        size_t left = read->size - read->done;
+        ssize_t got = pread(descriptor, read->to + read->done, left < INT32_MAX ? left : INT32_MAX,
+                            read->offset + (int64_t)read->done);
+        if (got > 0) read->done += (size_t)got;
+        else if (got == 0) error = CUT_SHORT;
+        else if (errno != EINTR) error = errno;
+    }
+    if (descriptor >= 0 && !kept) close(descriptor);
+    return error;
+}
+
+static void read_together(const Route *route, const Move *const *moves, Read *reads, size_t count) {
+    bool kept[MOST_MOVES];
+    int error; /* finish_read meets it again. */
+    for (size_t at = 0; at < count; at++)
+        reads[at].descriptor = file_open(route->sources[moves[at]->source].file, &kept[at], &error);
+    ring_read(reads, count);
+    for (size_t at = 0; at < count; at++)
+        if (reads[at].descriptor >= 0 && !kept[at]) close(reads[at].descriptor);
+}
+
+/* The pool lets many threads read while reads wait, and only as many as there are CPUs while they do not. */
+static void note_pace(Route *route, size_t count, size_t bytes, int64_t nanoseconds) {
+    if (nanoseconds > WAITED_NANOSECONDS + (int64_t)(count * 5000 + bytes)) {
+        route->quick_reads = 0;
+        route->slow = true;
+    } else if (route->quick_reads < 1 << 20 && (route->quick_reads += (int)count) >= QUICK_AGAIN) {
+        route->slow = false;
+    }
+}
+
+static Failure deliver_by_reading(Piece *piece) {
+    Route *route = piece->route;
+    const Move *moves[MOST_MOVES];
+    Read reads[MOST_MOVES];
+    size_t count = 0, bytes = 0;
+    for (size_t at = 0; at < piece->count; at++)
+        if (!piece->from[at]) bytes += (moves[count++] = &piece->moves[at])->size;
+    Failure failure = {0};
+    uint8_t *scratch = NULL;
+    if (!count) return failure;
+    if ((piece->hashing || route->width) && !(scratch = malloc(bytes))) return (Failure){ENOMEM, moves[0]->source};
+    for (size_t at = 0, used = 0; at < count; used += moves[at++]->size)
+        reads[at] = (Read){-1, moves[at]->offset, moves[at]->size, 0, scratch ? scratch + used : moves[at]->to};
+    int64_t began = now();
+    if (route->ring) read_together(route, moves, reads, count);
+    for (size_t at = 0; at < count && !failure.error; at++) {
+        if (reads[at].done < reads[at].size)
+            failure = (Failure){finish_read(route->sources[moves[at]->source].file, &reads[at]), moves[at]->source};
+        if (!failure.error) deliver(piece, moves[at], reads[at].to);
+    }
+    note_pace(route, count, bytes, now() - began);
+    free(scratch);
+    return failure;
+}
+
+Failure carry_out(Route *route, const Move *moves, size_t count, bool hashing) {
+    static const uint8_t nothing[1];
+    Piece piece = {.route = route, .moves = moves, .count = count, .hashing = hashing, .intact = true};
+    for (size_t at = 0; at < count; at++) {
+        if (!moves[at].size) {
+            piece.from[at] = nothing;
+            continue;
+        }
+        const Source *source = &route->sources[moves[at].source];
+        const uint8_t *memory = source->memory;
+        if (source->file && source->file->mappable && route->maps) memory = file_map(source->file);
+        piece.from[at] = memory ? memory + moves[at].offset : NULL;
+    }
+    if (!guarded(deliver_from_memory, &piece) || !piece.intact) {
+        /* Reading says which file it was and why: cut short, or an I/O error. Memory cannot be read in another way. */
+        for (size_t at = 0; at < count; at++)
+            if (moves[at].size && route->sources[moves[at].source].file) piece.from[at] = NULL;
+        if (!guarded(deliver_from_memory, &piece)) return (Failure){EFAULT, moves[0].source};
+    }
+    return deliver_by_reading(&piece);
+}

@@ -1,0 +1,287 @@
+"""The compiled kernel and its NumPy twin give the same bytes, refuse the same ranges, and outlive their files."""
+
+import errno
+import os
+import resource
+import signal
+import subprocess
+import sys
+import sysconfig
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xxhash
+
+from featcache.format.memory import kernel, numpy_kernel
+from featcache.format.memory.int8 import decode
+from featcache.format.memory.numpy_kernel import CUT_SHORT, DECODED_DTYPES
+from featcache.format.tensor import DTYPES, line_bytes
+
+ROOT = Path(__file__).parents[3]
+needs_compiled = pytest.mark.skipif(kernel.compiled is None, reason="the C extension is not in use")
+WAYS = {"map": (True, False, False), "ring": (True, True, True), "no ring": (True, True, False)}
+WAYS |= {"pread": (False, False, False)}
+"""Whether files are mappable, whether they are cold, and whether io_uring is allowed."""
+
+
+@pytest.fixture(params=[pytest.param("compiled", marks=needs_compiled), "numpy"])
+def module(request):
+    return kernel.compiled if request.param == "compiled" else numpy_kernel
+
+
+def copier(module, sources, ranges, bounds=None, way="map", fill=b"\0", width=0, dtype=0, threads=2):
+    """Sources are paths or arrays, and `ranges` has a row for each: its source, offset and size."""
+    mappable, cold, ring = WAYS[way]
+    held = [module.File(str(s), s.stat().st_size, mappable) if isinstance(s, Path) else s for s in sources]
+    columns = np.array(ranges, np.int64).reshape(-1, 3).T.copy()
+    bounds = np.arange(len(ranges) + 1) if bounds is None else np.array(bounds, np.int64)
+    return module.Copier(tuple(held), *columns, bounds, fill, cold, ring, width, dtype, threads)
+
+
+def noise(rng, path, size):
+    """It has no zero, as the end of a Parquet file has none."""
+    data = rng.integers(1, 127, size, np.uint8)
+    data.tofile(path)
+    return data
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_ranges_arrive_padded_and_decoded_as_slicing_gives_them(module, tmp_path, seed):
+    rng, way = np.random.default_rng(seed), list(WAYS)[seed % 4]
+    width, dtype = int(rng.choice([0, 0, 1, 32, 45])), int(rng.integers(3))
+    fill = rng.bytes(DTYPES[DECODED_DTYPES[dtype]].itemsize if width else rng.choice([1, 2, 4, 8]))
+    unit = line_bytes(width) if width else len(fill)
+    data = [noise(rng, tmp_path / str(at), size) for at, size in enumerate([1_500_000, 5000, 64])]
+    sources = [tmp_path / str(at) if rng.random() < 0.7 else one for at, one in enumerate(data)]
+    ranges = []
+    for source in rng.integers(3, size=300).tolist():
+        size = min(int(rng.choice([0, 60, 3000, 1_400_000], p=[0.1, 0.5, 0.39, 0.01])), len(data[source]))
+        size, start = size // unit * unit, int(rng.integers(len(data[source]) - size + 1))
+        half = size // unit // 2 * unit
+        ranges += [(source, start, half), (source, start + half, size - half)]
+    stored = [data[source][start : start + size] for source, start, size in ranges]
+    kind = DTYPES[DECODED_DTYPES[dtype]]
+    parts = [
+        (decode(one, np.array([width]), np.array([len(one) // unit * width]), kind) if width else one).tobytes()
+        for one in stored
+    ]
+    bounds = np.sort(rng.integers(len(ranges) + 1, size=200))
+    made = copier(module, sources, ranges, bounds, way, fill, width, dtype, threads=seed % 3)
+    started = []
+    for first, last in [(0, 0), (0, 199), *np.sort(rng.integers(60, 80, size=(4, 2))).tolist()]:
+        values = [b"".join(parts[bounds[at] : bounds[at + 1]]) for at in range(first, last)]
+        slot = (max(map(len, values), default=0) + 8) * int(last - first < 30 and rng.integers(2))
+        expected = b"".join(value + fill * (max(0, slot - len(value)) // len(fill)) for value in values)
+        expected += fill * int(rng.choice([0, 5]))
+        out = np.full(len(expected), 255, np.uint8)
+        started.append((made.start(out, first, last, slot), out, expected))
+    for job, out, expected in reversed(started):
+        assert job.wait() is None
+        assert out.tobytes() == expected
+    out = np.empty(16 * len(ranges), np.uint8)
+    assert made.hash(out).wait() is None
+    assert out.tobytes() == b"".join(map(xxhash.xxh3_128_digest, stored))
+
+
+def test_hashes_are_those_of_the_xxhash_library_at_every_length(module):
+    data = np.random.default_rng(0).integers(256, size=70_000, dtype=np.uint8)
+    ranges = [(0, size % 61, size) for size in [*range(2200), 4095, 4096, 4097, 65_536]]
+    out = bytearray(16 * len(ranges))
+    assert copier(module, [data], ranges).hash(out).wait() is None
+    assert out == b"".join(xxhash.xxh3_128_digest(data[start : start + size]) for _, start, size in ranges)
+
+
+@pytest.mark.parametrize(
+    "wrong", [(1, 0, 1), (-1, 0, 1), (0, -1, 1), (0, 0, -1), (0, 8, 3), (0, 0, 11), (0, 2**63 - 1, 2**63 - 1)]
+)
+def test_a_range_outside_its_source_is_refused(module, tmp_path, wrong):
+    data = noise(np.random.default_rng(0), tmp_path / "f", 10)
+    for source in data, tmp_path / "f":
+        with pytest.raises(ValueError, match="outside its source"):
+            copier(module, [source], [(0, 0, 10), wrong])
+
+
+@pytest.mark.parametrize(("size", "slot"), [(9, 0), (11, 6), (100, 5), (100, 2**62)])
+def test_values_that_do_not_fit_the_output_are_refused(module, size, slot):
+    with pytest.raises(ValueError, match="do not fit"):
+        copier(module, [np.ones(10, np.uint8)], [(0, 0, 4), (0, 4, 6)]).start(bytearray(size), 0, 2, slot)
+
+
+@needs_compiled
+def test_the_compiled_kernel_trusts_no_argument():
+    data, ranges = np.ones(100, np.uint8), [(0, 0, 4), (0, 4, 6)]
+    for options in [{"bounds": one} for one in ([], [0, 3], [-1, 1], [2, 1])] + [
+        *({"fill": b""}, {"fill": bytes(9)}, {"width": -1}, {"width": 32}, {"dtype": 3}, {"width": 2**31 - 1})
+    ]:
+        with pytest.raises(ValueError):
+            copier(kernel.compiled, [data], ranges, **options)
+    made = copier(kernel.compiled, [data], ranges)
+    for arguments in (-1, 1, 0), (0, 3, 0), (2, 1, 0), (0, 1, -1):
+        with pytest.raises(ValueError, match="no such values"):
+            made.start(bytearray(100), *arguments)
+    with pytest.raises(ValueError, match="do not fit"):
+        made.hash(bytearray(31))
+    with pytest.raises(BufferError):
+        made.start(bytes(10), 0, 2, 0)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("left", [0, 4096, 500_000, 999_990])
+def test_a_file_cut_short_under_a_reader_is_reported(module, tmp_path, way, left):
+    data = noise(np.random.default_rng(0), tmp_path / "f", 1_000_000)
+    made = copier(module, [data, tmp_path / "f"], [(0, 0, 10), (1, 1000, 998_995)], way=way)
+    out = bytearray(999_005)
+    assert made.start(out, 0, 2, 0).wait() is None
+    os.truncate(tmp_path / "f", left)
+    assert made.start(out, 0, 2, 0).wait() == (1, CUT_SHORT)
+    assert made.hash(bytearray(32)).wait() == (1, CUT_SHORT)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_file_cut_at_any_moment_gives_its_bytes_or_a_failure(module, tmp_path, way):
+    rng = np.random.default_rng(0)
+    for _ in range(5):
+        data = noise(rng, tmp_path / "f", 2_000_000)
+        made, out = copier(module, [tmp_path / "f"], [(0, 0, len(data))], way=way), np.empty_like(data)
+        cutter = threading.Timer(
+            rng.random() / 200, os.truncate, [tmp_path / "f", int(rng.integers(len(data)))]
+        )
+        cutter.start()
+        while (failure := made.start(out, 0, 1, 0).wait()) is None:
+            assert (out == data).all()
+        cutter.join()
+        assert failure == (0, CUT_SHORT)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_file_that_cannot_be_read_says_why(module, tmp_path, way):
+    noise(np.random.default_rng(0), tmp_path / "f", 100)
+    made = copier(module, [tmp_path / "f"], [(0, 0, 10)], way=way)
+    (tmp_path / "f").unlink()
+    assert made.start(bytearray(10), 0, 1, 0).wait() == (0, errno.ENOENT)
+    (tmp_path / "f").mkdir()
+    assert made.start(bytearray(10), 0, 1, 0).wait() == (0, errno.EISDIR)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts descriptors in /proc.")
+@pytest.mark.parametrize("way", WAYS)
+def test_more_files_than_descriptors_are_read_and_none_stays_open(module, tmp_path, way):
+    def opened():
+        return [one for one in Path("/proc/self/fd").iterdir() if str(tmp_path) in os.path.realpath(one)]
+
+    paths = [tmp_path / str(at) for at in range(400)]
+    expected = b"".join(noise(np.random.default_rng(at), path, 8).tobytes() for at, path in enumerate(paths))
+    made, limits = (
+        copier(module, paths, [(at, 0, 8) for at in range(400)], way=way),
+        resource.getrlimit(resource.RLIMIT_NOFILE),
+    )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * len(os.listdir("/proc/self/fd")) + 100, limits[1]))
+    try:
+        out = bytearray(3200)
+        assert made.start(out, 0, 400, 0).wait() is None
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert out == expected
+    del made
+    assert opened() == []
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("way", WAYS)
+def test_jobs_begun_before_a_fork_end_on_both_sides_and_dropped_ones_do_no_harm(module, tmp_path, way):
+    data = noise(np.random.default_rng(0), tmp_path / "f", 4_000_000)
+    made = copier(module, [tmp_path / "f"], [(0, 0, len(data))], way=way)
+    started = [(made.start(out := np.zeros_like(data), 0, 1, 0), out) for _ in range(8)]
+    child, right = os.fork(), False
+    try:
+        del started[::2]
+        started.append((made.start(out := np.zeros_like(data), 0, 1, 0), out))
+        right = all(job.wait() is None and (out == data).all() for job, out in started)
+    finally:
+        if not child:
+            os._exit(0 if right else 1)
+    assert right and os.waitpid(child, 0)[1] == 0
+
+
+FOREIGN_FAULT = """
+import faulthandler, mmap, os, sys, numpy as np
+from featcache.format.memory.kernel import compiled
+file, numbers = compiled.File(sys.argv[1], 8192, True), [np.array(one) for one in ([0], [4096], [10], [0, 1])]
+def read():
+    return compiled.Copier((file,), *numbers, b"0", False, False, 0, 0, 1).start(bytearray(10), 0, 1, 0).wait()
+read()
+faulthandler.enable()
+own = mmap.mmap(os.open(sys.argv[1], os.O_RDWR), 0)
+os.truncate(sys.argv[1], 0)
+print(read(), flush=True)
+own[5000]
+"""
+
+
+@needs_compiled
+def test_the_guard_outlasts_other_handlers_and_leaves_them_their_own_faults(tmp_path):
+    noise(np.random.default_rng(0), tmp_path / "f", 8192)
+    done = subprocess.run([sys.executable, "-c", FOREIGN_FAULT, tmp_path / "f"], capture_output=True, text=True)
+    assert (done.stdout, done.returncode) == ("(0, -1)\n", -signal.SIGBUS)
+    assert done.stderr.count("Fatal Python error: Bus error") == 1
+
+
+@pytest.mark.parametrize(
+    ("choice", "said"),
+    [("numpy", "NumPy (FEATCACHE_KERNEL=numpy)"), ("c", "Set it to auto, compiled or numpy")],
+)
+def test_a_variable_chooses_the_kernel(choice, said):
+    code = "from featcache.format.memory.kernel import kernel_in_use; print(kernel_in_use())"
+    env = os.environ | {"FEATCACHE_KERNEL": choice}
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert said in done.stdout + done.stderr
+
+
+SANITIZED = """
+import importlib.util, sys, pytest
+spec = importlib.util.spec_from_file_location("featcache.format.memory._kernel", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+from featcache.format.memory import kernel
+assert kernel.compiled.__file__ == sys.argv[1]
+sys.exit(pytest.main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux", reason="It preloads gcc's sanitizer.")
+def test_the_sanitizers_find_nothing_on_sound_damaged_and_truncated_files(tmp_path):
+    """FEATCACHE_PORTABLE leaves out the AVX2 hash, so that the one for other processors is tested too."""
+    flags = "-std=gnu11 -O1 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
+    library, include = tmp_path / "_kernel.so", sysconfig.get_paths()["include"]
+    command = ["gcc", *flags.split(), "-DFEATCACHE_PORTABLE", "-shared", "-fPIC", f"-I{include}", "-o", library]
+    subprocess.run([*command, *ROOT.glob("kernel/*.c")], check=True)
+    # The C++ library must be there at the start, or the sanitizer cannot follow Arrow's exceptions.
+    found = [
+        subprocess.check_output(["gcc", f"-print-file-name=lib{one}.so"], text=True)
+        for one in ("asan", "stdc++")
+    ]
+    env = {
+        "LD_PRELOAD": " ".join(map(str.strip, found)),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "PYTHONMALLOC": "malloc",
+    }
+    env |= {"ARROW_DEFAULT_MEMORY_POOL": "system", "FEATCACHE_KERNEL": "compiled"}
+    tests = [__file__, ROOT / "tests/readers/tensors/test_damaged_streams.py"]
+    options = [
+        "-qx",
+        "-s",
+        "-m",
+        "not full",
+        "-k",
+        "not numpy and not guard",
+        f"--basetemp={tmp_path / 'inner'}",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-c", SANITIZED, library, *tests, *options],
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
