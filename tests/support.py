@@ -10,6 +10,7 @@ from click.testing import CliRunner
 import featcache as fc
 from featcache.cli.main import main
 from featcache.format.storage.local import LocalStore
+from featcache.readers.tensors.ranges import InFiles
 
 COLUMNS = {
     "id": int,
@@ -72,7 +73,7 @@ def ids(batches):
 @contextlib.contextmanager
 def counting_reads(monkeypatch):
     """The bytes read from each file, by its path in the cache. Memory maps are off, so that all reads are seen."""
-    seen, read, read_into = {}, LocalStore.read, LocalStore.read_into
+    seen, read, read_into, for_kernel = {}, LocalStore.read, LocalStore.read_into, InFiles._for_kernel
 
     def counted_read(store, path):
         content = read(store, path)
@@ -83,8 +84,15 @@ def counting_reads(monkeypatch):
         seen[path] = seen.get(path, 0) + sum(len(part) for _, parts in reads for part in parts)
         read_into(store, path, reads)
 
+    def counted_for_kernel(ranges, cold):
+        for file, size in zip(ranges.files.tolist(), ranges.sizes.tolist(), strict=True):
+            path = ranges.open_files.paths[file]
+            seen[path] = seen.get(path, 0) + size
+        return for_kernel(ranges, cold)
+
     with monkeypatch.context() as patch:
         patch.setenv("FEATCACHE_IO", "pread")
+        patch.setattr(InFiles, "_for_kernel", counted_for_kernel)
         patch.setattr(LocalStore, "read", counted_read)
         patch.setattr(LocalStore, "read_into", counted_read_into)
         yield seen
