@@ -4,7 +4,7 @@ BIN := .venv/bin
 RUN := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python
 
 # $(INSTALLED)/NAME marks the extra NAME as installed from this checkout, with these requirements.
-INSTALLED := .venv/installed/$(shell (pwd; cat pyproject.toml setup.py constraints*.txt) | cksum | tr ' ' -)
+INSTALLED := .venv/installed/$(shell (pwd; cat pyproject.toml setup.py constraints*.txt kernel/*) | cksum | tr ' ' -)
 # The peers need another torch than the tests do, so the benchmarks have an environment of their own.
 BENCH_INSTALLED := $(INSTALLED:.venv/%=.venv-bench/%)
 
@@ -15,15 +15,17 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 .PHONY: test test-all test-oldest docs demo bench
 .NOTPARALLEL:
 
-test: $(INSTALLED)/dev
+# Naming the kernel keeps a failed build of the optional C extension from passing unseen.
+test: $(INSTALLED)/dev docs
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy -p featcache
-	$(RUN) -m pytest -n 2 -m "not full"
+	FEATCACHE_KERNEL=compiled $(RUN) -m pytest -n 2 -m "not full"
 
 # The Python packages that these tests need belong in the dev-full extra of pyproject.toml.
 test-all: java $(INSTALLED)/dev-full | $(WEED)
-	$(RUN) -m pytest -m full
+	FEATCACHE_KERNEL=compiled $(RUN) -m pytest -m full
+	FEATCACHE_KERNEL=numpy $(RUN) -m pytest -n 2 -m "not full" tests/readers/snapshot tests/readers/tensors tests/releases
 
 # The core tests at the lower bounds of pyproject.toml. Those of other programs and their readers are left out.
 NOT_CORE := project api/test_public_api.py api/test_ray.py format/parquet/test_engines.py readers/torch/test_trainers.py
@@ -32,7 +34,7 @@ test-oldest: $(INSTALLED:.venv/%=.venv-oldest/%)
 		.venv-oldest/bin/python -m pytest -n 2 -m "not full" --core $(addprefix --ignore=tests/,$(NOT_CORE))
 
 # The manual as a site with search, in build/site. A broken link fails it.
-docs: $(INSTALLED)/docs
+docs: $(INSTALLED)/dev
 	@rm -rf build/manual && mkdir -p build/manual && cp -R README.md SPEC.md docs examples build/manual
 	$(RUN) -m mkdocs build --strict
 

@@ -25,6 +25,7 @@ def info(path: str, everything: bool, as_json: bool) -> None:
     It reads no tensor. For the keys that a build still lacks, see `status`.
     """
     from featcache.cli.support import paths
+    from featcache.format.memory.kernel import kernel_in_use
     from featcache.readers.display import describe
 
     if paths.kind_of(path) == "plan":
@@ -33,11 +34,13 @@ def info(path: str, everything: bool, as_json: bool) -> None:
         folder, version = paths.split_version(path)
         found = describe.describe_cache(paths.header_of(folder), version, None if everything else MOST_VERSIONS)
     if as_json:
-        say_json(found)
-    elif found["kind"] == "plan":
+        say_json(found | {"read_path": kernel_in_use()})
+        return
+    if found["kind"] == "plan":
         show_plan(found)
     else:
         _show_cache(found, everything)
+    say("", f"Read path on this machine: {kernel_in_use()}.")
 
 
 def show_columns(columns: list[dict[str, Any]]) -> None:

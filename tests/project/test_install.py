@@ -1,5 +1,6 @@
 """featcache as users get it: in an empty environment, away from the checkout."""
 
+import json
 import os
 import re
 import shutil
@@ -14,10 +15,10 @@ pytestmark = pytest.mark.full
 ROOT = Path(__file__).parents[2]
 
 
-def run(*command, cwd, code=0):
+def run(*command, cwd, code=0, **variables):
     # Either kind of variable could lead back to the checkout.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_"))}
-    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
+    result = subprocess.run(command, cwd=cwd, env=env | variables, capture_output=True, text=True, timeout=900)
     assert result.returncode == code, result.stdout + result.stderr
     return result.stdout
 
@@ -113,3 +114,25 @@ def test_an_install_has_the_command(installed, python, tmp_path):
         run(python.with_name("featcache"), "sql", "SELECT 6 * 7", "--format", "csv", cwd=tmp_path).split()[-1]
         == "42"
     )
+
+
+def read_path(python, folder):
+    code = (
+        "import featcache as fc; cache = fc.Cache('c', key='id', columns={'id': int, 'x': fc.Tensor('float32', [2])})\n"
+        "print(cache.build([{'id': 0, 'x': [1.0, 2.0]}], list).snapshot.head()['x'].tolist())"
+    )
+    assert run(python, "-c", code, cwd=folder, FEATCACHE_KERNEL="auto") == "[[1.0, 2.0]]\n"
+    said = run(python, "-m", "featcache", "info", "c", "--json", cwd=folder, FEATCACHE_KERNEL="auto")
+    return json.loads(said)["read_path"].split()[0]
+
+
+def test_an_install_has_the_compiled_kernel(installed, python, tmp_path):
+    assert read_path(python, tmp_path) == "compiled"
+
+
+def test_without_a_compiler_it_installs_and_reads_through_numpy(repository, tmp_path):
+    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    python, source = tmp_path / "env/bin/python", f"git+{repository.as_uri()}"
+    install = ["pip", "install", "--no-compile", "--no-cache-dir", "-c", ROOT / "constraints.txt", source]
+    run(python, "-m", *install, cwd=tmp_path, CC="false")
+    assert read_path(python, tmp_path) == "NumPy"
