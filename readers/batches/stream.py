@@ -20,9 +20,11 @@ from featcache.readers.batches.order import Order, RankSteps, block_rows
 from featcache.readers.batches.segments import Budget, Segments, lay_out
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.prefetch import prefetch
+from featcache.readers.snapshot.ahead import finished, needs_no_thread
 from featcache.readers.snapshot.located import LocatedExamples
 from featcache.readers.snapshot.packing import check_packing
 from featcache.readers.tensors.column import Access
+from featcache.readers.tensors.copier import Jobs
 from featcache.readers.tensors.page_cache import PageCacheMonitor, most_preloaded
 
 RUN_ROWS = 32_768
@@ -31,8 +33,6 @@ LONG_RUN_BYTES = 512 << 20
 """For a window of blocks, and for mapped bytes that are in the page cache, of which a run holds no copy."""
 WINDOW_RUN_ROWS = 262_144
 GROWTH = 8
-REUSED_BYTES = 31 << 20
-"""Just under the largest block that glibc adapts to."""
 
 
 @dataclass(frozen=True)
@@ -69,17 +69,21 @@ class Stream:
         return Order(self.layout, options.shuffle, options.remainder == "keep", self.block, options.seed, epoch)
 
     def batch(self, order: Order, step: int) -> Any:
-        return next(self._cut(*self._run(order, np.array([step]), "once"), order.epoch))
+        return next(finished(self._cut(*self._run(order, np.array([step]), "once"), order.epoch)))
 
     def batches(self, order: Order, steps: range) -> Iterator[Any]:
         """The first batch costs only its own reads. Later ones are located many at a time, one run ahead."""
-        # glibc returns freed batches to the kernel until it has seen a larger block freed. Faulting each new batch
-        # in again would take twice as long as filling it. This block is never touched, so it costs nothing.
-        np.empty(REUSED_BYTES, np.uint8)
         with contextlib.closing(PageCacheMonitor()) as page_cache:
             runs = self._runs(order, steps, page_cache)
-            for dealt, run in itertools.chain(itertools.islice(runs, 1), self._early(runs)):
-                yield from self._cut(dealt, run, order.epoch)
+            early = itertools.chain(itertools.islice(runs, 1), self._early(runs))
+            yield from finished(batch for dealt, run in early for batch in self._cut(dealt, run, order.epoch))
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether the next batches are made without the GIL anyway, so that no Python thread should make them."""
+        options, examples = self.options, self.examples
+        custom = options.transform or options.collate or options.checksums
+        return not custom and needs_no_thread(examples.header, examples.sources)
 
     def _early(
         self, runs: Iterator[tuple[RankSteps, LocatedExamples]]
@@ -92,7 +96,7 @@ class Stream:
         if not self._mappable:
             yield from prefetch(runs, 1)
             return
-        # Locating only advises the kernel, which reads by itself, so no thread is needed.
+        # Locating reads no tensor, or only starts the kernel's reads, so no thread is needed.
         following = next(runs, None)
         while current := following:
             try:
@@ -148,17 +152,21 @@ class Stream:
         dealt = order.deal(steps, self.options.rank, self.options.world_size)
         return dealt, self.examples.run(dealt.positions, access, checksums=self.options.checksums)
 
-    def _cut(self, dealt: RankSteps, run: LocatedExamples, epoch: int) -> Iterator[Any]:
-        """A run's batches. Their numbers are slices of the run's own arrays, and never overlap."""
+    def _cut(self, dealt: RankSteps, run: LocatedExamples, epoch: int) -> Iterator[tuple[Any, Jobs, int]]:
+        """A run's batches, started, for `finished`. Their numbers are slices of the run's arrays, and never overlap."""
         positions, repeats = dealt.positions.copy(), np.repeat(dealt.repeats, np.diff(dealt.bounds))
         plain = self.options.transform is None and self.options.collate is None
+        size, packing, remote = run.size // len(dealt.repeats), self.options.packing, self._remote
         for start, stop in itertools.pairwise(dealt.bounds.tolist()):
             marks = {"_position": positions[start:stop], "_repeat": repeats[start:stop]}
-            yield (
-                run.batch(start, stop, self.options.packing) | marks
-                if plain
-                else self._custom(run.examples(start, stop), marks, epoch)
-            )
+            jobs: Jobs = []
+            if not plain:
+                yield self._custom(run.examples(start, stop), marks, epoch), jobs, size
+            elif remote:
+                # Looking ahead could wait for the next run's requests while this batch is ready.
+                yield run.batch(start, stop, packing) | marks, jobs, size
+            else:
+                yield run.started(start, stop, packing, jobs) | marks, jobs, size
 
     def _custom(self, examples: list[Any], marks: dict[str, Any], epoch: int) -> Any:
         """A batch by way of the user's `transform` or `collate`."""
