@@ -86,6 +86,8 @@ def _addresses(examples: PlanExamples) -> Ints | None:
     """Where each example's first fetch lies, unless the plan is in that order already."""
     if isinstance(examples.table, Selection) and (np.diff(examples.table.runs.ints("address")) > 0).all():
         return None
+    if any(spec.single for spec in examples.header.fetches.values()):
+        return None
     for name, spec in examples.header.fetches.items():
         column = examples.column(reference_columns(name, spec)[0])
         if spec.listed and len(column):
