@@ -37,17 +37,22 @@ def open(
     version: int | Literal["complete"] | None = None,
     partial: bool = False,
     storage_options: Options = None,
+    follow_links: bool = False,
 ) -> Snapshot:
     """The newest snapshot, or the one of `version`. It needs no encoder, sources or write access.
 
     While keys are missing it raises `IncompleteError`. `version="complete"` then opens the newest snapshot that was
     complete, such as the one from before a running build. `partial=True` gives what there is, in whole groups.
+
+    `path` is a folder, a bucket's URL, an https:// or http:// URL, or hf://datasets/owner/name. `follow_links=True`
+    reads files that are symbolic links to places outside the folder, as in a download cache, DVC or git-annex.
     """
     if isinstance(version, str):
         one_of(version, "version", ["complete"])
     elif version is not None:
         version = whole_number(version, "version")
-    return Snapshot(open_snapshot(read_header(open_store(path, storage_options)), version, bool(partial)))
+    header = read_header(open_store(path, storage_options, follow_links))
+    return Snapshot(open_snapshot(header, version, bool(partial)))
 
 
 class Snapshot:

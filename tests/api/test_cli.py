@@ -274,7 +274,7 @@ def test_import_shows_the_schema_and_its_notes():
         ("import absent out", 1, "no files"),
         ("import c out", 1, "is a cache already"),
         ("export c c", 1, "holds other files"),
-        ("info http://localhost/c", 1, "Give s3://"),
+        ("info ftp://nowhere.invalid/c", 1, "Give s3://"),
     ],
 )
 def test_a_mistake_gets_a_message_and_an_exit_code(command, code, message):

@@ -19,7 +19,7 @@ ORDER = [
     *("readers", "readers/tensors", "readers/snapshot", "readers/plans", "readers/batches"),
     *("readers/torch", "readers/check", "readers/display"),
     *("writers", "writers/tables", "writers/identity", "writers/intake", "writers/upkeep", "writers/build"),
-    *("writers/importers", "writers/convert"),
+    *("writers/share", "writers/importers", "writers/convert"),
     *("featcache", "featcache/torch", "featcache/ray", "featcache/cli/support", "featcache/cli"),
 ]
 MOST_FILES = 15

@@ -45,8 +45,7 @@ def kind_of(path: str) -> str | None:
     """Whether `path` is a "cache", a "plan" or neither."""
     if not os.path.isfile(os.path.expanduser(path)):
         for kind, name in ("cache", HEADER), ("plan", MANIFEST):
-            with contextlib.suppress(FileNotFoundError):
-                store_of(path).stat(name)
+            if store_of(path).has(name):
                 return kind
     return None
 
