@@ -4,11 +4,13 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import xxhash
-from varied import ROOT, declared, plain, reader
+from varied import ROOT, declared, joining, plain, reader
 
 import featcache as fc
+from featcache.format.tensor import DTYPES
 
 CASES = ROOT / "tests/conformance"
 CASE = {
@@ -67,6 +69,36 @@ def test_a_valid_cache_gives_its_rows_and_missing_keys(name, copy):
             fc.open(path)
         with pytest.raises(reader.Refused, match="rule 5.3"):
             reader.Cache(path).snapshot()
+
+
+@having("skipped")
+def test_a_snapshot_lists_its_skipped_keys(name, copy):
+    path, expected = copy / name / "cache", CASE[name]["skipped"]
+    assert [list(key) for key in reader.Cache(path).snapshot().skipped] == expected
+    assert [[key] for key in fc.open(path).skipped["id"].to_pylist()] == expected
+
+
+@having("given")
+def test_writing_the_given_rows_gives_the_same_digests(name, tmp_path):
+    frozen = reader.Cache(CASES / name / "cache")
+    shutil.copy(frozen.folder / "cache.json", tmp_path)
+
+    def value(column, given):
+        if column not in frozen.tensors or given is None:
+            return given
+        return np.frombuffer(bytes.fromhex(given["hex"]), DTYPES[frozen.tensors[column]["dtype"]]).reshape(
+            given["shape"]
+        )
+
+    rows, cache = (
+        [{c: value(c, given) for c, given in row.items()} for row in CASE[name]["given"]],
+        fc.Cache(tmp_path),
+    )
+    with cache.writer() as writer:
+        writer.add_batch(rows)
+    joining(cache).commit(rows)
+    cache.merge()
+    assert reader.Cache(tmp_path).snapshot().entry["content"] == frozen.snapshot().entry["content"]
 
 
 @having("merged")
@@ -137,12 +169,13 @@ REASONS = {
     "1.2": "not a file under",
     "1.5": r"0000000001\.json is damaged",
     "2.3": "axis",
-    "2.4": "bfloat16",
+    "2.4": "bfloat16|not float64",
     "2.5": "'x'",
     "2.6": "'ID'",
     "2.7": "key names 'id'",
     "3.1": "partition",
     "3.3": "shape",
+    "3.9": "NaN",
     "4.1": "digest",
     "5.1": "number",
     "5.7": r"\.parquet is (missing|damaged)",

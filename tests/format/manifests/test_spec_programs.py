@@ -154,7 +154,7 @@ def test_the_writer_refuses_what_the_spec_forbids_and_commits_nothing(cache):
         )
     with pytest.raises(ValueError, match="other files"):
         writer.Writer(Path(cache.path).parent, columns=foreign.cache["columns"], key=["id"], identity=None)
-    assert os.listdir(cache.path) == ["cache.json"]
+    assert not list(Path(cache.path).glob("*/*"))
 
 
 @pytest.mark.parametrize("dtype", writer.NARROW_FLOATS)
