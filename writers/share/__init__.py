@@ -1,0 +1,1 @@
+"""Handing a cache on: copies of a snapshot, and their cards."""
