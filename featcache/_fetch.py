@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
-from featcache.format.errors import PlanError, brief, choices, whole_number
-from featcache.format.manifests.plan_file import FetchColumn, FetchSpec
+from featcache.format.errors import PlanError, brief, choices, one_of, whole_number
+from featcache.format.manifests.plan_file import EDGES, MOST_STEPS_OUTSIDE, FetchColumn, FetchSpec
 from featcache.format.schema import as_names
 from featcache.readers.snapshot.fetches import whole_fetch, with_dtype
 from featcache.readers.snapshot.reader import SnapshotReader
@@ -16,13 +16,22 @@ from featcache.sql.plans.references import FetchRequest
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
-    """The tensor `column` of the snapshot that a plan calls `table`, read when an example is.
+    """Tells `fc.plan` to give each example a tensor, or a part of one, which is read when the example is.
 
-    `on` names the query's columns that hold the key; by default they have the key's own names, unless the query
-    selects this tensor under the fetch's name. A null key gives `None`. `span` is a start and a stop on the first
-    axis, half-open, each a column's name or a number, of which every `stride`-th step is read. Columns that hold
-    lists are zipped and give a list of tensors, or with `concat` one tensor. `dtype` may only widen, and is applied
-    before a batch is padded with `pad`.
+    Args:
+        table: The name of a snapshot in the plan's `tables`.
+        column: A tensor column of that snapshot.
+        on: The query's columns that hold the key of the row to read. By default they have the key's own names,
+            unless the query selects this tensor under the fetch's name. A null key gives `None`.
+        span: The start and the stop of the steps to read along the first axis, as in a Python slice. Each is a
+            column's name or a number. If columns in `on` or `span` hold lists, the example gets a list of tensors.
+        stride: Read only every `stride`-th step.
+        edge: Allows a span to start before the row or to end after it. `"repeat"` fills the steps outside with
+            the row's first or last step, and `"pad"` fills them with `pad`. `<name>_valid` is false for those
+            steps. By default such a span is refused.
+        concat: Join a list of tensors into one, along the first axis.
+        dtype: A dtype to convert to. It must hold every stored value.
+        pad: The number that fills a batch after an example's end, once `dtype` has been applied.
     """
 
     table: str
@@ -31,6 +40,7 @@ class Fetch:
     on: str | Sequence[str] | None = None
     span: tuple[str | int, str | int] | None = None
     stride: int = 1
+    edge: Literal["repeat", "pad"] | None = None
     concat: bool = False
     dtype: Any = None
     pad: float = 0
@@ -53,7 +63,8 @@ def checked(name: str, fetch: Fetch, sources: Mapping[str, SnapshotReader]) -> t
             f"goes in the SELECT list. {choices(fetch.column, tensors)}"
         )
     stride = whole_number(fetch.stride, f"The stride of {name!r}", 1, PlanError)
-    span, concat = _edges(name, fetch.span), bool(fetch.concat)
+    edge = None if fetch.edge is None else one_of(fetch.edge, f"The edge of {name!r}", EDGES, PlanError)
+    span, concat = _span(name, fetch.span, edge), bool(fetch.concat)
     if (span or stride > 1 or concat) and not tensors[fetch.column].shape:
         raise PlanError(
             f"The fetch {name!r} cuts or joins {fetch.column!r}, which has no axes. Fetch it whole."
@@ -61,16 +72,20 @@ def checked(name: str, fetch: Fetch, sources: Mapping[str, SnapshotReader]) -> t
     spec = with_dtype(name, whole_fetch(source, number, fetch.column), fetch.dtype, fetch.pad)
     parts, ragged = (FetchColumn(number, fetch.column, stride),), spec.ragged or bool(span)
     return (
-        FetchRequest(name, fetch.table, fetch.column, as_names(fetch.on), span, concat),
-        replace(spec, parts=parts, spanned=bool(span), concat=concat, ragged=ragged),
+        FetchRequest(name, fetch.table, fetch.column, as_names(fetch.on), span, concat, edge),
+        replace(spec, parts=parts, spanned=bool(span), concat=concat, ragged=ragged, edge=edge),
     )
 
 
-def _edges(name: str, span: Any) -> tuple[str | int, ...]:
-    if span is None:
+def _span(name: str, span: Any, edge: str | None) -> tuple[str | int, ...]:
+    if span is None and edge is None:
         return ()
     if not isinstance(span, tuple | list) or len(span) != 2:
-        raise PlanError(f'The fetch {name!r} has span={brief(span)}. Give a pair, like ("start", "stop").')
-    return tuple(
-        e if isinstance(e, str) else whole_number(e, f"The span of {name!r}", 0, PlanError) for e in span
+        needed = " edge= needs a span." * bool(edge)
+        raise PlanError(
+            f'The fetch {name!r} has span={brief(span)}.{needed} Give a pair, like ("start", "stop").'
+        )
+    least, what = (
+        (-MOST_STEPS_OUTSIDE, f"The span of {name!r}") if edge else (0, f"Without edge=, the span of {name!r}")
     )
+    return tuple(end if isinstance(end, str) else whole_number(end, what, least, PlanError) for end in span)

@@ -9,46 +9,122 @@ from fractions import Fraction
 from typing import Any
 
 from featcache._plan import Plan
-from featcache.format.errors import PlanError, brief, whole_number
+from featcache.format.errors import PlanError, brief, choices, log, some, whole_number
+from featcache.format.manifests.plan_file import MixProgress
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.mixing import mixed, staged
+from featcache.readers.plans.union import Union
 
 
 def mix(
-    plans: Mapping[str, tuple[Plan, float]], *, rows: int, seed: int = 0, after: Plan | None = None
+    plans: Mapping[str, tuple[Plan, float]],
+    *,
+    rows: int | None = None,
+    budget: tuple[str, float] | None = None,
+    seed: int = 0,
+    start: Plan | Mapping[str, int] | None = None,
+    after: Plan | None = None,
+    allow_mixed_identity: bool = False,
 ) -> Plan:
-    """`rows` examples drawn from the plans by weight, with exact counts and evenly interleaved.
+    """A plan that draws from several plans by weight, and interleaves them evenly.
 
-    Each plan is drawn in a shuffled order, and in a new one when it runs out. With `after`, an earlier mixture,
-    a plan of the same name goes on where it left off there. The column `_source` holds the names.
+    Each plan is drawn in a shuffled order, and in a new one when it runs out. The column `_source` says which
+    plan an example came from. Give either `rows` or `budget`.
+
+    Args:
+        plans: A plan and its weight for each name, as in `{"web": (web, 0.7), "code": (code, 0.3)}`.
+        rows: How many examples to draw. The weights are then shares of the examples.
+        budget: A column and a total, such as `("T", 100_000)`. The weights are then shares of that total. Each
+            plan comes within one example of its share, and the total is never exceeded.
+        seed: Chooses the order in which each plan is drawn.
+        start: An earlier mixture. A plan of the same name goes on where it stopped there, under the seed that it
+            began with. Or, for each name, how many examples have been drawn so far under this `seed`.
+        after: An older spelling of `start`.
+        allow_mixed_identity: Say that it is meant if one tensor comes from caches of different identities.
+            Otherwise that is logged as a warning, since the features of two encoders are rarely comparable.
     """
-    weighted = {}
+    sources, weights = {}, {}
     for name, pair in _named(plans, '{"a": (plan, 0.7), ...}').items():
         plan, weight = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (pair, None)
-        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+        if (exact := _amount(weight)) is None:
             raise PlanError(
                 f"The weight of {name!r} is {brief(weight)}. Give (plan, weight), with a weight of 0 or more."
             )
-        # As written: 0.1 is a tenth.
-        weighted[name] = _examples(plan, repr(name)), Fraction(str(weight + 0))
-    if not any(weight for _, weight in weighted.values()):
+        sources[name], weights[name] = _examples(plan, repr(name)), exact
+    if not any(weights.values()):
         raise PlanError("All weights are 0. Give some plan a weight above 0.")
-    before = {} if after is None else _examples(after, "after").header.drawn
-    return Plan(
-        mixed(
-            weighted, whole_number(rows, "rows", 0, PlanError), whole_number(seed, "seed", 0, PlanError), before
-        )
-    )
+    (column, total), seed = _size(rows, budget), whole_number(seed, "seed", 0, PlanError)
+    before = _progress(start, after, sources, seed)
+    return Plan(mixed(_union(sources, "_source", allow_mixed_identity), weights, column, total, seed, before))
 
 
-def stages(plans: Mapping[str, Plan]) -> Plan:
-    """The plans one after the other, named in the column `_stage`. Shuffles and batches stay inside a stage.
+def stages(plans: Mapping[str, Plan], *, allow_mixed_identity: bool = False) -> Plan:
+    """A plan of several plans, one after the other. Shuffles and batches stay inside a stage.
 
     Appending a stage leaves the steps of the earlier ones, and positions saved in them, as they were.
+
+    Args:
+        plans: The plan of each stage, by the name that its examples get in the column `_stage`.
+        allow_mixed_identity: Say that it is meant if one tensor comes from caches of different identities.
     """
-    return Plan(
-        staged({name: _examples(plan, repr(name)) for name, plan in _named(plans, '{"S1": plan, ...}').items()})
-    )
+    sources = {name: _examples(plan, repr(name)) for name, plan in _named(plans, '{"S1": plan, ...}').items()}
+    return Plan(staged(_union(sources, "_stage", allow_mixed_identity)))
+
+
+def _union(plans: Mapping[str, PlanExamples], label: str, allow_mixed_identity: bool) -> Union:
+    union = Union(plans, label)
+    for name, caches in {} if allow_mixed_identity else union.mixed_identities().items():
+        log.warning(
+            "The tensor %r comes from caches of different identities, so different encoders may have made it: %s. "
+            "If that is meant, pass allow_mixed_identity=True.",
+            name,
+            "; ".join(f"{cache.url} has {brief(cache.identity, 300)}" for cache in caches[:3]),
+        )
+    return union
+
+
+def _amount(value: Any) -> Fraction | None:
+    """A finite number of 0 or more, as it is written: 0.1 is a tenth."""
+    real = isinstance(value, numbers.Real)
+    return Fraction(str(value + 0)) if real and 0 <= value < math.inf else None
+
+
+def _size(rows: Any, budget: Any) -> tuple[str | None, Fraction]:
+    if (rows is None) == (budget is None):
+        raise PlanError('A mixture needs one size. Pass either rows=1000 or budget=("T", 100_000).')
+    if budget is None:
+        return None, Fraction(whole_number(rows, "rows", 0, PlanError))
+    match budget:
+        case [str(column), total] if column and (exact := _amount(total)) is not None:
+            return column, exact
+    raise PlanError(f'budget is {brief(budget)}. Give a column and a total of 0 or more, like ("T", 100_000).')
+
+
+def _progress(
+    start: Any, after: Any, plans: Mapping[str, PlanExamples], seed: int
+) -> Mapping[str, MixProgress]:
+    if start is None:
+        return {} if after is None else _examples(after, "after").header.drawn
+    if after is not None:
+        raise PlanError("after= is an older spelling of start=. Pass only one of them.")
+    if isinstance(start, Plan) and start._examples.header.drawn:
+        return start._examples.header.drawn
+    if not isinstance(start, Mapping):
+        raise PlanError(
+            f"start is {brief(start)}, which is not a whole mixture. Give what fc.mix returned, or a dict of how "
+            "many examples each plan has given so far."
+        )
+    if unknown := [name for name in start if name not in plans]:
+        raise PlanError(
+            f"start names {some(unknown)}, which this mixture lacks; to pause a plan, give it a weight of 0. "
+            f"{choices(unknown[0], plans)}"
+        )
+    return {
+        name: MixProgress(
+            whole_number(rows, f"start[{name!r}]", 0, PlanError), seed, plans[name].header.fingerprint
+        )
+        for name, rows in start.items()
+    }
 
 
 def _named(plans: Any, form: str) -> Mapping[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, Unpack
 
 import pyarrow as pa
 from numpy.typing import ArrayLike
@@ -13,19 +13,20 @@ from featcache.format.errors import count
 from featcache.format.schema import Names
 from featcache.format.storage.locations import Location, Options, open_store
 from featcache.readers.batches.batches import Batches, batches_of
-from featcache.readers.batches.options import Collate, Transform
+from featcache.readers.batches.options import BatchOptions, Collate, Transform
 from featcache.readers.check.report import check
 from featcache.readers.check.statistics import statistics
 from featcache.readers.display import notebook
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.picking import selected
+from featcache.readers.plans.unnesting import unnested
 from featcache.writers.upkeep.saved_plans import load_plan, save_plan
 
 
 class Plan:
     """An ordered list of examples: scalar columns, and references to tensors in fixed snapshots.
 
-    It copies no tensors, and pickles small: worker processes on the same machine share its memory.
+    It copies no tensors. Loader workers share its memory, and any other pickle of it stands on its own.
     """
 
     def __init__(self, examples: PlanExamples) -> None:
@@ -43,7 +44,7 @@ class Plan:
 
         A saved plan never changes: saving the same one again does nothing, and another is refused.
         """
-        save_plan(self._examples, open_store(path, storage_options))
+        save_plan(self._examples, open_store(path, storage_options), storage_options)
 
     @property
     def fingerprint(self) -> str:
@@ -86,27 +87,58 @@ class Plan:
         """
         return Plan(selected(self._examples, positions))
 
+    def unnest(self, name: str, *others: str) -> Plan:
+        """A plan in which each step along the first axis of the tensor `name` is an example of its own.
+
+        A tensor of shape `["T", 768]` gives T examples of shape `[768]`, and a full shuffle mixes the steps of all
+        rows. The new column `_index` counts each tensor's steps from 0. Other columns are repeated for each step,
+        so leave out those that you do not need. Time and memory follow the number of rows, not of steps.
+
+        Args:
+            name: The tensor to unnest. Tensors of the same row that share its named first axis, such as a label
+                for each frame, are unnested with it.
+            others: More tensors to unnest with it, such as those of another cache. They must be equally long.
+        """
+        return Plan(unnested(self._examples, name, others))
+
     def batches(
         self,
         *,
         batch_size: int | None = None,
         shuffle: Literal["none", "blocks", "full"] = "none",
         seed: int = 0,
-        budget: tuple[str, int] | None = None,
+        budget: tuple[str, float] | None = None,
         bucket_by: Names = None,
         rank: int = 0,
         world_size: int = 1,
         remainder: Literal["keep", "drop"] = "keep",
+        flat: bool = False,
+        masks: bool = False,
+        pad_to: int = 1,
         transform: Transform | None = None,
         collate: Collate | None = None,
         checksums: bool = False,
     ) -> Batches:
         """One rank's batches, as dicts of NumPy arrays. Their order depends on the plan, seed and epoch alone.
 
-        `batch_size` is for each rank. `budget=(column, total)` groups examples of like length so that rows times
-        the longest stays within `total`. `bucket_by` columns are equal within a step, on all ranks.
-        `transform(example, rng)` maps each example, and `collate(examples)` replaces the usual batch.
-        `checksums` reads each whole row too, and checks its digest.
+        Args:
+            batch_size: The examples in each rank's batch. With a `budget`, it is the most.
+            shuffle: "none" keeps the plan's order and "full" is a true shuffle. "blocks" shuffles runs of
+                neighbouring rows, which is faster where small reads are slow.
+            seed: Together with the epoch, it decides the order.
+            budget: A column of lengths and a total, such as `("T", 16000)`. A batch's rows times its greatest
+                length stay within the total; with `flat`, the sum of its lengths does.
+            bucket_by: Columns that must be equal within a step, on all ranks.
+            rank: The number of this process in data-parallel training, from 0.
+            world_size: The number of such processes.
+            remainder: "drop" leaves out the short last step of each stage and bucket.
+            flat: Join the examples along the axis that varies, without padding, and add `<name>_offsets`.
+            masks: Add `<name>_mask`, which is false in the padding.
+            pad_to: Round each padded length up to a multiple of this. With `flat`, the joined length is rounded.
+            transform: A function `(example, rng)` that returns the example to use. `rng` is a NumPy generator that
+                depends only on the seed, the epoch and the example's position.
+            collate: A function that makes a batch from a list of examples, in place of the usual batch.
+            checksums: Also read each whole row and check its digest.
         """
         options = {name: value for name, value in locals().items() if name != "self"}
         return batches_of(self._examples, **options)
@@ -119,7 +151,7 @@ class Plan:
         steps: int = 4,
         num_workers: int = 0,
         storage_options: Options = None,
-        **options: Any,
+        **options: Unpack[BatchOptions],
     ) -> dict[str, Any]:
         """Compare examples and batches with what pyarrow decodes from the caches, and time the batches.
 
@@ -130,9 +162,16 @@ class Plan:
         """
         return check(self._examples, examples, steps, num_workers, report, storage_options, options)
 
-    def stats(self, name: str) -> dict[str, Any]:
-        """`count`, `mean`, `std`, `min` and `max` of a column or fetch, over the plan's examples, in one pass.
+    def stats(self, name: str, *, quantiles: float | Sequence[float] | None = None) -> dict[str, Any]:
+        """The `count`, `mean`, `std`, `min` and `max` of a column or tensor over the plan, in bounded memory.
 
-        Axes of fixed size are features; named axes, and one that is cut or joined, count as observations.
+        A tensor of shape `["T", 14]` gets 14 of each, taken over all steps of all examples. Nulls, padding and
+        steps outside a row are left out.
+
+        Args:
+            name: A column of numbers, or a tensor.
+            quantiles: Shares from 0 to 1, such as `[0.01, 0.99]`. The result then has `quantiles`, as
+                `np.quantile` would give them, and `quantile_error`, the most by which the share of each can be
+                off. That is 0 for small data, and below 0.005 for up to a billion observations.
         """
-        return statistics(self._examples, name)
+        return statistics(self._examples, name, quantiles)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
+import xxhash
 
 from featcache.format.errors import PlanError
 from featcache.format.manifests import documents
@@ -21,6 +23,11 @@ from featcache.format.tensor import dtype_name
 MANIFEST = "plan.json"
 GROUP_ROWS = 32_768
 EDGES = ("repeat", "pad")
+MOST_STEPS_OUTSIDE = 1_000_000
+"""How far a span with an edge may reach outside its row."""
+INDEX = "_index"
+"""In an unnested plan, the column that counts the steps of each tensor from 0."""
+STEPS = "_steps"
 AGAIN = "Restore it from a copy, or make and save the plan again."
 
 
@@ -96,6 +103,11 @@ class PlanHeader:
         ]
         return pa.schema([*self.scalars, *hidden])
 
+    @property
+    def counted(self) -> pa.Schema:
+        """The columns of a table in which each row stands for several consecutive steps."""
+        return self.stored.append(pa.field(STEPS, pa.int64()))
+
 
 @dataclass(frozen=True, slots=True)
 class SnapshotRef:
@@ -113,35 +125,34 @@ def reference_columns(name: str, spec: FetchSpec) -> list[str]:
     return [f"_{role}:{name}" for role in (("row", "start", "stop") if spec.spanned else ("row",))]
 
 
-def reference_array(flat: Ints, bounds: Ints | None = None, absent: pa.Array = None) -> pa.Array:
-    """A hidden column, in which -1 becomes null. With `bounds` it holds a list for each example."""
-    values = pa.array(flat, mask=flat < 0 if flat.min(initial=0) < 0 else None)
+def reference_array(
+    flat: Ints, bounds: Ints | None = None, absent: pa.Array = None, *, signed: bool = False
+) -> pa.Array:
+    """A hidden column, in which -1 becomes null unless it is `signed`. With `bounds` it holds lists."""
+    values = pa.array(flat, mask=flat < 0 if not signed and flat.min(initial=0) < 0 else None)
     return values if bounds is None else pa.LargeListArray.from_arrays(bounds, values, mask=absent)
 
 
 def write_plan(
-    store: Store, header: PlanHeader, sources: Sequence[SnapshotRef], tables: Iterable[pa.Table]
+    store: Store,
+    header: PlanHeader,
+    sources: Sequence[SnapshotRef],
+    tables: Iterable[pa.Table],
+    *,
+    counted: bool,
 ) -> bool:
-    """Examples first, manifest last. False if the folder already has a plan."""
-    examples = write_list(store, header.stored, tables, folder="examples", group_rows=GROUP_ROWS)
-    described = [
-        {
-            "name": name,
-            **{key: value for key, value in asdict(spec).items() if value or key not in ("edge", "single")},
-            "pad": spec.pad if math.isfinite(spec.pad) else str(spec.pad),
-        }
-        for name, spec in header.fetches.items()
-    ]
+    """Examples first, manifest last. False if the folder already has a plan. `counted` tables have `_steps`."""
+    schema, specs = header.counted if counted else header.stored, header.fetches.values()
+    examples = write_list(store, schema, tables, folder="examples", group_rows=GROUP_ROWS)
+    features = {"edge": any(spec.edge for spec in specs), "unnest": any(spec.single for spec in specs)}
     document = {
         "format": "featcache-plan",
         "format_version": documents.FORMAT_VERSION,
-        "features": [],
+        "features": [name for name, used in features.items() if used],
         "examples": asdict(examples),
-        "columns": [{"name": column.name, "type": type_to_json(column.type)} for column in header.scalars],
         "sources": [asdict(source) for source in sources],
-        "fetches": described,
-        "stages": [asdict(stage) for stage in header.stages],
-        "drawn": {name: asdict(drawn) for name, drawn in header.drawn.items()},
+        **_described(header, counted),
+        "seal": _seal(header, sources, counted),
         "sql": header.sql,
     }
     if store.publish(MANIFEST, documents.dump(document)):
@@ -150,7 +161,37 @@ def write_plan(
     return False
 
 
+def _described(header: PlanHeader, counted: bool) -> dict[str, Any]:
+    """The fields that say how to read the examples. Those of a feature are left out where it is not used."""
+    fetches = [
+        {
+            "name": name,
+            **{key: value for key, value in asdict(spec).items() if value or key not in ("edge", "single")},
+            "pad": spec.pad if math.isfinite(spec.pad) else str(spec.pad),
+        }
+        for name, spec in header.fetches.items()
+    ]
+    return {
+        "columns": [{"name": column.name, "type": type_to_json(column.type)} for column in header.scalars],
+        "fetches": fetches,
+        "stages": [asdict(stage) for stage in header.stages],
+        "drawn": {name: asdict(drawn) for name, drawn in header.drawn.items()},
+    } | ({"counted": True} if counted else {})
+
+
+def _seal(header: PlanHeader, sources: Sequence[SnapshotRef], counted: bool) -> str:
+    """A changed stride or dtype would give other examples under the same fingerprint. A changed path would not.
+
+    Saved plans hold this value, so the way it is computed can never change.
+    """
+    # Tools that rewrite JSON may turn 0.0 into 0.
+    fetches = {name: replace(spec, pad=float(spec.pad)) for name, spec in header.fetches.items()}
+    sealed = [_described(replace(header, fetches=fetches), counted), [[s.content, s.order] for s in sources]]
+    return xxhash.xxh3_128_hexdigest(json.dumps(sealed, sort_keys=True).encode())
+
+
 def read_plan(store: Store) -> tuple[PlanHeader, list[SnapshotRef], ListReader]:
+    """The reader's schema is the header's `stored`, or `counted`."""
     try:
         document = documents.load(store, MANIFEST, AGAIN)
     except FileNotFoundError:
@@ -175,11 +216,19 @@ def read_plan(store: Store) -> tuple[PlanHeader, list[SnapshotRef], ListReader]:
             document.get("sql"),
         )
         examples = ListFile.from_json(document["examples"], "examples")
-        if not header.stages or sum(stage.rows for stage in header.stages) != examples.rows:
+        counted, length = (
+            typed(document.get("counted", False), bool),
+            sum(stage.rows for stage in header.stages),
+        )
+        if not header.stages or length < examples.rows or (length > examples.rows and not counted):
             raise ValueError("its stages do not add up to its examples")
+        if counted and (INDEX, pa.int64()) not in zip(header.scalars.names, header.scalars.types, strict=True):
+            raise ValueError(f"it counts steps, but has no column {INDEX}")
         if not header.stored.names or len(header.fetches) < len(document["fetches"]):
             raise ValueError("it has no columns, or two fetches of one name")
-    return header, sources, ListReader(store, examples, header.stored, AGAIN)
+        if document.get("seal") not in (None, _seal(header, sources, counted)):
+            raise ValueError("it has been changed since it was saved")
+    return header, sources, ListReader(store, examples, header.counted if counted else header.stored, AGAIN)
 
 
 def _fields(kind: Any, document: Any, **types: type) -> Any:
@@ -195,11 +244,15 @@ def _stage(document: Any) -> Stage:
 def _spec(document: Any, sources: int) -> FetchSpec:
     parts = tuple(_fields(FetchColumn, part, source=int, stride=int) for part in document["parts"])
     flags = {name: typed(document[name], bool) for name in ("ragged", "spanned", "listed", "concat")}
+    pad, edge, single = document["pad"], document.get("edge"), typed(document.get("single", False), bool)
+    pad = pad if isinstance(pad, int) else float(pad)
+    spec = FetchSpec(parts, dtype_name(document["dtype"]), pad, **flags, edge=edge, single=single)
     if (
         not parts
         or any(p.source >= sources or not p.stride for p in parts)
-        or flags["concat"] > flags["listed"]
+        or spec.concat > spec.listed
+        or edge not in (None, *EDGES * spec.spanned)
+        or (single and (spec.listed or edge or not spec.spanned))
     ):
         raise ValueError(f"its fetch {document['name']!r} is impossible")
-    pad = document["pad"]
-    return FetchSpec(parts, dtype_name(document["dtype"]), pad if isinstance(pad, int) else float(pad), **flags)
+    return spec

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,14 @@ from featcache.format.memory.rows import Array
 from featcache.format.tensor import DTYPES
 from featcache.readers.check.reference import reference_examples
 from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.snapshot.packing import Packing, varying_axes
 
 
 class Comparison:
     """Raises `CorruptError` at the first difference, and counts what it has compared."""
 
-    def __init__(self, examples: PlanExamples) -> None:
-        self._examples = examples
+    def __init__(self, examples: PlanExamples, packing: Packing) -> None:
+        self._examples, self._packing = examples, packing
         self.counts = Counter({"examples": 0, "batches": 0, "batch_rows": 0})
         self._slots: Counter[str] = Counter()
         self._filled: Counter[str] = Counter()
@@ -45,14 +47,15 @@ class Comparison:
             if not _same(batch[name].tolist() if is_array(batch[name]) else batch[name], values):
                 raise _difference(f"{name!r} in the batch of step {step:,}")
         for name, fetch in header.fetches.items():
-            for row, (position, example) in enumerate(zip(positions, expected, strict=True)):
-                found = [batch.get(name + suffix) for suffix in ("", "_shape", "_lengths")]
-                slot, shape, lengths = (None if part is None else to_numpy(part)[row, ...] for part in found)
-                assert slot is not None
-                if not _holds(slot, shape, example[name], fetch) or not _has_lengths(lengths, example, name):
-                    raise _difference(f"{name!r} of example {position:,}, in the batch of step {step:,},")
-                self._slots[name] += slot.size
+            where, varying = f"in the batch of step {step:,}", varying_axes(fetch, self._examples.sources)
+            rows = _rows(batch, name, fetch, varying, len(positions), self._packing)
+            if rows is None:
+                raise _difference(f"The packing of {name!r} {where}")
+            for position, example, row in zip(positions, expected, rows, strict=True):
+                if not _holds_all(row, example, name, fetch, varying):
+                    raise _difference(f"{name!r} of example {position:,}, {where},")
                 self._filled[name] += sum(item.size for item in _items(example[name]) if item is not None)
+            self._slots[name] += to_numpy(batch[name]).size
         self.counts.update(batches=1, batch_rows=len(positions))
 
     def _expected(self, positions: Sequence[int]) -> list[dict[str, Any]]:
@@ -83,6 +86,58 @@ def _same(found: Any, expected: Any) -> bool:
 
 def _items(value: Any) -> list[Array | None]:
     return value if isinstance(value, list) else [value]
+
+
+def _rows(
+    batch: Mapping[str, Any], name: str, fetch: FetchSpec, varying: Sequence[int], count: int, packing: Packing
+) -> list[dict[str, Array]] | None:
+    """Each example's part of a fetch's entries, by their suffixes. None if the batch is not packed as was asked."""
+    flat = packing.flat and bool(varying)
+    asked = {
+        "": True,
+        "_valid": fetch.edge,
+        "_offsets": flat,
+        "_mask": packing.masks and (fetch.ragged or fetch.listed),
+    }
+    asked |= {"_shape": fetch.ragged or fetch.listed, "_lengths": fetch.listed}
+    if any(name + suffix not in batch for suffix, wanted in asked.items() if wanted):
+        return None
+    found = {suffix: to_numpy(batch[name + suffix]) for suffix, wanted in asked.items() if wanted}
+    if any(found[""].shape[axis + (not flat)] % packing.pad_to for axis in varying):
+        return None
+    if not flat:
+        return [{suffix: values[row, ...] for suffix, values in found.items()} for row in range(count)]
+    offsets, axes = found.pop("_offsets"), {"": varying[0], "_valid": 0, "_mask": 0}
+    if (offsets.dtype.name, offsets.shape, offsets[0]) != ("int32", (count + 1,), 0):
+        return None
+    parts = {s: np.split(v, offsets[1:], axes[s]) if s in axes else [*v, v[:0]] for s, v in found.items()}
+    rests = {suffix: pieces[-1] for suffix, pieces in parts.items()}
+    rest = rests.pop("")
+    if rest.shape[axes[""]] >= packing.pad_to or not _same(rest, np.full_like(rest, fetch.pad)):
+        return None
+    if any(other.any() for other in rests.values()) or (np.diff(offsets) != found["_shape"][:, axes[""]]).any():
+        return None
+    return [{suffix: pieces[row] for suffix, pieces in parts.items()} for row in range(count)]
+
+
+def _holds_all(
+    row: Mapping[str, Array], example: Mapping[str, Any], name: str, fetch: FetchSpec, varying: Sequence[int]
+) -> bool:
+    value, flags = example[name], replace(fetch, dtype="bool", pad=0)
+    if "_mask" in row:
+        # True for each step along the axes that vary, which in a list's items come one axis sooner.
+        axes = [axis - isinstance(value, list) for axis in varying[isinstance(value, list) :]]
+        ones = [
+            None if item is None else np.ones([item.shape[at] for at in axes], bool)
+            for item in _items(value if not fetch.concat or value is None or len(value) else None)
+        ]
+        if not _holds(row["_mask"], None, ones if isinstance(value, list) else ones[0], flags):
+            return False
+    return (
+        _holds(row[""], row.get("_shape"), value, fetch)
+        and _has_lengths(row.get("_lengths"), example, name)
+        and (not fetch.edge or _holds(row["_valid"], None, example[f"{name}_valid"], flags))
+    )
 
 
 def _holds(slot: Array, shape: Array | None, value: Any, fetch: FetchSpec) -> bool:

@@ -74,25 +74,45 @@ def _fetched(
             values[first + address], strides[first + address] = _value(stored, part.column, tensor), part.stride
         first += source.files.rows
 
-    def cut(row: int | None, start: int | None, stop: int | None) -> Array | None:
+    def cut(row: int | None, start: int | None, stop: int | None) -> tuple[Array | None, Array | None]:
+        """The value, and which of its steps lie in its row."""
         if row is None or (value := values[row]) is None:
-            return None
-        return (value[start : stop : strides[row]] if value.ndim else value).astype(DTYPES[fetch.dtype])
+            return None, None
+        value = value.astype(DTYPES[fetch.dtype])
+        if not value.ndim:
+            return value, None
+        steps = np.arange(start or 0, len(value) if stop is None else stop, strides[row])
+        inside = (steps >= 0) & (steps < len(value))
+        if fetch.edge == "pad":
+            taken = np.full((len(steps), *value.shape[1:]), fetch.pad, value.dtype)
+            taken[inside] = value[steps[inside]]
+        else:
+            taken = value[steps.clip(0, len(value) - 1)]
+        return taken[0, ...] if fetch.single else taken, inside
 
-    found = [None if references is None else [cut(*each) for each in references] for references in wanted]
+    pairs = [None if references is None else [cut(*each) for each in references] for references in wanted]
+    found, valid = ([None if items is None else [p[at] for p in items] for items in pairs] for at in range(2))
+    columns = {name: _shaped(found, fetch, DTYPES[fetch.dtype])}
+    if fetch.edge:
+        columns[f"{name}_valid"] = _shaped(valid, fetch, np.dtype(bool))
+    if fetch.concat:
+        lengths = [[0 if item is None else len(item) for item in items or ()] for items in found]
+        columns[f"{name}_lengths"] = [np.array(each, np.int64) for each in lengths]
+    return columns
+
+
+def _shaped(found: list[Any], fetch: FetchSpec, dtype: np.dtype[Any]) -> list[Any]:
+    """Each example's list of items, as the one item, the list or the joined tensor that it fetches."""
     if not fetch.listed:
-        return {name: [items[0] for items in found if items]}
-    if not fetch.concat:
-        return {name: found}
-    lengths = [np.array([0 if v is None else len(v) for v in items or ()], np.int64) for items in found]
-    return {name: [_joined(items, fetch) for items in found], f"{name}_lengths": lengths}
+        return [items[0] for items in found]
+    return [_joined(items, dtype) for items in found] if fetch.concat else found
 
 
-def _joined(items: list[Array | None] | None, fetch: FetchSpec) -> Array | None:
+def _joined(items: list[Array | None] | None, dtype: np.dtype[Any]) -> Array | None:
     if items is None:
         return None
     present = [item for item in items if item is not None]
-    return np.concatenate(present) if present else np.empty(0, DTYPES[fetch.dtype])
+    return np.concatenate(present) if present else np.empty(0, dtype)
 
 
 def _value(row: pa.Table, name: str, tensor: Tensor) -> Array | None:

@@ -62,8 +62,9 @@ def _fill(
 ) -> None:
     options = {"rank": 0, "world_size": 1} | ({} if options.get("budget") else {"batch_size": 32}) | options
     hooks = {name: hook for name in ("transform", "collate") if (hook := options.pop(name, None)) is not None}
-    batches, comparison = batches_of(plan, **options), Comparison(plan)
+    batches = batches_of(plan, **options)
     own = batches._stream.options
+    comparison = Comparison(plan, own.packing)
     named = {name: getattr(hook, "__qualname__", type(hook).__name__) for name, hook in hooks.items()}
     used = {name: getattr(own, name) for name in options} | named | {"num_workers": workers}
     report["options"] = json.loads(json.dumps(used))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,12 +15,18 @@ from featcache.format.errors import PlanError, brief, choices, count
 from featcache.format.manifests.plan_file import FetchSpec, PlanHeader
 from featcache.format.memory.mapped_table import MappedTable
 from featcache.format.memory.rows import Ints, one_array
-from featcache.readers.plans.selection import Selection
+from featcache.format.tensor import DTYPES
+from featcache.readers.plans.runs import chunks
+from featcache.readers.plans.selection import Picked, Selection
+from featcache.readers.plans.steps import Steps
 from featcache.readers.snapshot.gather import references, split
 from featcache.readers.snapshot.located import LocatedExamples
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.tensors.column import Access
 from featcache.readers.tensors.row_groups import Table
+
+ABSENT = -1
+"""The length of a null tensor."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ class PlanExamples:
         if isinstance(self.table, Selection):
             used = [self.table.groups()]
         elif self.header.fetches:
-            for table in self.table.scan():
+            for table in self._referring():
                 for number, addresses in self.referenced(table).items():
                     used[number][
                         np.searchsorted(self.sources[number].open_files.bounds, addresses, "right") - 1
@@ -65,6 +72,28 @@ class PlanExamples:
         for spec in self.header.fetches.values():
             for part in spec.parts:
                 self.sources[part.source].column(part.column).prepare(used[part.source])
+
+    def _referring(self) -> Iterator[pa.Table]:
+        """Tables that hold all the plan's references, and no others. The steps of a row are not spelled out."""
+        table = self.table
+        if isinstance(table, Picked) and isinstance(steps := table.base, Steps):
+            rows = np.flatnonzero(steps.rows_of(table.runs, len(table)))
+            return (steps.rows.take(rows[index]) for index in chunks(len(rows)))
+        return (table.rows if isinstance(table, Steps) else table).scan()
+
+    def shapes(self, name: str) -> list[tuple[int | str, ...]]:
+        """The declared shape of each part of a fetch."""
+        parts = self.header.fetches[name].parts
+        return [self.sources[part.source].header.schema.tensors[part.column].shape for part in parts]
+
+    def stored_lengths(self, name: str, addresses: Ints) -> Ints:
+        """The size of the first axis at each of a fetch's references. No tensor is read."""
+        spec, lengths = self.header.fetches[name], np.full(len(addresses), ABSENT)
+        for number, at, own in split(spec, self.sources, addresses):
+            part = spec.parts[number]
+            shapes, present = self.sources[part.source].column(part.column).shapes(own)
+            lengths[at] = np.where(present, shapes[:, 0], ABSENT)
+        return lengths
 
     def referenced(self, table: pa.Table) -> dict[int, Ints]:
         """The addresses that some rows of `self.table` fetch, by source."""
@@ -84,13 +113,13 @@ class PlanExamples:
                 positions = np.arange(start, start := start + len(table))
                 yield pa.table([*table.select(schema.names[:-1]).columns, positions], schema.names)
 
-        return MappedTable.of(schema, pieces()).table
+        return MappedTable.of(schema, pieces(), len(self)).table
 
     def unused(self) -> dict[str, pa.Table]:
         """For each source that is fetched from, the keys that no example fetches."""
         fetched = sorted({part.source for spec in self.header.fetches.values() for part in spec.parts})
         unused = {number: np.ones(self.sources[number].files.rows, bool) for number in fetched}
-        for table in self.table.scan():
+        for table in self._referring():
             for number, addresses in self.referenced(table).items():
                 unused[number][addresses] = False
         keys = {}
@@ -101,20 +130,29 @@ class PlanExamples:
         return keys
 
     def column(self, name: str) -> pa.Array:
-        """A whole scalar column of the plan; or else of the rows that it fetches whole, such as an axis."""
+        return _joined(self.pieces(name))
+
+    def pieces(self, name: str) -> Iterator[pa.ChunkedArray]:
+        """A scalar column of the plan; or else of the rows that it fetches whole, such as an axis."""
         if name in self.table.schema.names:
-            return _joined(table[name] for table in self.table.scan())
+            return (table[name] for table in self._showing(name).scan())
         known = list(self.header.scalars.names)
         if isinstance(self.table, Selection):
             known = self.table.source.header.schema.plain.names
             if name in known:
-                return _joined(table[name] for table in self.table.showing([name]).scan())
+                return (table[name] for table in self.table.showing([name]).scan())
         for fetch, spec in self.header.fetches.items():
             if spec.spanned or spec.listed or any(part.stride > 1 for part in spec.parts):
                 continue
             if all(name in self.sources[part.source].header.schema.plain.names for part in spec.parts):
-                return _joined(self._fetched(fetch, spec, name, table) for table in self.table.scan())
+                return (self._fetched(fetch, spec, name, table) for table in self.table.scan())
         raise PlanError(f"The plan has no scalar column {brief(name)}. Select it. {choices(name, known)}")
+
+    def _showing(self, name: str) -> Table:
+        """The table, without other scalars where reading them would cost something."""
+        if isinstance(self.table, Selection) and name in self.header.scalars.names:
+            return self.table.showing([name])
+        return self.table
 
     def _fetched(self, fetch: str, spec: FetchSpec, name: str, table: pa.Table) -> pa.ChunkedArray:
         index, pieces, length = np.full(len(table), -1), [], 0
@@ -126,8 +164,10 @@ class PlanExamples:
         return found[name].take(pa.array(index, mask=index < 0))
 
     def row_bytes(self) -> int:
-        """About how much of its file one example's row takes, in the first source that is fetched from."""
-        for spec in self.header.fetches.values():
+        """About how much of its file one example's row or step takes, in the first source that is fetched from."""
+        for name, spec in self.header.fetches.items():
+            if spec.single and not spec.ragged:
+                return math.prod(map(int, self.shapes(name)[0][1:])) * DTYPES[spec.dtype].itemsize
             return self.sources[spec.parts[0].source].files.row_bytes
         return 64
 

@@ -56,6 +56,7 @@ def fetch_terms(
         span,
         part.stride,
         spec.concat,
+        *[spec.edge] * bool(spec.edge),
     ]
 
 
@@ -65,8 +66,13 @@ def query_fingerprint(scalars: pa.Schema, rows: int, content: str, fetches: Sequ
     return hashed("query", columns, rows, content, sorted(fetches, key=lambda terms: terms[0]))
 
 
-def mixture_fingerprint(starts: dict[str, MixProgress], counts: dict[str, int]) -> str:
-    return hashed("mix", [[name, s.fingerprint, s.seed, s.rows, counts[name]] for name, s in starts.items()])
+def mixture_fingerprint(starts: dict[str, MixProgress], counts: dict[str, int], column: str | None) -> str:
+    drawn = [[name, s.fingerprint, s.seed, s.rows, counts[name]] for name, s in starts.items()]
+    return hashed("mix", drawn, *[column] * bool(column))
+
+
+def unnest_fingerprint(base: str, name: str, unnested: Sequence[str]) -> str:
+    return hashed("unnest", base, name, unnested)
 
 
 def stage_fingerprint(before: str, label: str, own: str) -> str:

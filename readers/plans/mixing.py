@@ -2,91 +2,114 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
-from featcache.format.errors import PlanError
-from featcache.format.manifests.plan_file import MixProgress, Stage
-from featcache.format.memory.mapped_table import CHUNK_ROWS
-from featcache.format.memory.rows import Ints
-from featcache.readers.permutation import key_of, permute
+from featcache.format.errors import PlanError, count
+from featcache.format.manifests.plan_file import STEPS, MixProgress, Stage
+from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
+from featcache.format.memory.rows import Array
+from featcache.readers.plans.draws import Draws, shares_of
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.fingerprints import mixture_fingerprint, stage_fingerprint
+from featcache.readers.plans.steps import Steps, counted_rows
 from featcache.readers.plans.union import Union
+
+MOST_MIXED = 10**10
 
 
 def mixed(
-    weighted: Mapping[str, tuple[PlanExamples, Fraction]],
-    rows: int,
+    union: Union,
+    weights: Mapping[str, Fraction],
+    column: str | None,
+    total: Fraction,
     seed: int,
     before: Mapping[str, MixProgress],
 ) -> PlanExamples:
-    """Draw k of a plan's n is due at time (k + 1/2) / n. Draws come in order of time, and then of the plans."""
-    plans = {name: plan for name, (plan, _) in weighted.items()}
-    counts = dict(zip(plans, _shares([weight for _, weight in weighted.values()], rows), strict=True))
-    starts = {
-        name: before.get(name, MixProgress(0, seed, plan.header.fingerprint)) for name, plan in plans.items()
-    }
+    """The weights share out `total`, which counts `column`, or without one the examples."""
+    plans, lines, whole, expected = union.plans, [], sum(weights.values()), Fraction(0)
     for name, plan in plans.items():
-        if starts[name].fingerprint != plan.header.fingerprint:
+        start = before.get(name, MixProgress(0, seed, plan.header.fingerprint))
+        if start.fingerprint != plan.header.fingerprint:
             raise PlanError(f"{name!r} is another plan than it was in the mixture before. Give it a new name.")
+        sized = column is not None and weights[name] and total
+        lines.append(Draws(name, len(plan), start, _sizes(name, plan, column) if column and sized else None))
+        expected += weights[name] * total / whole / Fraction(lines[-1].mean())
+    if expected > MOST_MIXED:
+        raise PlanError(
+            f"This mixture would have more than the limit of {MOST_MIXED:,} examples. Lower "
+            f"{'the budget' if column else 'rows'}, and go on from it in further mixtures with start=."
+        )
+    shares = shares_of(lines, list(weights.values()), total)
+    counts = {name: share.count for name, share in zip(plans, shares, strict=True)}
+    for name, plan in plans.items():
         if counts[name] and not len(plan):
             raise PlanError(f"{name!r} has no examples to draw. Give it a weight of 0, or leave it out.")
-    union, intervals = Union(plans, "_source"), -(-rows // CHUNK_ROWS)
+    rows = sum(counts.values())
 
     def pieces() -> Iterator[pa.Table]:
-        for interval in range(intervals):
-            tables, times = [], []
-            for name, plan in plans.items():
-                if len(draws := _due(counts[name], interval, intervals)):
-                    positions = _positions(name, len(plan), starts[name], draws)
-                    tables.append(union.adapted(name, plan.table.take(positions)))
-                    times.append((draws + 0.5) / counts[name])
-            if tables:
-                yield pa.concat_tables(tables).take(np.argsort(np.concatenate(times), kind="stable"))
+        intervals = max(1, -(-rows // CHUNK_ROWS))
+        each = [line.by_interval(share, intervals) for line, share in zip(lines, shares, strict=True)]
+        for interval in zip(*each, strict=True):
+            due = [(name, at) for name, (at, _) in zip(plans, interval, strict=True) if len(at)]
+            if tables := [union.adapted(name, plans[name].table.take(at)) for name, at in due]:
+                # In order of time, and then of the plans.
+                order = np.argsort(np.concatenate([times for _, times in interval]), kind="stable")
+                yield pa.concat_tables(tables).take(order)
 
+    starts = {line.name: line.start for line in lines}
     drawn = {name: replace(start, rows=start.rows + counts[name]) for name, start in starts.items()}
-    return union.examples(
-        pieces(), [Stage(None, rows, mixture_fingerprint(starts, counts))], {**before, **drawn}
-    )
+    stage = Stage(None, rows, mixture_fingerprint(starts, counts, column))
+    header = replace(union.header, stages=[stage], drawn={**before, **drawn})
+    return PlanExamples(header, union.sources, union.names, MappedTable.of(header.stored, pieces(), rows))
 
 
-def _shares(weights: Sequence[Fraction], rows: int) -> list[int]:
-    """Whole numbers that add up to `rows`: the largest remainders are rounded up, the earlier among equals."""
-    exact = [weight * rows / sum(weights) for weight in weights]
-    counts = [math.floor(share) for share in exact]
-    for at in sorted(range(len(exact)), key=lambda at: counts[at] - exact[at])[: rows - sum(counts)]:
-        counts[at] += 1
-    return counts
+def _sizes(name: str, plan: PlanExamples, column: str) -> Array:
+    if not len(plan):
+        raise PlanError(f"{name!r} has no examples to draw. Give it a weight of 0, or leave it out.")
+    pieces = []
+    for values in plan.pieces(column):
+        if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+            raise PlanError(
+                f"budget names {column!r}, which is {values.type} in {name!r}. Name a column of numbers."
+            )
+        pieces.append(values.to_numpy().astype(np.float64))
+    sizes = np.concatenate(pieces)
+    if bad := int((~(np.isfinite(sizes) & (sizes >= 0))).sum()):
+        raise PlanError(
+            f"budget names {column!r}, which is NULL, negative or not finite in {count(bad, 'example')} of {name!r}. "
+            "Leave them out of that plan."
+        )
+    if not sizes.any():
+        raise PlanError(
+            f"budget names {column!r}, which is 0 throughout {name!r}, so that plan could never fill its share. "
+            "Give it a weight of 0, or leave it out."
+        )
+    return sizes
 
 
-def _due(total: int, interval: int, intervals: int) -> Ints:
-    """Those of `total` draws whose time falls in one of some equal intervals."""
-    first, stop = (
-        math.ceil(Fraction(total * edge, intervals) - Fraction(1, 2)) for edge in (interval, interval + 1)
-    )
-    return np.arange(first, stop)
-
-
-def _positions(name: str, length: int, start: MixProgress, draws: Ints) -> Ints:
-    """Each lap through a plan has an order of its own, and so has each name."""
-    lap, index = np.divmod(start.rows + draws, length)
-    return permute(index, length, key_of(start.seed, xxhash.xxh3_64_intdigest(name.encode()), lap))
-
-
-def staged(plans: Mapping[str, PlanExamples]) -> PlanExamples:
-    union, stages, drawn, fingerprint = Union(plans, "_stage"), [], dict[str, MixProgress](), ""
+def staged(union: Union) -> PlanExamples:
+    plans, stages, drawn, fingerprint = union.plans, [], dict[str, MixProgress](), ""
     for name, plan in plans.items():
         for inner in plan.header.stages:
             label = name if inner.name is None else f"{name}/{inner.name}"
             fingerprint = stage_fingerprint(fingerprint, label, inner.fingerprint)
             stages.append(Stage(label, inner.rows, fingerprint))
         drawn |= plan.header.drawn
+    header = replace(union.header, stages=stages, drawn=drawn)
+    if any(isinstance(plan.table, Steps) for plan in plans.values()):
+        # Row by row, so that the stages take no more room than their plans.
+        rows = (
+            union.adapted(name, table).append_column(STEPS, table[STEPS])
+            for name, plan in plans.items()
+            for table in counted_rows(plan.table)
+        )
+        steps = Steps(header, union.sources, MappedTable.of(header.counted, rows))
+        return PlanExamples(header, union.sources, union.names, steps)
     pieces = (union.adapted(name, table) for name, plan in plans.items() for table in plan.table.scan())
-    return union.examples(pieces, stages, drawn)
+    table = MappedTable.of(header.stored, pieces, sum(map(len, plans.values())))
+    return PlanExamples(header, union.sources, union.names, table)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Set, Sized
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -41,8 +41,8 @@ def _runs(positions: Any, examples: int) -> tuple[MappedTable, int]:
 def _checked(positions: Any, examples: int) -> Array:
     refusal = f"positions is {brief(positions)}. Give a list, range or one-dimensional array of whole numbers"
     # An iterator has no length, and may never end.
-    ordered = isinstance(positions, Iterable) and not isinstance(positions, str | bytes | Mapping | Set)
-    if not (ordered and isinstance(positions, Sized)):
+    sized = hasattr(positions, "__len__") or hasattr(positions, "__array__")
+    if not sized or isinstance(positions, str | bytes | Mapping | Set):
         raise PlanError(f"{refusal}; list() or sorted() makes one.")
     try:
         found = to_numpy(positions if hasattr(positions, "__array__") else list(positions))

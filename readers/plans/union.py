@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,16 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featcache.format.errors import PlanError, some
+from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.plan_file import (
     FetchColumn,
     FetchSpec,
-    MixProgress,
     PlanHeader,
-    Stage,
     reference_array,
     reference_columns,
 )
-from featcache.format.memory.mapped_table import MappedTable, large_type
+from featcache.format.memory.mapped_table import large_type
 from featcache.format.memory.rows import bounds_of, one_array
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.snapshot.fetches import check_names
@@ -34,9 +33,9 @@ class Union:
 
     def __init__(self, plans: Mapping[str, PlanExamples], label: str) -> None:
         """The column `label` will hold the plans' names."""
-        self._plans, self._label = plans, label
-        self._sources: list[SnapshotReader] = []
-        self._names: list[str] = []
+        self.plans, self._label = plans, label
+        self.sources: list[SnapshotReader] = []
+        self.names: list[str] = []
         self._numbers = {name: list(map(self._adopt, plan.sources, plan.names)) for name, plan in plans.items()}
         (first, model), *_ = plans.items()
         for name, plan in plans.items():
@@ -52,7 +51,7 @@ class Union:
         labels = LABELS if label == "_stage" and mixed else (label,)
         fields = [*((name, self._type(name)) for name in names), *((name, pa.string()) for name in labels)]
         check_names(names, fetches)
-        self._header = PlanHeader(pa.schema(fields), fetches, [])
+        self.header = PlanHeader(pa.schema(fields), fetches, [])
 
     def adapted(self, name: str, table: pa.Table) -> pa.Table:
         """Some rows of one plan's table, as rows of the union's."""
@@ -62,29 +61,32 @@ class Union:
             nested = pc.binary_join_element_wise(labels, columns[self._label].cast(pa.string()), "/")
             labels = pc.coalesce(nested, labels)
         columns[self._label] = labels
-        for fetch in self._plans[name].header.fetches:
+        for fetch in self.plans[name].header.fetches:
             columns |= self._references(name, fetch, table)
-        schema = self._header.stored
+        schema = self.header.stored
         return pa.table([_fitted(name, columns.get(f.name), f, len(table)) for f in schema], schema.names)
 
-    def examples(
-        self, pieces: Iterator[pa.Table], stages: list[Stage], drawn: dict[str, MixProgress]
-    ) -> PlanExamples:
-        """The plan whose rows are `pieces`, each from `adapted`."""
-        header = replace(self._header, stages=stages, drawn=drawn)
-        return PlanExamples(header, self._sources, self._names, MappedTable.of(header.stored, pieces))
+    def mixed_identities(self) -> dict[str, list[CacheHeader]]:
+        """For each fetch that joins identities which no one plan had joined already, a cache of each."""
+        found = {}
+        for name, spec in self.header.fetches.items():
+            caches = _identities(spec, self.sources)
+            own = [(plan.header.fetches.get(name), plan.sources) for plan in self.plans.values()]
+            if all(len(_identities(one, sources)) < len(caches) for one, sources in own if one):
+                found[name] = caches
+        return found
 
     def _adopt(self, source: SnapshotReader, name: str) -> int:
-        for number, known in enumerate(self._sources):
+        for number, known in enumerate(self.sources):
             if known is source or (known.header.url == source.header.url and known.snapshot == source.snapshot):
                 return number
-        names = (name, *(f"{name}_{suffix}" for suffix in range(2, len(self._names) + 2)))
-        self._names.append(next(free for free in names if free not in self._names))
-        self._sources.append(source)
-        return len(self._sources) - 1
+        names = (name, *(f"{name}_{suffix}" for suffix in range(2, len(self.names) + 2)))
+        self.names.append(next(free for free in names if free not in self.names))
+        self.sources.append(source)
+        return len(self.sources) - 1
 
     def _type(self, column: str) -> pa.DataType:
-        plans = list(self._plans.values())
+        plans = list(self.plans.values())
         if len({plan.header.scalars.field(column).type for plan in plans}) > 1:
             plans = [plan for plan in plans if not _is_all_null(plan, column)] or plans[:1]
         schemas = [pa.schema([plan.header.scalars.field(column)]) for plan in plans]
@@ -95,53 +97,69 @@ class Union:
             raise PlanError(f"The plans hold {column!r} in several types: {kinds}. CAST it to one.") from None
 
     def _parts(self, plan: str, fetch: str) -> list[FetchColumn]:
-        parts = self._plans[plan].header.fetches[fetch].parts
+        parts = self.plans[plan].header.fetches[fetch].parts
         return [replace(part, source=self._numbers[plan][part.source]) for part in parts]
 
     def _spec(self, fetch: str) -> FetchSpec:
         having = {
-            n: plan.header.fetches[fetch] for n, plan in self._plans.items() if fetch in plan.header.fetches
+            n: plan.header.fetches[fetch] for n, plan in self.plans.items() if fetch in plan.header.fetches
         }
-        for name, plan in self._plans.items():
+        for name, plan in self.plans.items():
             if name not in having and not _is_all_null(plan, fetch):
                 raise PlanError(
                     f"{fetch!r} is a tensor in the plan {next(iter(having))!r} and a scalar in {name!r}. Rename one."
                 )
         fetches = list(having.values())
         parts = tuple(dict.fromkeys(part for name in having for part in self._parts(name, fetch)))
-        shapes = [self._sources[part.source].header.schema.tensors[part.column].shape for part in parts]
+        shapes = [self.sources[part.source].header.schema.tensors[part.column].shape for part in parts]
+        edges = [spec.edge for spec in fetches if spec.edge]
         for trait, values, remedy in (
             ("dtypes", [r.dtype for r in fetches], "Give each an fc.Fetch with the same dtype="),
             ("pads", [str(r.pad + 0.0) for r in fetches], "Give each an fc.Fetch with the same pad="),
+            ("edges", edges, "Give each an fc.Fetch with the same edge=, or with none"),
             ("numbers of axes", [len(shape) for shape in shapes], "Give them different names"),
             (
                 "forms",
                 list(map(_form, fetches)),
-                "Fetch lists in all of them or in none, with the same concat=",
+                "Fetch lists, or unnest, in all of them or in none, with the same concat=",
             ),
         ):
             if len(distinct := list(dict.fromkeys(values))) > 1:
                 raise PlanError(f"The plans fetch {fetch!r} with several {trait}: {some(distinct)}. {remedy}.")
         unlike = len(set(shapes)) > 1 or len({part.stride for part in parts}) > 1
-        ragged = unlike or len(having) < len(self._plans) or any(r.ragged for r in fetches)
-        return replace(fetches[0], parts=parts, ragged=ragged, spanned=any(r.spanned for r in fetches))
+        if fetches[0].single:
+            unlike = len({shape[1:] for shape in shapes}) > 1
+        ragged = unlike or len(having) < len(self.plans) or any(r.ragged for r in fetches)
+        spanned, edge = any(r.spanned for r in fetches), edges[0] if edges else None
+        return replace(fetches[0], parts=parts, ragged=ragged, spanned=spanned, edge=edge)
 
     def _references(self, name: str, fetch: str, table: pa.Table) -> dict[str, pa.Array]:
         """One plan's hidden columns, counting rows through the union's parts."""
-        plan, spec = self._plans[name], self._header.fetches[fetch]
+        plan, spec = self.plans[name], self.header.fetches[fetch]
         own, parts = plan.header.fetches[fetch], self._parts(name, fetch)
-        firsts = bounds_of([self._sources[part.source].files.rows for part in spec.parts])
-        addresses, span, bounds = references(fetch, own, table)
-        moved = np.full(len(addresses), -1)
+        firsts = bounds_of([self.sources[part.source].files.rows for part in spec.parts])
+        addresses, _, bounds = references(fetch, own, table)
+        moved, lists = np.full(len(addresses), -1), bounds if spec.listed else None
         for part, at, local in split(own, plan.sources, addresses):
             moved[at] = local + firsts[spec.parts.index(parts[part])]
-        # Among spans, a whole tensor runs from 0 to a null stop.
-        flats = [moved, *(span or (np.zeros_like(moved), np.full_like(moved, -1)))]
+        flats = [moved]
+        if spec.spanned and not own.spanned:
+            # Among spans, a whole tensor runs from 0 to a null stop.
+            flats += [np.zeros_like(moved), np.full_like(moved, -1)]
         absent = one_array(table[f"_row:{fetch}"]).is_null()
         return {
-            column: reference_array(flat, bounds if spec.listed else None, absent)
+            column: reference_array(flat, lists, absent)
             for column, flat in zip(reference_columns(fetch, spec), flats, strict=False)
         }
+
+
+def _identities(spec: FetchSpec, sources: Sequence[SnapshotReader]) -> list[CacheHeader]:
+    """One cache for each identity that a fetch reads."""
+    caches: list[CacheHeader] = []
+    for part in spec.parts:
+        if all(sources[part.source].header.identity != cache.identity for cache in caches):
+            caches.append(sources[part.source].header)
+    return caches
 
 
 def _outputs(plan: PlanExamples) -> set[str]:
@@ -153,6 +171,8 @@ def _is_all_null(plan: PlanExamples, column: str) -> bool:
 
 
 def _form(spec: FetchSpec) -> str:
+    if spec.single:
+        return "one step"
     return "a joined list" if spec.concat else "a list" if spec.listed else "one tensor"
 
 

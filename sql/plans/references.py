@@ -5,6 +5,7 @@ An item is one reference: an example has one, or one for each member of its list
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -13,12 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featcache.format.errors import SHOWN, PlanError, brief, choices, count, some
-from featcache.format.manifests.plan_file import reference_array
+from featcache.format.manifests.plan_file import MOST_STEPS_OUTSIDE, reference_array
 from featcache.format.memory.mapped_table import MappedTable, large_type, scratch_ints
 from featcache.format.memory.rows import Flags, Ints, bounds_of, ints_of, one_array
 from featcache.format.scalars import is_list
 from featcache.format.scalars import sort_of as family
 from featcache.format.schema import size_column
+from featcache.format.tensor import DTYPES, MOST_VALUE_BYTES
 from featcache.sql.engine import Engine, quoted
 from featcache.sql.plans.results import Result
 from featcache.sql.query.scope import SnapshotTable
@@ -37,6 +39,7 @@ class FetchRequest:
     on: tuple[str, ...] = ()
     span: tuple[str | int, ...] = ()
     concat: bool = False
+    edge: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,8 +93,9 @@ def resolve(
             facts = {fact: values[items.numbers] for fact, values in found.items()}
             check.add(items, facts)
             addresses = facts["address"]
-            flats = [addresses, *(np.where(addresses == NOTHING, 0, ints_of(edge)) for edge in items.span)]
-            yield pa.table([reference_array(flat, items.bounds, items.absent) for flat in flats], names)
+            spans = [np.where(addresses == NOTHING, 0, ints_of(end)) for end in items.span]
+            columns = [reference_array(flat, items.bounds, items.absent, signed=True) for flat in spans]
+            yield pa.table([reference_array(addresses, items.bounds, items.absent), *columns], names)
 
     kind = pa.list_(pa.int64()) if listed else pa.int64()
     columns = MappedTable.of(pa.schema([(name, kind) for name in names]), hidden())
@@ -219,6 +223,12 @@ class _Check:
     def __init__(self, wanted: FetchRequest, stored: SnapshotTable) -> None:
         self._wanted, self._url, self.optional = wanted, stored.header.url, False
         self._dangling, self._outside, self._unlike = _Offenders(), _Offenders(), _Offenders()
+        tensor = stored.header.schema.tensors[wanted.column]
+        step = (
+            math.prod(axis for axis in tensor.shape[1:] if isinstance(axis, int))
+            * DTYPES[tensor.dtype].itemsize
+        )
+        self._most_outside = min(MOST_STEPS_OUTSIDE, MOST_VALUE_BYTES // step)
 
     def add(self, items: _Items, facts: dict[str, Ints]) -> None:
         def key(at: int) -> object:
@@ -230,9 +240,9 @@ class _Check:
             self.optional |= not named.all()
             self._dangling.add(missing & named, lambda at: brief(key(at)))
         if items.span:
-            start, stop, length = *(ints_of(edge, null=-1) for edge in items.span), facts["length"]
+            start, stop, length = *(ints_of(end, null=-(1 << 62)) for end in items.span), facts["length"]
             self._outside.add(
-                (length != NOTHING) & ((start < 0) | (start > stop) | (stop > length)),
+                (length != NOTHING) & ((start > stop) | self._out_of_reach(start, stop, length)),
                 lambda at: f"{items.span[0][at]} to {items.span[1][at]} of {length[at]} in {brief(key(at))}",
             )
         if "other axes" in facts and items.bounds is not None:
@@ -245,6 +255,23 @@ class _Check:
             unlike[owners[1:][(np.diff(owners) == 0) & (np.diff(ranks) != 0)]] = True
             self._unlike.add(unlike, lambda at: f"{items.position + at:,}")
 
+    def _out_of_reach(self, start: Ints, stop: Ints, length: Ints) -> Flags:
+        if not self._wanted.edge:
+            return (start < 0) | (stop > length)
+        nothing_to_repeat = (self._wanted.edge == "repeat") & (length == 0) & (start < stop)
+        most = self._most_outside
+        outside = np.maximum(-np.maximum(start, -most - 1), 0) + np.clip(stop - length, 0, most + 1)
+        return np.asarray((outside > most) | nothing_to_repeat)
+
+    def _rule(self) -> str:
+        if not self._wanted.edge:
+            return (
+                f"0 <= start <= stop <= the length of the first axis of {self._wanted.column!r}. To reach past "
+                'the ends of a row, pass edge="repeat" or edge="pad"'
+            )
+        repeating = ', and edge="repeat" needs a row that has a step' * (self._wanted.edge == "repeat")
+        return f"start <= stop and at most {count(self._most_outside, 'step')} outside its row{repeating}"
+
     def finish(self) -> None:
         wanted = self._wanted
         if self._dangling.total:
@@ -256,7 +283,7 @@ class _Check:
         if self._outside.total:
             raise PlanError(
                 f"The fetch {wanted.name!r} has {count(self._outside.total, 'span')} out of range: {self._outside}. "
-                f"A span is half-open, with 0 <= start <= stop <= the length of the first axis of {wanted.column!r}."
+                f"A span is half-open, with {self._rule()}."
             )
         if self._unlike.total:
             raise PlanError(

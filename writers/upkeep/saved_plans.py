@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Mapping
 from dataclasses import replace
 
-from featcache.format.errors import CacheError, PlanError, StorageError, brief, choices, log, some
+from featcache.format.errors import CacheError, CorruptError, PlanError, StorageError, brief, choices, log, some
 from featcache.format.manifests.documents import parsing
 from featcache.format.manifests.header import read_header
 from featcache.format.manifests.plan_file import AGAIN, MANIFEST, PlanHeader, SnapshotRef, read_plan, write_plan
@@ -15,6 +15,7 @@ from featcache.format.manifests.versions import SnapshotRecord, read_version
 from featcache.format.storage.locations import Location, Options, open_store
 from featcache.format.storage.store import Store
 from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.plans.steps import Steps, counted_rows
 from featcache.readers.snapshot.fetches import check_names, with_dtype
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.tensors.row_groups import RowGroupTable
@@ -23,7 +24,7 @@ from featcache.writers.upkeep.gc import pin
 CACHE_FOLDERS = ("commits", "data", "lists", "versions", "work")
 
 
-def save_plan(examples: PlanExamples, store: Store) -> None:
+def save_plan(examples: PlanExamples, store: Store, options: Options) -> None:
     named, snapshots = [], []
     for name, source in zip(examples.names, examples.sources, strict=True):
         header, snapshot = source.header, source.snapshot
@@ -49,13 +50,26 @@ def save_plan(examples: PlanExamples, store: Store) -> None:
                     header.url,
                     error,
                 )
-        if write_plan(store, examples.header, named, examples.table.scan()):
+        table, counted = examples.table, isinstance(examples.table, Steps)
+        if write_plan(
+            store, examples.header, named, counted_rows(table) if counted else table.scan(), counted=counted
+        ):
             return
-    if (other := read_plan(store)[0].fingerprint) != examples.header.fingerprint:
+    saved, sources, _ = read_plan(store)
+    if saved.fingerprint != examples.header.fingerprint:
         raise PlanError(
-            f"{store.url} holds another plan ({other}, not {examples.header.fingerprint}), and a saved plan never "
-            "changes. Save this one to a new folder."
+            f"{store.url} holds another plan ({saved.fingerprint}, not {examples.header.fingerprint}), and a saved "
+            "plan never changes. Save this one to a new folder."
         )
+    # Equal rows give an equal fingerprint, even in a cache that has been built anew.
+    if [replace(source, name="") for source in sources] != [replace(source, name="") for source in named]:
+        try:
+            load_plan(store, {}, options)
+        except (PlanError, CorruptError) as error:
+            raise PlanError(
+                f"{store.url} holds this plan as it was made from a cache that has since been rebuilt, moved or "
+                f"cleaned up, and a saved plan never changes. Delete that folder, or save to a new one. {error}"
+            ) from error
 
 
 def load_plan(store: Store, caches: Mapping[str, Location], options: Options) -> PlanExamples:
@@ -69,7 +83,9 @@ def load_plan(store: Store, caches: Mapping[str, Location], options: Options) ->
     sources = [_source(store, source, caches.get(source.name), options) for source in named]
     with parsing(store, MANIFEST, AGAIN):
         _check_header(plan_header, sources)
-    return PlanExamples(plan_header, sources, names, RowGroupTable.of_list(store, reader))
+    rows = RowGroupTable.of_list(store, reader)
+    counted = reader.schema != plan_header.stored
+    return PlanExamples(plan_header, sources, names, Steps(plan_header, sources, rows) if counted else rows)
 
 
 def _root(url: str) -> tuple[str, str]:

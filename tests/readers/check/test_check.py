@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,7 @@ def fetching(snapshot, sql, column="frames", **fetch):
 
 
 LISTS = "SELECT CASE WHEN id != 4 THEN range(id % 4)::BIGINT[] || [id, NULL][:id % 3] END AS ids FROM c"
+AROUND = "SELECT id, id % 7 - 4 AS a, a + id % 6 AS b FROM c"
 PLANS = {
     "stored": lambda c, odd: c.plan(where="id % 3 > 0"),
     "sorted": lambda c, odd: c.plan(order_by="T"),
@@ -68,6 +70,14 @@ PLANS = {
         rows=30,
     ),
     "stages": lambda c, odd: fc.stages({"short": c.plan(where="T < 5"), "long": c.plan(where="T > 17")}),
+    "repeated edges": lambda c, odd: fetching(c, AROUND, span=("a", "b"), edge="repeat", stride=2),
+    "padded edges": lambda c, odd: fetching(odd, AROUND, "codes", span=("a", "b"), edge="pad", pad=9),
+    "listed edges": lambda c, odd: fetching(odd, LISTS, "codes", on="ids", span=(-1, 2), edge="pad"),
+    "packed edges": lambda c, odd: fetching(c, LISTS, on="ids", span=(-1, 3), edge="repeat", concat=True),
+    "selected": lambda c, odd: c.plan(order_by="T").select([5, 5, 6, 100, 0]),
+    "steps": lambda c, odd: c.plan(where="id < 9").unnest("frames"),
+    "odd steps": lambda c, odd: odd.plan().unnest("image"),
+    "numbers as steps": lambda c, odd: odd.plan().unnest("codes").select([3, 0, 3, 8]),
     "empty": lambda c, odd: c.plan(where="id < 0"),
 }
 
@@ -78,6 +88,47 @@ def test_a_sound_plan_passes_on_every_example(snapshot, odd, kind):
     report = plan.check(examples=1000, steps=1000, batch_size=7 if len(plan) < 50 else 50, shuffle="full")
     assert report["ok"]
     assert report["compared"]["examples"] == report["compared"]["batch_rows"] == len(plan)
+
+
+TWO_AXES = {"odd", "lists", "lists of nulls", "listed edges", "numbers as steps"}
+
+
+@pytest.mark.parametrize("kind", PLANS)
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_sound_plan_passes_flat_or_with_masks_and_rounded(snapshot, odd, kind, flat):
+    plan = PLANS[kind](snapshot, odd)
+    with pytest.raises(fc.PlanError, match="varies in 2") if flat and kind in TWO_AXES else nullcontext():
+        report = plan.check(
+            examples=0, steps=2, batch_size=min(12, len(plan) + 1), flat=flat, masks=True, pad_to=4
+        )
+        assert (report["ok"], report["options"]["flat"]) == (True, flat)
+
+
+def changed(name, at, value):
+    return lambda batch: batch[name].__setitem__(at, value)
+
+
+@pytest.mark.parametrize(
+    ("flat", "spoil"),
+    [
+        (True, changed("x", -1, 7)),
+        (True, changed("x", 0, 7)),
+        (True, changed("x_offsets", 2, 0)),
+        (True, changed("x_mask", -1, True)),
+        (True, changed("x_mask", 0, False)),
+        (True, changed("x_valid", 0, True)),
+        (True, lambda batch: batch.update(x_offsets=batch["x_offsets"].astype("int64"))),
+        (False, changed("x_mask", (0, -1), True)),
+        (False, changed("x_valid", (1, 0), True)),
+        (False, lambda batch: batch.pop("x_mask")),
+        (False, lambda batch: batch.update(x=batch["x"][:, :-1])),
+    ],
+)
+def test_wrong_offsets_masks_and_rounding_are_noticed(snapshot, monkeypatch, flat, spoil):
+    plan, original = PLANS["repeated edges"](snapshot, None), Stream._cut
+    monkeypatch.setattr(Stream, "_cut", lambda *given: [(spoil(batch), batch)[1] for batch in original(*given)])
+    with pytest.raises(fc.CorruptError, match=r"'x' .*in the batch of step 0"):
+        plan.check(examples=0, batch_size=6, flat=flat, masks=True, pad_to=16)
 
 
 def test_the_report_gives_counts_padding_throughput_and_environment(snapshot, tmp_path):

@@ -1,13 +1,16 @@
 """`fc.mix` and `fc.stages`."""
 
+import re
+import shutil
+import tempfile
 from collections import Counter
 
 import numpy as np
 import pytest
-from support import ids, row
+from support import COLUMNS, ids, row, write
 
 import featcache as fc
-from featcache.readers.plans import mixing
+from featcache.readers.plans import draws, mixing
 
 
 @pytest.fixture(scope="module")
@@ -122,3 +125,112 @@ def test_bad_weights_and_empty_sources_are_refused(snapshot, three):
     with pytest.raises(fc.PlanError, match="no examples to draw"):
         fc.mix({"a": (snapshot.plan(where="false"), 1)}, rows=1)
     assert list(fc.mix({"a": (three, 1)}, rows=0)) == []
+
+
+def sizes(plan, column="T"):
+    """The running total of each source, along the mixture."""
+    (batch,) = plan.batches(batch_size=len(plan))
+    return {
+        name: np.cumsum(batch[column] * (np.array(batch["_source"]) == name)) for name in set(batch["_source"])
+    }
+
+
+@pytest.mark.parametrize(("column", "total", "largest"), [("T", 9000, 20), ("seconds", 333.3, 20 / 7)])
+def test_weights_are_shares_of_a_budget_all_along_the_way(snapshot, monkeypatch, column, total, largest):
+    wheres, weights = (
+        {"short": "T < 4", "long": "T > 15", "all": "true"},
+        {"short": 0.2, "long": 0.5, "all": 0.3},
+    )
+    sql = "SELECT id, T, (T - 1) / 7 AS seconds FROM c WHERE "
+    plans = {name: (fc.plan(sql + wheres[name], tables={"c": snapshot}), weights[name]) for name in weights}
+    mixture = fc.mix(plans | {"none": (plans["all"][0].select([]), 0)}, budget=(column, total))
+    found = sizes(mixture, column)
+    so_far = sum(found.values())
+    assert total - largest < so_far[-1] <= total
+    for name, weight in weights.items():
+        assert abs(found[name][-1] - weight * total) < largest
+        assert np.abs(found[name] - weight * so_far).max() < 2 * largest
+    monkeypatch.setattr(mixing, "CHUNK_ROWS", 50)
+    monkeypatch.setattr(draws, "MOST_AT_ONCE", 7)
+    assert ids(fc.mix(plans, budget=(column, total)).batches(batch_size=99)) == ids(
+        mixture.batches(batch_size=99)
+    )
+
+
+def test_a_budget_of_ones_is_rows_and_an_axis_need_not_be_selected(snapshot):
+    plan = fc.plan("SELECT id, 1 AS one, frames FROM c", tables={"c": snapshot})
+    plans = {"a": (plan, 1), "b": (plan, 1), "c": (plan, 4.5)}
+    assert drawn(fc.mix(plans, budget=("one", 40))) == drawn(fc.mix(plans, rows=40))
+    assert 380 < sum(len(example["frames"]) for example in fc.mix(plans, budget=("T", 400))) <= 400
+
+
+def test_changing_the_weights_repeats_and_skips_nothing(snapshot, three):
+    big, mixtures = snapshot.plan(), [None]
+    for weight in 0.9, 0, 0.3, 1:
+        plans = {"big": (big, weight), "small": (three, 1 - weight)}
+        mixtures.append(fc.mix(plans, budget=("T", 700), seed=4, start=mixtures[-1]))
+    for name, plan in ("big", big), ("small", three):
+        found = [key for mixture in mixtures[1:] for key in drawn(mixture, name)]
+        assert len(found) > len(plan) and found == drawn(fc.mix({name: (plan, 1)}, rows=len(found), seed=4))
+
+
+def test_a_mixture_that_was_left_half_way_goes_on_from_counts(snapshot, three):
+    plans = {"big": (snapshot.plan(), 3), "small": (three, 1)}
+    whole = fc.mix(plans, rows=80, seed=2)
+    seen = Counter(whole.batches(batch_size=20)[0]["_source"])
+    assert drawn(fc.mix(plans, rows=60, seed=2, start=seen)) == drawn(whole)[20:]
+    for start, message in (
+        (whole.select(range(20)), "not a whole mixture"),
+        ({"bog": 1}, "mean 'big'"),
+        ({"big": -1}, "-1"),
+    ):
+        with pytest.raises(fc.PlanError, match=message):
+            fc.mix(plans, rows=1, start=start)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "needs one size"),
+        ({"rows": 1, "budget": ("T", 1)}, "needs one size"),
+        ({"budget": 100}, "a column and a total"),
+        ({"budget": ("T", float("nan"))}, "a column and a total"),
+        ({"budget": ("t", 9)}, "no scalar column 't'"),
+        ({"budget": ("domain", 9)}, "column of numbers"),
+        ({"budget": ("hole", 9)}, "NULL, negative or not finite in 1 example of 'a'"),
+        ({"budget": ("zero", 9)}, "0 throughout"),
+        ({"rows": 10**13}, "limit of 10,000,000,000 examples. Lower rows"),
+        ({"budget": ("T", 10**400)}, "limit of 10,000,000,000 examples. Lower the budget"),
+        ({"rows": 1, "start": {}, "after": 1}, "only one"),
+    ],
+)
+def test_a_bad_size_is_refused(snapshot, options, message):
+    plan = fc.plan("SELECT T, domain, nullif(id, 3) AS hole, 0 AS zero FROM c", tables={"c": snapshot})
+    with pytest.raises(fc.PlanError, match=message):
+        fc.mix({"a": (plan, 1)}, **options)
+
+
+def test_a_mixture_that_the_disk_could_never_hold_is_refused_before_it_is_written():
+    wide = fc.plan("SELECT repeat('x', 100) AS text, list_resize([1::BIGINT], 20, 1) AS numbers")
+    if shutil.disk_usage(tempfile.gettempdir()).free > 10**12:
+        pytest.skip("This disk is too large.")
+    with pytest.raises(fc.StorageError, match="10,000,000,000 examples need about .* GB.*TMPDIR"):
+        fc.mix({"a": (wide, 1)}, rows=10**10)
+
+
+def test_joining_the_tensors_of_two_encoders_is_pointed_out_once(tmp_path, caplog):
+    plans = {}
+    for name, encoder in ("a", "bert"), ("b", "bert"), ("c", "t5"):
+        cache = fc.Cache(tmp_path / name, key="id", columns=COLUMNS, identity={"encoder": encoder})
+        write(cache, [1])
+        plans[name] = cache.merge().plan(columns=["id", "pooled"])
+    weighted = {name: (plan, 1) for name, plan in plans.items()}
+    fc.stages({"a": plans["a"], "b": plans["b"]})
+    fc.stages({name: fc.open(tmp_path / name).plan(columns=["id"]) for name in "ac"})
+    fc.stages(plans, allow_mixed_identity=True)
+    fc.stages({"first": plans["a"], "then": fc.mix(weighted, rows=3, allow_mixed_identity=True)})
+    assert not caplog.messages
+    fc.mix(weighted, rows=3), fc.stages(plans)
+    assert len(caplog.messages) == 2
+    for message in caplog.messages:
+        assert re.search("'pooled'.*a has.*bert.*c has.*t5.*allow_mixed_identity=True", message)

@@ -327,7 +327,8 @@ def assert_stats(found, values):
     values = np.asarray(values, np.float64)
     assert found.pop("count") == len(values)
     for name, value in found.items():
-        np.testing.assert_allclose(value, getattr(np, name)(values, axis=0), rtol=1e-9, strict=True)
+        assert (value.shape, value.dtype) == (values.shape[1:], np.float64)
+        np.testing.assert_allclose(value, getattr(np, name)(values, axis=0), rtol=1e-9)
 
 
 def test_stats_are_those_of_the_selected_values(snapshot, monkeypatch):
