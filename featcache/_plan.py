@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, Literal, Self, Unpack
 
 import pyarrow as pa
@@ -34,24 +34,43 @@ class Plan:
 
     @classmethod
     def load(
-        cls, path: Location, *, caches: Mapping[str, Location] | None = None, storage_options: Options = None
+        cls,
+        path: Location,
+        *,
+        caches: Mapping[str, Location] | None = None,
+        storage_options: Options = None,
+        follow_links: bool = False,
     ) -> Self:
-        """A saved plan, in constant time. `caches` gives the paths of those that have moved, by their names in it."""
-        return cls(load_plan(open_store(path, storage_options), caches or {}, storage_options))
+        """Open a plan that `save` stored. It takes the same short time for any number of examples.
+
+        Args:
+            path: The plan's folder or URL.
+            caches: The new path of each cache that has moved without the plan, by its name in the plan.
+            storage_options: Settings and credentials for a bucket.
+            follow_links: Read files that are symbolic links to places outside the plan's or a cache's folder, as
+                in a download cache, DVC or git-annex.
+        """
+        reach = functools.partial(open_store, options=storage_options, follow_links=follow_links)
+        return cls(load_plan(reach(path), caches or {}, reach))
 
     def save(self, path: Location, *, storage_options: Options = None) -> None:
-        """Store the plan in a folder, all or nothing, and pin its snapshots against gc.
+        """Store the plan in a folder, all or nothing, and keep `gc` from removing the snapshots that it reads.
 
         A saved plan never changes: saving the same one again does nothing, and another is refused.
+
+        Args:
+            path: A folder or URL. The plan finds its caches from there by relative paths.
+            storage_options: Settings and credentials for a bucket.
         """
-        save_plan(self._examples, open_store(path, storage_options), storage_options)
+        reach = functools.partial(open_store, options=storage_options)
+        save_plan(self._examples, reach(path), reach)
 
     @property
     def fingerprint(self) -> str:
         """The same for the same examples in the same order, in any process."""
         return self._examples.header.fingerprint
 
-    @cached_property
+    @functools.cached_property
     def unused(self) -> dict[str, pa.Table]:
         """For each snapshot that tensors are fetched from, the keys that no example fetches."""
         return self._examples.unused()
@@ -153,12 +172,17 @@ class Plan:
         storage_options: Options = None,
         **options: Unpack[BatchOptions],
     ) -> dict[str, Any]:
-        """Compare examples and batches with what pyarrow decodes from the caches, and time the batches.
+        """Read some examples and batches a second way, through pyarrow, compare the two, and time the batches.
 
-        It takes the first, the last and `examples` random examples, then the first `steps` batches and the last.
-        `options` are those of `batches`; `transform` and `collate` apply only to the timed pass. `num_workers`
-        spawns that many torch workers. It returns a report, or raises `CorruptError` at a difference; either way
-        it replaces the JSON file `report`.
+        It returns a report, or raises `CorruptError` at the first difference.
+
+        Args:
+            report: A JSON file to replace with the report, whether or not the check passes.
+            examples: How many random examples to compare, besides the first and the last.
+            steps: How many batches to compare from the start of the epoch, besides the last.
+            num_workers: Read the batches through this many spawned torch workers.
+            storage_options: Settings and credentials, if `report` is in a bucket.
+            **options: Those of `batches`. `transform` and `collate` apply only while the batches are timed.
         """
         return check(self._examples, examples, steps, num_workers, report, storage_options, options)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from featcache.format.errors import CacheError, CorruptError, PlanError, StorageError, brief, choices, log, some
@@ -12,7 +12,7 @@ from featcache.format.manifests.documents import parsing
 from featcache.format.manifests.header import read_header
 from featcache.format.manifests.plan_file import AGAIN, MANIFEST, PlanHeader, SnapshotRef, read_plan, write_plan
 from featcache.format.manifests.versions import SnapshotRecord, read_version
-from featcache.format.storage.locations import Location, Options, open_store
+from featcache.format.storage.locations import Location
 from featcache.format.storage.store import Store
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.steps import Steps, counted_rows
@@ -24,7 +24,7 @@ from featcache.writers.upkeep.gc import pin
 CACHE_FOLDERS = ("commits", "data", "lists", "versions", "work")
 
 
-def save_plan(examples: PlanExamples, store: Store, options: Options) -> None:
+def save_plan(examples: PlanExamples, store: Store, reach: Callable[[Location], Store]) -> None:
     named, snapshots = [], []
     for name, source in zip(examples.names, examples.sources, strict=True):
         header, snapshot = source.header, source.snapshot
@@ -64,7 +64,7 @@ def save_plan(examples: PlanExamples, store: Store, options: Options) -> None:
     # Equal rows give an equal fingerprint, even in a cache that has been built anew.
     if [replace(source, name="") for source in sources] != [replace(source, name="") for source in named]:
         try:
-            load_plan(store, {}, options)
+            load_plan(store, {}, reach)
         except (PlanError, CorruptError) as error:
             raise PlanError(
                 f"{store.url} holds this plan as it was made from a cache that has since been rebuilt, moved or "
@@ -72,7 +72,7 @@ def save_plan(examples: PlanExamples, store: Store, options: Options) -> None:
             ) from error
 
 
-def load_plan(store: Store, caches: Mapping[str, Location], options: Options) -> PlanExamples:
+def load_plan(store: Store, caches: Mapping[str, Location], reach: Callable[[Location], Store]) -> PlanExamples:
     plan_header, named, reader = read_plan(store)
     names = [source.name for source in named]
     if not isinstance(caches, Mapping):
@@ -80,7 +80,7 @@ def load_plan(store: Store, caches: Mapping[str, Location], options: Options) ->
     for name in caches:
         if name not in names:
             raise PlanError(f"{store.url} reads no cache called {brief(name)}. {choices(name, names)}")
-    sources = [_source(store, source, caches.get(source.name), options) for source in named]
+    sources = [_source(store, source, caches.get(source.name), reach) for source in named]
     with parsing(store, MANIFEST, AGAIN):
         _check_header(plan_header, sources)
     rows = RowGroupTable.of_list(store, reader)
@@ -103,15 +103,17 @@ def _relative(origin: str, target: str) -> str:
     return posixpath.relpath(path, start) if origin_root == target_root else target_root + path
 
 
-def _source(store: Store, named: SnapshotRef, moved: Location | None, options: Options) -> SnapshotReader:
+def _source(
+    store: Store, named: SnapshotRef, moved: Location | None, reach: Callable[[Location], Store]
+) -> SnapshotReader:
     root, start = _root(store.url)
     absolute = "://" in named.path or named.path.startswith("/")
     location = moved or (
         named.path if absolute else root + posixpath.normpath(posixpath.join(start, named.path))
     )
     remedy = f"If it has moved, say where to: fc.Plan.load(path, caches={{{named.name!r}: ...}})."
-    found = open_store(location, options)
-    if "cache.json" not in found.names(""):
+    found = reach(location)
+    if not found.has("cache.json"):
         raise PlanError(
             f"{store.url} reads the cache {named.name!r}, which is not at {brief(found.url, 400)}. {remedy}"
         )
