@@ -1,4 +1,4 @@
-/* The int8 encoding, compiled. format/memory/int8.py describes it, and gives the same bits with NumPy.
+/* The int8 encoding, compiled. format/memory/int8.py describes it, and numpy_int8.py gives the same bits.
  *
  * Whole blocks use AVX2 where the processor has it. Everything else uses loops without branches, which compilers
  * vectorize for other processors. Numbers are little-endian, and nothing is assumed to be aligned.

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from featcache.format.memory.int8 import decode, run_bytes
+from featcache.format.memory.int8 import decode
+from featcache.format.memory.numpy_int8 import run_bytes
 from featcache.format.memory.rows import Buffer, Ints, bounds_of
 from featcache.format.tensor import BLOCK_VALUES, DTYPES, Tensor, line_bytes
 
