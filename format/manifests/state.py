@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -83,8 +83,15 @@ class State:
         recorded = zip(files.paths, files.table["size"].to_pylist(), strict=True)
         return [at for at, (path, size) in enumerate(recorded) if self.sizes.get(path) != size]
 
-    def without(self, commits: Collection[str | None]) -> list[DataFile]:
-        """The unmerged files of all other commits: a commit counts whole or not at all."""
+    @cached_property
+    def void(self) -> list[DataFile]:
+        """The unmerged files that are lost."""
+        return [self.unmerged[at] for at in self.lost(FileList.of(self.unmerged))] if self.unmerged else []
+
+    @cached_property
+    def sound_unmerged(self) -> list[DataFile]:
+        """The unmerged files of the commits that have lost none: a commit counts whole or not at all."""
+        commits = {file.commit for file in self.void}
         return [file for file in self.unmerged if file.commit not in commits]
 
 

@@ -21,6 +21,7 @@ from featcache.format.parquet import thrift
 from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.footer import MAGIC, footer_size, trailer
 from featcache.format.parquet.pages import ALIGNMENT, chunk_of, page_of
+from featcache.format.parquet.raw_groups import RawGroups
 from featcache.format.parquet.thrift import I64, LIST, STRUCT
 from featcache.format.schema import Schema, size_column
 from featcache.format.storage.store import Bytes, Store, new_id
@@ -29,6 +30,9 @@ from featcache.format.tensor import has_size_column
 LONGEST_RANGE_TEXT = 128
 LONGEST_FOLDER_PART = 40
 PAGE_OFFSETS = (9, 11)
+OUTSIDE_THE_CHUNK = (10, 14, 15)
+"""The fields of a chunk's metadata that locate an index page or a Bloom filter."""
+BLOCK_BYTES = 4096
 
 
 class FileWriter:
@@ -72,8 +76,7 @@ class FileWriter:
         (group,) = footer[4][1][1]
         chunks = group[1][1][1]
         for chunk in chunks:
-            metadata = chunk[3][1]
-            metadata |= {n: (I64, metadata[n][1] + start - len(MAGIC)) for n in PAGE_OFFSETS if n in metadata}
+            chunk[3] = (STRUCT, _shifted(chunk[3][1], start - len(MAGIC)))
         at = start + len(body)
         for name, page in pages.items():
             gap = -(at + len(page.head)) % ALIGNMENT
@@ -86,6 +89,35 @@ class FileWriter:
         self.groups.append(len(table))
         self.size = at
         return out
+
+    def can_copy(self, source: RawGroups) -> bool:
+        """Whether its columns are laid out as this file's are."""
+        return source.footer[2] == _template(self._schema.stored)[2]
+
+    def copy_group(self, source: RawGroups, group: int) -> None:
+        """Append a row group of another file as it is."""
+        file, (start, stop) = source.reader.file, source.spans[group]
+        head = b"" if self.size else MAGIC
+        # Values stay aligned. A file system can share blocks between files only if they keep their place in a block.
+        gap = (start - self.size - len(head)) % (
+            BLOCK_BYTES if stop - start >= 256 * BLOCK_BYTES else ALIGNMENT
+        )
+        self.append([head + bytes(gap)])
+        shift = self.size + len(head) + gap - start
+        for offset, piece in source.pieces(group):
+            self._hash.update(piece)
+            self._upload.write_copy(file.path, offset, piece)
+        entry, chunks = source.footer[4][1][1][group], []
+        for chunk in entry[1][1][1]:
+            metadata = {n: field for n, field in chunk[3][1].items() if n not in OUTSIDE_THE_CHUNK}
+            chunks.append({2: (I64, 0), 3: (STRUCT, _shifted(metadata, shift))})
+        sizes = {2: entry[2], 3: entry[3], 5: (I64, start + shift), 6: (I64, stop - start)}
+        self._footers.append({1: (LIST, (STRUCT, chunks)), **sizes})
+        self.groups.append(file.groups[group])
+        self.size = stop + shift
+        for name in self._schema.plain.names:
+            known = file.ranges.get(name)
+            self._widen(name, known and list(source.reader.statistics(group, name) or known))
 
     def append(self, encoded: list[Bytes]) -> None:
         """Must be given every group, in order, before `finish`."""
@@ -120,12 +152,21 @@ class FileWriter:
             found = list(pc.min_max(column).as_py().values())
             if floating and pc.any(pc.is_nan(column)).as_py():
                 unordered.append(field.name)
-            known = self._ranges.get(field.name, found)
-            if known is None or field.name in unordered or not all(map(_fits_json, found)):
-                self._ranges[field.name] = None
-            else:
-                self._ranges[field.name] = [min(known[0], found[0]), max(known[1], found[1])]
+            self._widen(field.name, None if field.name in unordered else found)
         return unordered
+
+    def _widen(self, name: str, found: list[Any] | None) -> None:
+        """None means that the column can have no range."""
+        known = self._ranges.get(name, found)
+        if known is None or found is None or not all(map(_fits_json, found)):
+            self._ranges[name] = None
+        else:
+            self._ranges[name] = [min(known[0], found[0]), max(known[1], found[1])]
+
+
+def _shifted(metadata: thrift.Struct, by: int) -> thrift.Struct:
+    """A column chunk's metadata, after the chunk has moved."""
+    return metadata | {n: (I64, metadata[n][1] + by) for n in PAGE_OFFSETS if n in metadata and metadata[n][1]}
 
 
 def _fits_json(value: Any) -> bool:

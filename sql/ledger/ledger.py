@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from featcache.format.errors import CorruptError
@@ -17,11 +18,13 @@ from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.skips import skip_fields
 from featcache.format.manifests.state import State, file_rows, index_rows, key_rows
 from featcache.format.manifests.versions import index_fields, key_list_fields
-from featcache.format.parquet.data_file import DataFile
+from featcache.format.memory.rows import ints_of
 from featcache.sql.engine import Engine, statements
+from featcache.sql.ledger.focus import Focus, Part
+from featcache.sql.ledger.key_order import spliced
 
 FILES = pa.schema(
-    [(name, pa.int64()) for name in ("_file", "_start", "_turn")]
+    [(name, pa.int64()) for name in ("_file", "_start", "_turn", "_quiet")]
     + [("_by_writer", pa.bool_()), ("_lost", pa.bool_()), ("_partition", pa.string())]
 )
 
@@ -78,33 +81,35 @@ class KeyedEngine:
 class Ledger(KeyedEngine):
     """`files` are the merged files and then the unmerged ones, numbered as in the `_file` column."""
 
-    def __init__(self, engine: Engine, state: State, *, rows: bool = True) -> None:
-        """Without `rows`, only the key list is loaded."""
+    def __init__(self, engine: Engine, state: State, focus: Focus | None = None, *, rows: bool = True) -> None:
+        """With a `focus`, only its keys are loaded. Without `rows`, only the key list is."""
         super().__init__(engine, state.header)
-        header, head, self.state = state.header, state.head, state
-        merged = state.merged if rows else FileList.of([])
+        header, head, self.state, self.focus = state.header, state.head, state, focus
+        merged, unmerged = (state.merged, state.sound_unmerged) if rows else (FileList.of([]), [])
         self.lost = state.lost(merged) if rows else []
-        unmerged = state.unmerged if rows else []
-        self.void: list[DataFile] = (
-            [unmerged[at] for at in state.lost(FileList.of(unmerged))] if unmerged else []
-        )
-        """Unmerged files that are gone. Their commits count for nothing."""
-        unmerged = state.without({file.commit for file in self.void}) if self.void else unmerged
         self.files = merged + FileList.of(unmerged)
         turns = {commit: at for at, commit in enumerate(dict.fromkeys(file.commit for file in unmerged), 1)}
         lost, partitions = set(self.lost), self.files.table["partition"].to_pylist()
         texts = {stored: partition_text(header, json.loads(stored)) for stored in set(partitions)}
+        quiet = np.zeros(len(self.files), np.int64)
+        if focus and rows:
+            quiet[: len(merged)] = np.diff(merged.starts)
+            np.subtract.at(quiet, ints_of(focus.rows.table["_file"]), 1)
         columns = [
             range(len(self.files)),
             self.files.starts[:-1].tolist(),
             [0] * len(merged) + [turns[file.commit] for file in unmerged],
+            quiet.tolist(),
             [False] * len(merged) + [file.kind == "writer" for file in unmerged],
             [at in lost for at in range(len(self.files))],
             [texts[stored] for stored in partitions],
         ]
         engine.load("files", FILES, [pa.table(list(map(list, columns)), schema=FILES)])
-        self.load("keys", key_list_fields(header.schema), key_rows(header, head))
-        stored = itertools.chain(index_rows(header, head), file_rows(header, unmerged, len(merged)))
+        self.load(
+            "keys", key_list_fields(header.schema), [focus.entries.table] if focus else key_rows(header, head)
+        )
+        index = [focus.rows.table] if focus else index_rows(header, head)
+        stored = itertools.chain(index, file_rows(header, unmerged, len(merged)))
         self.load("stored", index_fields(header.schema), stored if rows else [])
         self.run("judge", closed=head.closed)
 
@@ -115,6 +120,23 @@ class Ledger(KeyedEngine):
         self.run("find_missing")
         return int(self.row("count_missing")["missing"])
 
+    def new_key_list(self) -> Iterator[pa.Table]:
+        """The whole key list as keys.sql has settled it."""
+        fields, old = key_list_fields(self.header.schema), key_rows(self.header, self.state.head)
+        return self._whole("settled", fields, old, self.focus.entries if self.focus else None)
+
+    def chosen_index(self) -> Iterator[pa.Table]:
+        """The index of all the rows that are chosen, where they lie now."""
+        fields, old = index_fields(self.header.schema), index_rows(self.header, self.state.head)
+        return self._whole("chosen_index", fields, old, self.focus.rows if self.focus else None)
+
+    def _whole(
+        self, name: str, fields: pa.Schema, old: Iterable[pa.Table], part: Part | None
+    ) -> Iterator[pa.Table]:
+        """A sorted result, put in the place of the `part` of the list `old` that was loaded."""
+        result = self.stream(name, fields)
+        return spliced(old, part.places, result, fields, len(self.header.schema.key)) if part else result
+
     def skips(self, name: str = "skipped") -> pa.Table:
         """A result with the columns of a skip list: by default, all the skips that count."""
         fields = skip_fields(self.header.schema)
@@ -122,14 +144,14 @@ class Ledger(KeyedEngine):
 
     def check_accounted_for(self) -> None:
         """Where nothing was declared, nothing else would tell that a void commit's rows are gone."""
-        if self.void and not self.state.head.closed:
+        if self.state.void and not self.state.head.closed:
             raise CorruptError(
-                f"{self.header.url}/{self.void[0].path} was committed, but is missing or has another size. "
+                f"{self.header.url}/{self.state.void[0].path} was committed, but is missing or has another size. "
                 "Restore it, or run `featcache repair` on the cache to discard its commit and write those rows again."
             )
 
 
 @contextlib.contextmanager
-def open_ledger(state: State, *, rows: bool = True) -> Iterator[Ledger]:
+def open_ledger(state: State, focus: Focus | None = None, *, rows: bool = True) -> Iterator[Ledger]:
     with Engine() as engine:
-        yield Ledger(engine, state, rows=rows)
+        yield Ledger(engine, state, focus, rows=rows)

@@ -2,7 +2,8 @@
 --
 --   keys     the version's key list: {key}, _wanted, _since, _stamp, _group, _partition
 --   stored   the merged and the unmerged rows: {key}, _stamp, _digest, _base, _file, _row
---   files    _file, _start (an address), _turn (0 if merged, then one for each commit), _by_writer, _lost, _partition
+--   files    _file, _start (an address), _turn (0 if merged, then one for each commit), _by_writer, _lost, _partition,
+--            and _quiet: how many live rows it has that were not loaded, since no change concerns them (focus.py)
 --   failures the failures and the skips, merged or not: {key}, _base, _error, _writer, _commit, _skip
 
 -- name: judge
@@ -98,23 +99,12 @@ SELECT {key}, list(_file ORDER BY _file) AS _files FROM rivals WHERE _differs AN
 SELECT count(*) AS dropped, count(*) FILTER (_differs) AS differing FROM rivals WHERE _rank > 1;
 
 -- name: kept_by_file
-SELECT _file, count(*) AS _rows FROM chosen GROUP BY _file;
+SELECT _file, _quiet + coalesce(_rows, 0) AS _rows
+FROM files LEFT JOIN (SELECT _file, count(*) AS _rows FROM chosen GROUP BY _file) USING (_file) ORDER BY _file;
 
--- name: kept_rows
-SELECT _start + _row AS _address FROM chosen JOIN files USING (_file)
-WHERE _file IN (SELECT unnest($thinned::BIGINT[])) ORDER BY _address;
-
--- name: index
--- `places` gives each file that stays whole its _new number. The others are written again, as the files that
--- `pieces` lists by their _first row among all the rows that were copied.
-WITH thinned AS (
-    SELECT *, row_number() OVER (ORDER BY _file, _row) - 1 AS _at
-    FROM chosen ANTI JOIN places USING (_file)
-)
-SELECT {key}, _stamp, _digest, _base, _new, _row FROM chosen JOIN places USING (_file)
-UNION ALL
-SELECT {key}, _stamp, _digest, _base, pieces._new, _at - _first FROM thinned ASOF JOIN pieces ON _at >= _first
-ORDER BY {key};
+-- name: dropped
+SELECT _start + _row AS _address FROM (FROM judged WHERE _file IN (SELECT unnest($thinned::BIGINT[])))
+ANTI JOIN chosen USING (_file, _row) JOIN files USING (_file) ORDER BY _address;
 
 -- name: chosen_index
 SELECT {key}, _stamp, _digest, _base, _file, _row FROM chosen ORDER BY {key};
@@ -136,7 +126,7 @@ SELECT {key}, arg_max(_error, _commit), arg_max(_writer, _commit) FROM failed GR
 
 -- name: counts
 SELECT
-    (SELECT count(DISTINCT ({key})) FROM live) AS done,
+    (SELECT count(DISTINCT ({key})) FROM live) + (SELECT coalesce(sum(_quiet), 0)::BIGINT FROM files) AS done,
     (SELECT count(DISTINCT ({key})) FROM failed) AS failed,
     (SELECT count(*) FROM skipped) AS skipped,
     (SELECT count(DISTINCT ({key})) FROM judged WHERE _state = 'unexpected') AS unexpected;
@@ -145,6 +135,8 @@ SELECT
 SELECT _partition, sum(_done)::BIGINT AS done, sum(_missing)::BIGINT AS missing, sum(_failed)::BIGINT AS failed
 FROM (
     SELECT _partition, count(*) AS _done, 0 AS _missing, 0 AS _failed FROM chosen JOIN files USING (_file) GROUP BY 1
+    UNION ALL
+    SELECT _partition, _quiet, 0, 0 FROM files WHERE _quiet > 0
     UNION ALL
     SELECT _partition, 0, count(*), 0 FROM missing GROUP BY 1
     UNION ALL
@@ -172,10 +164,12 @@ FROM mine SEMI JOIN lacking USING (_group) LEFT JOIN tried USING ({key})
 WINDOW together AS (PARTITION BY _group);
 
 -- name: work_counts
+-- The work list has $rows rows. Those that are not in `todo` are among the quiet ones.
 SELECT count(*) FILTER (NOT _given_up) AS rows, count(*) FILTER (NOT _tried) AS fresh, count(*) FILTER (_given_up) AS failed,
     (SELECT count(*) FROM skipped SEMI JOIN todo USING ({key}) ANTI JOIN (FROM todo SEMI JOIN work USING (_at)) USING ({key}))
         AS skipped,
-    (SELECT count(*) FROM keys ANTI JOIN todo USING ({key}) WHERE _wanted) AS unnamed
+    (SELECT count(*) FROM keys ANTI JOIN todo USING ({key}) WHERE _wanted)
+        + greatest(0, (SELECT coalesce(sum(_quiet), 0)::BIGINT FROM files) - $rows + (SELECT count(*) FROM todo)) AS unnamed
 FROM work;
 
 -- name: work
@@ -189,7 +183,7 @@ FROM failed SEMI JOIN (FROM todo SEMI JOIN (FROM work WHERE _given_up) USING (_a
 GROUP BY {key} ORDER BY {key};
 
 -- name: any_row
-SELECT EXISTS (FROM live) AS found;
+SELECT EXISTS (FROM live) OR EXISTS (FROM files WHERE _quiet > 0) AS found;
 
 -- name: skipped_of
 -- `named` is {key}. A retry makes failures of these skips, in version $next.

@@ -13,10 +13,13 @@ from featcache.format.manifests.lists import ListFile, write_list
 from featcache.format.manifests.skips import read_skips
 from featcache.format.manifests.state import state_at
 from featcache.format.manifests.versions import Version, advance
+from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import Ledger, open_ledger
 from featcache.writers.intake.work_list import WorkList
 from featcache.writers.upkeep.merge import is_settled, merged
 from featcache.writers.upkeep.repair import repairing
+from featcache.writers.upkeep.rewrite import Copies
+from featcache.writers.upkeep.wanted_keys import pieces_in
 
 WORK = pa.schema([("_at", pa.int64()), ("_first", pa.bool_())])
 """A key by its rank in the work list, and whether it is the first of its group."""
@@ -53,19 +56,19 @@ def find_work(
     The keys that `company` failed on become skips when no other work is left, if they are at most `most_failed`
     and the cache has a row. Until then they are only failures, so a build that stops early leaves no such skip.
     """
-    header, found = work.header, list[Round]()
+    header, found, copies = work.header, list[Round](), Copies()
 
     def change(head: Version) -> Version:
         state, following = state_at(header, head), head
         if not is_settled(state):
-            with open_ledger(state) as ledger:
+            with open_ledger(state, focus_on(state)) as ledger:
                 if ledger.find_missing():
                     found.append(dealt := _dealt(ledger, work, folder, batch_size, company))
                     if dealt.work or not 0 < dealt.failed <= most_failed or not ledger.row("any_row")["found"]:
                         return head
                     _commit_skips(ledger, min(company))
                 else:
-                    following = merged(ledger, "error")
+                    following = merged(ledger, "error", copies)
             if following is head:
                 return change(head)
         found.append(completed(following, work))
@@ -97,11 +100,11 @@ def _dealt(ledger: Ledger, work: WorkList, folder: str, batch_size: int, company
     )
     todo = (
         pa.table([*work.keys(at).columns, work.stamps_at(at), ranks, at], fields.names)
-        for ranks, at in work.pieces()
+        for ranks, at in pieces_in(work, ledger.focus)
     )
     ledger.load("todo", fields, todo)
     ledger.run("find_work", company=sorted(company))
-    counts, head = ledger.row("work_counts"), ledger.state.head
+    counts, head = ledger.row("work_counts", rows=len(work)), ledger.state.head
     found = Round(
         head.version, counts["unnamed"], counts["failed"], company=sorted(company), skipped=counts["skipped"]
     )

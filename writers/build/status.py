@@ -13,6 +13,7 @@ import pyarrow as pa
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.state import read_state
 from featcache.readers.display import notebook
+from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import Ledger, open_ledger
 from featcache.writers.build.heartbeats import HeartbeatMonitor
 
@@ -47,7 +48,7 @@ class Status:
 
 def status(header: CacheHeader) -> Status:
     state = read_state(header)
-    with open_ledger(state) as ledger:
+    with open_ledger(state, focus_on(state)) as ledger:
         missing = ledger.find_missing()
         ledger.run("choose", prefer="error")
         ledger.run("chosen")
@@ -75,7 +76,8 @@ def status(header: CacheHeader) -> Status:
 
 
 def outstanding(header: CacheHeader, rank: int, ranks: int) -> pa.Table:
-    with open_ledger(read_state(header)) as ledger:
+    state = read_state(header)
+    with open_ledger(state, focus_on(state)) as ledger:
         ledger.find_missing()
         return ledger.keys("outstanding", rank=rank, ranks=ranks)
 

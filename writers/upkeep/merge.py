@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -11,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from featcache.format.errors import ConflictError, IncompleteError, count, log, some, some_rows
+from featcache.format.errors import ConflictError, CorruptError, IncompleteError, count, log, some, some_rows
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import write_list
-from featcache.format.manifests.state import State, state_at
+from featcache.format.manifests.state import REINDEX, State, state_at
 from featcache.format.manifests.versions import (
     SnapshotRecord,
     Version,
@@ -26,15 +25,12 @@ from featcache.format.manifests.versions import (
     successor,
 )
 from featcache.format.memory.digest import record_bytes
-from featcache.format.memory.rows import Ints, ints_of, one_array, runs_of
+from featcache.format.memory.rows import Ints, ints_of, one_array
 from featcache.format.parquet.data_file import DataFile
-from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import Ledger, open_ledger
-from featcache.writers.intake.output import PartitionWriter
 from featcache.writers.upkeep.fold import absorbing
-
-PLACES = pa.schema([("_file", pa.int64()), ("_new", pa.int64())])
-PIECES = pa.schema([("_first", pa.int64()), ("_new", pa.int64())])
+from featcache.writers.upkeep.rewrite import Copies, Thinning, without_rows
 
 
 class IndexHashes:
@@ -56,15 +52,16 @@ class IndexHashes:
 
 def merge(header: CacheHeader, on_conflict: str = "error", *, if_complete: bool = False) -> Version:
     """With `if_complete`, missing keys are no error, and the head is returned as it is."""
+    copies: Copies = {}
 
     def change(head: Version) -> Version:
         state = state_at(header, head)
         if is_settled(state):
             return head
-        with open_ledger(state) as ledger:
+        with open_ledger(state, focus_on(state)) as ledger:
             ledger.check_accounted_for()
             if not ledger.find_missing():
-                return merged(ledger, on_conflict)
+                return merged(ledger, on_conflict, copies)
             if if_complete:
                 return head
             raise incomplete(ledger)
@@ -121,20 +118,18 @@ def incomplete(ledger: Ledger) -> IncompleteError:
     return IncompleteError(message, missing)
 
 
-def merged(ledger: Ledger, on_conflict: str) -> Version:
+def merged(ledger: Ledger, on_conflict: str, copies: Copies) -> Version:
     """The version that follows the ledger's, in which no key is missing. Only files that lose rows are rewritten."""
     header, state, head = ledger.header, ledger.state, ledger.state.head
     _choose(ledger, on_conflict)
-    kept, counted = np.zeros(len(ledger.files), np.int64), ledger.table("kept_by_file")
-    kept[ints_of(counted["_file"])] = ints_of(counted["_rows"])
-    keys, number, old = head.keys.path if head.keys else None, head.version + 1, len(state.merged)
+    kept, old = ints_of(ledger.table("kept_by_file")["_rows"]), len(state.merged)
+    keys, number = head.keys.path if head.keys else None, head.version + 1
     if head.snapshot and kept[:old].sum() == state.merged.rows and not kept[old:].any():
         snapshot = head.snapshot if head.complete else replace(head.snapshot, version=number, keys=keys)
     else:
-        files = _placed(ledger, kept)
-        snapshot = write_snapshot(
-            header, number, keys, files, ledger.stream("index", index_fields(header.schema))
-        )
+        thinning = Thinning(ledger.files, kept, lambda thinned: ledger.stream("dropped", thinned=thinned))
+        files = thinning.files_left(state, copies)
+        snapshot = write_snapshot(header, number, keys, files, thinning.moved(ledger.chosen_index(), files))
     if snapshot is not head.snapshot:
         skips = ledger.skips()
         snapshot = replace(
@@ -148,6 +143,8 @@ def write_snapshot(
 ) -> SnapshotRecord:
     hashes = IndexHashes(header, files)
     written = write_list(header.store, index_fields(header.schema), hashes.passing(index))
+    if written.rows != files.rows:
+        raise CorruptError(f"The key index of {header.url} does not name every row of its files. {REINDEX}")
     return SnapshotRecord(number, files.write(header.store), written, keys, *hashes.hashes())
 
 
@@ -174,33 +171,7 @@ def _choose(ledger: Ledger, on_conflict: str) -> None:
         )
 
 
-def _placed(ledger: Ledger, kept: Ints) -> FileList:
-    """The snapshot's files: those that stay whole, in their order, each thinned one replaced where it stood."""
-    files, rows = ledger.files, np.diff(ledger.files.starts)
-    intact, thinned = np.flatnonzero(kept == rows), np.flatnonzero((kept > 0) & (kept < rows))
-    addresses = (ints_of(table[0]) for table in ledger.stream("kept_rows", thinned=thinned.tolist()))
-    pieces = rewritten(ledger.header, files, addresses) if len(thinned) else []
-    order = np.argsort(np.array([*intact, *(file for file, _ in pieces)], np.int64), kind="stable")
-    new, added = np.argsort(order), FileList.of(piece for _, piece in pieces)
-    ledger.engine.load("places", PLACES, [pa.table([intact, new[: len(intact)]], schema=PLACES)])
-    ledger.engine.load("pieces", PIECES, [pa.table([added.starts[:-1], new[len(intact) :]], schema=PIECES)])
-    return FileList((FileList(files.table.take(intact)) + added).table.take(order))
-
-
 def rewritten(header: CacheHeader, files: FileList, addresses: Iterable[Ints]) -> list[tuple[int, DataFile]]:
-    """Copy some rows, given by ascending address, to new files. Each comes with the number of its original."""
-    source, pieces = SnapshotReader(header, files), list[tuple[int, DataFile]]()
-
-    def by_file() -> Iterator[tuple[int, Ints]]:
-        for some_addresses in addresses:
-            numbers = np.searchsorted(files.starts, some_addresses, "right") - 1
-            yield from ((int(numbers[start]), some_addresses[start:stop]) for start, stop in runs_of(numbers))
-
-    for number, runs in itertools.groupby(by_file(), lambda run: run[0]):
-        original = files[number]
-        with PartitionWriter(header, original.partition) as output:
-            for rows in (rows for _, run in runs for rows in source.verified_rows(run)):
-                output.add(rows)
-            origin = {"commit": original.commit, "kind": original.kind, "writer": original.writer}
-            pieces += [(number, replace(file, **origin)) for file in output.finish()]  # type: ignore[arg-type]
-    return pieces
+    """Copy some rows of one file to new files."""
+    dropped = np.setdiff1d(np.arange(files.rows), np.concatenate(list(addresses)))
+    return [(0, piece) for piece in without_rows(header, files[0], dropped)]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Literal
 
-import pyarrow as pa
-
 from featcache.format.errors import CacheError, IncompleteError, log
 from featcache.format.manifests.commits import commit_ids
 from featcache.format.manifests.header import CacheHeader
@@ -13,8 +11,10 @@ from featcache.format.manifests.state import State, read_state
 from featcache.format.manifests.versions import Version, index_fields, read_head, read_names, read_version
 from featcache.format.memory.mapped_table import MappedTable
 from featcache.readers.snapshot.reader import PartialView, SnapshotReader
+from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import open_ledger
 from featcache.writers.upkeep.merge import IndexHashes, incomplete, is_settled
+from featcache.writers.upkeep.rewrite import ADDRESSES
 
 
 def open_snapshot(
@@ -37,7 +37,7 @@ def open_snapshot(
         return snapshot_at(header, state.head)
     if partial:
         return _partial(state)
-    with open_ledger(state) as ledger:
+    with open_ledger(state, focus_on(state)) as ledger:
         ledger.find_missing()
         raise incomplete(ledger)
 
@@ -60,8 +60,8 @@ def _partial(state: State) -> SnapshotReader:
         ledger.run("choose", prefer="error")
         ledger.run("chosen_in_whole_groups")
         hashes = IndexHashes(state.header, ledger.files)
-        index = MappedTable.of(fields, hashes.passing(ledger.stream("chosen_index", fields)))
-        addresses = MappedTable.of(pa.schema([("_address", pa.int64())]), ledger.stream("chosen_addresses"))
+        index = MappedTable.of(fields, hashes.passing(ledger.chosen_index()))
+        addresses = MappedTable.of(ADDRESSES, ledger.stream("chosen_addresses"))
         skips = ledger.skips()
     return SnapshotReader(
         state.header, ledger.files, PartialView(state.head.version, index, addresses, *hashes.hashes(), skips)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -11,9 +14,12 @@ from featcache.format.errors import UnknownKey, count, some_rows
 from featcache.format.manifests.commits import failure_fields
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import write_list
-from featcache.format.manifests.state import State, state_at
+from featcache.format.manifests.state import State, key_rows, state_at
 from featcache.format.manifests.versions import Version, advance, key_list_fields, successor
+from featcache.format.memory.rows import Ints, ints_of, one_array
 from featcache.readers.snapshot.fetches import hashed
+from featcache.sql.ledger.focus import Focus, focus_limit, focus_on
+from featcache.sql.ledger.key_order import flags_of, keys_of, places_in, search, side_by_side
 from featcache.sql.ledger.ledger import Ledger, open_ledger
 from featcache.writers.intake.work_list import ANNOTATIONS, WorkList
 from featcache.writers.upkeep.fold import absorbing
@@ -40,14 +46,58 @@ def declared(
         return head
     forced = head.forced if token is None else {token: following} | head.forced
     floor = following if force else 0 if token is None else forced[token]
-    with open_ledger(state, rows=prune or not head.closed) as ledger:
-        ledger.load("given", work.fields, work.declared())
+    rows = prune or not head.closed
+    changed = _changed(state, work, floor, prune) if head.closed else None
+    focus = changed and focus_on(state, *changed, rows=rows)
+    with open_ledger(state, focus, rows=rows) as ledger:
+        ledger.load("given", work.fields, (_within(work, focus) if focus else work).declared())
         ledger.run("known", adopt=not head.closed)
         ledger.run("declare", prune=prune, floor=floor, next=following)
         changes = _settled(ledger)
     if not changes and head.closed and forced == head.forced:
         return head
     return successor(head, "expect", closed=True, work_list=name, forced=forced, **changes)
+
+
+def _changed(state: State, work: WorkList, floor: int, prune: bool) -> tuple[pa.Table, pa.Array] | None:
+    """The keys whose entries this declaration may change, and the groups that it gives them. None if they are many."""
+    schema, room = work.header.schema, focus_limit(state)
+    width, keys, groups = len(schema.key), [schema.key_fields.empty_table()], [pa.array([], pa.string())]
+    streams = [key_rows(work.header, state.head), work.declared()]
+    for entries, given in side_by_side(streams, [key_list_fields(schema), work.fields], width):
+        places = places_in(keys_of(entries, width), keys_of(given, width))
+        wanted, differs = flags_of(entries["_wanted"]), places < 0
+        if len(entries):
+            differs |= ~wanted[places] | (ints_of(entries["_since"])[places] < floor)
+            for name in (name for name, _ in ANNOTATIONS if given[name].null_count < len(given)):
+                same = flags_of(pc.equal(given[name], entries[name].take(np.maximum(places, 0))))
+                differs |= ~same & flags_of(given[name].is_valid())
+        found = [given.take(np.flatnonzero(differs))]
+        groups.append(one_array(found[0]["_group"]).drop_null())
+        if prune:
+            wanted[places[places >= 0]] = False
+            found.append(entries.take(np.flatnonzero(wanted)))
+        keys += [table.select(schema.key) for table in found]
+        if (room := room - sum(map(len, found))) < 0:
+            return None
+    return pa.concat_tables(keys), pa.concat_arrays(groups).unique()
+
+
+def pieces_in(work: WorkList, focus: Focus | None) -> Iterable[tuple[Ints, Ints]]:
+    """As `work.pieces()`, but only the keys in focus."""
+    if focus is None:
+        return work.pieces()
+    width = focus.keys.num_columns
+    ranks = search(
+        len(work), lambda at: keys_of(work.keys(work.positions(at)), width), keys_of(focus.keys, width)
+    )
+    return [(ranks[ranks >= 0], work.positions(ranks[ranks >= 0]))]
+
+
+def _within(work: WorkList, focus: Focus) -> WorkList:
+    ((_, positions),) = pieces_in(work, focus)
+    stamps = None if work.stamps is None else work.stamps.take(positions)
+    return replace(work, table=work.table.take(positions), by_key=None, stamps=stamps)
 
 
 def may_hold_strays(state: State) -> bool:
@@ -57,7 +107,8 @@ def may_hold_strays(state: State) -> bool:
 
 def delete(header: CacheHeader, keys: pa.Table) -> Version:
     def change(head: Version) -> Version:
-        with open_ledger(state_at(header, head)) as ledger:
+        state = state_at(header, head)
+        with open_ledger(state, focus_on(state, keys)) as ledger:
             _give(ledger, keys)
             if len(unknown := ledger.keys("unknown")):
                 raise UnknownKey(
@@ -79,9 +130,11 @@ def retry_skipped(work: WorkList) -> None:
         state = state_at(header, head)
         if not len(state.merged_skips) and not pc.any(state.failures["_skip"]).as_py():
             return head
-        with open_ledger(state) as ledger:
+        with open_ledger(state, focus_on(state)) as ledger:
             ledger.find_missing()
-            ledger.load("named", header.schema.key_fields, (work.keys(at) for _, at in work.pieces()))
+            ledger.load(
+                "named", header.schema.key_fields, (work.keys(at) for _, at in pieces_in(work, ledger.focus))
+            )
             again = list(filter(len, ledger.stream("skipped_of", fields, next=head.version + 1)))
             if not again:
                 return head
@@ -116,7 +169,5 @@ def _settled(ledger: Ledger) -> dict[str, Any]:
     difference, fields = ledger.row("difference"), key_list_fields(ledger.header.schema)
     if not difference["changed"]:
         return {}
-    changes: dict[str, Any] = {
-        "keys": write_list(ledger.header.store, fields, ledger.stream("settled", fields))
-    }
+    changes: dict[str, Any] = {"keys": write_list(ledger.header.store, fields, ledger.new_key_list())}
     return changes | ({"invalidated": ledger.state.head.version + 1} if difference["invalidates"] else {})

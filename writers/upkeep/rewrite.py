@@ -1,0 +1,130 @@
+"""Taking rows out of a data file, which means writing another. Row groups that lose none are copied as bytes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from featcache.format.errors import StorageError, count, log
+from featcache.format.manifests.file_list import FileList
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.state import State
+from featcache.format.memory.mapped_table import MappedTable
+from featcache.format.memory.rows import Flags, Ints, bounds_of, ints_of
+from featcache.format.parquet.data_file import DataFile
+from featcache.format.parquet.file_writer import FileWriter
+from featcache.format.parquet.raw_groups import RawGroups
+from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.writers.intake.output import MOST_GROUP_BYTES, PartitionWriter
+from featcache.writers.progress import Progress
+
+LOUD_BYTES = 32 << 20
+"""A smaller copy is over at once, so it is announced only to those who ask for all of the log."""
+ADDRESSES = pa.schema([("_address", pa.int64())])
+Copies = dict[tuple[str, bytes], list[DataFile]]
+"""What was written for a file and a hash of its dropped rows, so that losing a race does not cost the copy again."""
+
+
+class Thinning:
+    """Some files, of which each keeps all its rows, none, or some. The rows that are kept stay in their order."""
+
+    def __init__(self, files: FileList, kept: Ints, dropped: Callable[[list[int]], Iterable[pa.Table]]) -> None:
+        """`kept` counts by file. `dropped(numbers)` gives the ascending addresses that those files lose."""
+        self._files, self._kept, rows = files, kept, np.diff(files.starts)
+        self._thinned: list[int] = np.flatnonzero((kept > 0) & (kept < rows)).tolist()
+        self._dropped = MappedTable.of(ADDRESSES, dropped(self._thinned) if self._thinned else []).ints(
+            "_address"
+        )
+        self._bounds = np.searchsorted(self._dropped, files.starts)
+
+    def files_left(self, state: State, copies: Copies) -> FileList:
+        """The files that stay whole, and in the place of each thinned one, its copy."""
+        header, files, kept = state.header, self._files, self._kept
+        dropped = {
+            at: self._dropped[slice(*self._bounds[at : at + 2])] - files.starts[at] for at in self._thinned
+        }
+        names = {at: (files[at].path, xxhash.xxh3_128_digest(rows.data)) for at, rows in dropped.items()}
+        due = [at for at, name in names.items() if name not in copies or state.lost(FileList.of(copies[name]))]
+        if due:
+            task = f"drop {count(sum(len(dropped[at]) for at in due), 'row')} from {count(len(due), 'file')}"
+            announce(header, task, sum(files[at].size * int(kept[at]) // files[at].rows for at in due))
+            with Progress(f"Rewriting {header.url}", int(kept[due].sum())) as progress:
+                for at in due:
+                    copies[names[at]] = without_rows(header, files[at], dropped[at])
+                    progress.advance(int(kept[at]))
+        whole = np.flatnonzero(kept == np.diff(files.starts))
+        pieces = [(at, piece) for at, name in names.items() for piece in copies[name]]
+        order = np.argsort(np.array([*whole, *(at for at, _ in pieces)], np.int64), kind="stable")
+        return FileList(
+            (FileList(files.table.take(whole)) + FileList.of(p for _, p in pieces)).table.take(order)
+        )
+
+    def moved(self, index: Iterable[pa.Table], left: FileList) -> Iterator[pa.Table]:
+        """An index of the kept rows, with `_file` and `_row` changed to their places in the files that are `left`."""
+        starts = bounds_of(self._kept)
+        for table in index:
+            files, rows = ints_of(table["_file"]), ints_of(table["_row"])
+            addresses = starts[files] + rows
+            if len(self._dropped):
+                addresses -= (
+                    np.searchsorted(self._dropped, self._files.starts[files] + rows) - self._bounds[files]
+                )
+            files = np.searchsorted(left.starts, addresses, "right") - 1
+            yield pa.table([*table.columns[:-2], files, addresses - left.starts[files]], schema=table.schema)
+
+
+def announce(header: CacheHeader, task: str, size: int) -> None:
+    """Before a copy of about `size` bytes: say so, and refuse it if there is no room for it."""
+    free = header.store.free_bytes()
+    if free is not None and size > free:
+        raise StorageError(
+            f"{header.url} must copy {size:,} bytes to {task}, but only {free:,} are free. Free some space, with "
+            "`featcache gc` for example, and try again. What was committed is intact."
+        )
+    level = logging.WARNING if size >= LOUD_BYTES else logging.INFO
+    log.log(level, "%s: copying %s bytes to %s. gc frees the old files later.", header.url, f"{size:,}", task)
+
+
+def without_rows(header: CacheHeader, file: DataFile, dropped: Ints) -> list[DataFile]:
+    """New files with the other rows of `file`, in order. Damage in any of those rows raises `CorruptError`."""
+    kept = np.ones(file.rows, bool)
+    kept[dropped] = False
+    source = SnapshotReader(header, FileList.of([file]))
+    pieces = _by_groups(source, kept) or _by_rows(source, np.flatnonzero(kept))
+    return [replace(piece, commit=file.commit, kind=file.kind, writer=file.writer) for piece in pieces]
+
+
+def _by_rows(source: SnapshotReader, rows: Ints) -> list[DataFile]:
+    with PartitionWriter(source.header, source.files[0].partition) as output:
+        for some in source.verified_rows(rows):
+            output.add(some)
+        return output.finish()
+
+
+def _by_groups(source: SnapshotReader, kept: Flags) -> list[DataFile] | None:
+    """None if this gains nothing, or if the file's checksum is wrong, so that each row must prove itself."""
+    header, file = source.header, source.files[0]
+    starts = bounds_of(np.array(file.groups))
+    whole = np.logical_and.reduceat(kept, starts[:-1])
+    if not whole.any():
+        return None
+    raw = RawGroups(header.store, source.open_files.reader(0))
+    output = FileWriter(header.store, header.schema, file.partition)
+    # Another program's row group may be too large to hold in memory.
+    large = [raw.size(group) > 2 * MOST_GROUP_BYTES and rows > 1 for group, rows in enumerate(file.groups)]
+    if not output.can_copy(raw) or (large & ~whole).any():
+        return None
+    try:
+        for group, start in enumerate(starts[:-1]):
+            if whole[group]:
+                output.copy_group(raw, group)
+            elif len(rows := start + np.flatnonzero(kept[start : starts[group + 1]])):
+                output.append(output.encode_group([some.kept() for some in source.verified_rows(rows)]))
+        return [output.finish()] if raw.is_sound() else None
+    finally:
+        output.abort()
