@@ -5,23 +5,27 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, Unpack
 
 import pyarrow as pa
 
 from featcache._snapshot import Snapshot
 from featcache.format.errors import CacheError, brief, one_of, whole_number
 from featcache.format.manifests.header import create_header
-from featcache.format.manifests.versions import Version, advance
+from featcache.format.manifests.versions import Version, advance, read_head
 from featcache.format.schema import Names, declare
 from featcache.format.storage.local import ScratchStore
 from featcache.format.storage.locations import Location, Options, open_store
+from featcache.readers.display import notebook
+from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.sql.plans.selections import Ordering
 from featcache.writers.build import run, status
-from featcache.writers.build.encoder import Encode, Load
 from featcache.writers.build.status import Status
-from featcache.writers.identity.create import folder_under, open_header
-from featcache.writers.intake.work_list import Stamp, given_keys, read_work_list, sample_of, stamped
+from featcache.writers.encode.loading import RowLoader
+from featcache.writers.encode.options import BuildOptions, Encode, Force, Load, OnError, Settings, amount
+from featcache.writers.identity.create import folder_under, open_header, plain_identity
+from featcache.writers.intake.int8_errors import Int8Errors
+from featcache.writers.intake.work_list import Stamp, given_keys, read_work_list, sample_of
 from featcache.writers.intake.writer import Writer
 from featcache.writers.upkeep import wanted_keys
 from featcache.writers.upkeep.compact import compact
@@ -34,23 +38,39 @@ from featcache.writers.upkeep.verify import Verification, verify
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """What `build` did. `snapshot` is None while any wanted key is missing."""
+    """What `build` did."""
 
     encoded: int
     """Rows that this process committed."""
     reused: int
     """Keys of the work list that had a row before."""
     failed: int
+    """Keys of the work list that failed, and that the next build tries again."""
     unnamed: int
     """Keys that the cache keeps although the work list does not name them."""
     snapshot: Snapshot | None
+    """The complete cache, or None while any wanted key is missing."""
+    skipped: int = 0
+    """Keys of the work list that this build or an earlier one has skipped."""
 
 
 class Cache:
-    """A folder of rows, one for each key, from one encoder.
+    """A folder that holds one row for each key, all made by one encoder.
 
-    With `columns` it is created, or checked against the stored declaration and identity. `Cache(path)` opens it
-    as it is. `identity` is whatever decides the values; `metadata` is stored once, for readers.
+    With `columns` and `key`, the cache is created, or checked against the one that is there. `Cache(path)` alone
+    opens an existing cache as it is. To start from a dataset and a model, `fc.cached` is simpler.
+
+    Args:
+        path: The cache's folder, or the URL of one in a bucket.
+        key: The column, or the columns, that identify a row. Each holds text, integers or bytes.
+        columns: Each column's name and type: `str`, `int`, `float`, `bool`, `bytes`, an Arrow type or `fc.Tensor`.
+        partition_by: Columns whose values each get files of their own, so that a filter on them reads less.
+        identity: Whatever decides the values: a torch module, or a dict of modules, settings and fingerprints.
+            A cache that was made with another identity raises `IdentityError`.
+        metadata: Anything that JSON can hold, stored once for those who read the cache.
+        storage_options: Settings for a bucket, such as its endpoint.
+        follow_links: Use files that are symbolic links to places outside the folder, as in a download cache, DVC
+            or git-annex.
     """
 
     def __init__(
@@ -63,9 +83,10 @@ class Cache:
         identity: Any = None,
         metadata: Any = None,
         storage_options: Options = None,
+        follow_links: bool = False,
     ) -> None:
         self._header = open_header(
-            open_store(path, storage_options), columns, key, partition_by, identity, metadata
+            open_store(path, storage_options, follow_links), columns, key, partition_by, identity, metadata
         )
 
     @classmethod
@@ -79,12 +100,24 @@ class Cache:
         identity: Any = None,
         metadata: Any = None,
         storage_options: Options = None,
+        follow_links: bool = False,
     ) -> Self:
-        """The cache in the subfolder of `root` that is named by the identity and schema. A miss logs why."""
-        store = open_store(root, storage_options)
+        """Open or create the cache for this identity and these columns, in a subfolder of `root` named after them.
+
+        So each new model gets a cache of its own, where `Cache` would raise `IdentityError`. When a new cache is
+        made, a warning says how it differs from the nearest one. The other arguments are those of `Cache`.
+        """
+        store, identity = open_store(root, storage_options, follow_links), plain_identity(identity)
         path = f"{store.url}/{folder_under(store, declare(columns, key, partition_by), identity)}"
         declared = {"key": key, "columns": columns, "partition_by": partition_by}
-        return cls(path, **declared, identity=identity, metadata=metadata, storage_options=storage_options)  # type: ignore[arg-type]
+        return cls(
+            path,
+            **declared,  # type: ignore[arg-type]
+            identity=identity,
+            metadata=metadata,
+            storage_options=storage_options,
+            follow_links=follow_links,
+        )
 
     @property
     def path(self) -> str:
@@ -93,58 +126,104 @@ class Cache:
     def __repr__(self) -> str:
         return f"Cache({self.path!r})"
 
+    def _repr_html_(self) -> str:
+        newest = read_head(self._header).snapshot
+        first = Snapshot(SnapshotReader.open(self._header, newest))._every_row() if newest else None
+        return notebook.cache_html(self._header, first)
+
     def build(
         self,
         todo: Any,
         encode: Encode,
         *,
         batch_size: int = 32,
+        budget: tuple[str, float] | None = None,
+        bucket_by: Names = None,
         load: Load | None = None,
         load_threads: int = 8,
+        load_workers: int = 0,
         stamp: Stamp = None,
         keep_together: Names = None,
         commit_seconds: float = 60,
-        on_error: Literal["raise", "record"] = "raise",
+        on_error: OnError = "raise",
+        max_failed: float | None = None,
+        retry: bool = False,
+        recheck: int = 0,
         prune: bool = False,
-        force: bool | str | int | None = False,
+        force: Force = False,
         wait: bool = True,
     ) -> Report:
-        """Encode the keys of the table `todo` that have no row, then merge. Call it in any number of processes.
+        """Encode the keys of `todo` that have no row yet, and make a snapshot of the result.
 
-        `encode(items)` gets up to `batch_size` rows of `todo` as dicts, or what `load` made of each, and returns
-        a dict of columns or a list of row dicts. A declared column that it omits comes from `todo`.
-        A key is encoded again when its `stamp` changes: a column of `todo`, or a function of a row.
-        Keys that agree in the `keep_together` columns are committed and invalidated together.
-        `force=True` encodes all of `todo` again; a token does so once, however many processes pass it.
-        Without `wait`, a process returns as soon as no work is left for it to take.
+        Make the same call in any number of processes, and they share the work. After a crash, make it again.
+
+        Args:
+            todo: The work list: a table with one row for each key. It can be a list of dicts, a dict of
+                columns, a data frame or the path of a file.
+            encode: A function that gets a list of items, and returns a dict of columns or a list of row dicts
+                in the same order. An item is a row of `todo` as a dict, or what `load` made of it. A declared
+                column that `encode` leaves out is copied from `todo`.
+            batch_size: The most items in one call of `encode`. If the encoder runs out of memory, the batch is
+                halved and the build goes on.
+            budget: A column of `todo` that holds lengths, and a total, such as `("tokens", 8000)`. Items of like
+                length are then batched together, so that their number times the longest stays within the total.
+            bucket_by: One or more columns of `todo` in which all the items of a batch must agree.
+            load: A function that turns one row of `todo` into an item, for example by reading a file. It runs
+                ahead of the encoder.
+            load_threads: How many threads run `load`.
+            load_workers: How many processes run `load` in place of the threads, for decoding that holds the GIL.
+            stamp: A column of `todo`, or a function of a row, whose value changes when the source does. A key is
+                encoded again when its stamp has changed.
+            keep_together: Columns of `todo` that define groups, such as the episode of a chunk. A group is
+                encoded, committed and replaced as a whole.
+            commit_seconds: How often finished rows are made durable, which is the most work that a kill can cost.
+            on_error: What happens when an item raises an exception. `"raise"` stops the build. `"skip"` records
+                the key with its reason and completes the cache without it. `"record"` goes on too, but leaves
+                the key missing for the next build.
+            max_failed: How many keys may fail before the build stops: a whole number, or a share of `todo` such
+                as `0.05`. With `on_error="skip"` the default is 1%, or 20 keys if that is more, but at most half.
+            retry: Whether to try the keys again that earlier builds skipped.
+            recheck: How many stored rows to encode again and compare. A difference raises `IdentityError`.
+            prune: Whether to drop the keys that `todo` does not name. Otherwise they are kept, with a warning.
+            force: `True` encodes all of `todo` again. A string does so only once, however many processes pass it
+                and however often.
+            wait: `False` returns as soon as no work is left for this process, even if others are still busy.
         """
-        for name, function in (("encode", encode), ("load", load or encode)):
-            if not callable(function):
-                raise CacheError(f"{name} is {brief(function)}. Give a function.")
-        if not isinstance(force, bool | str | int | None):
-            raise CacheError(f"force is {brief(force)}. Give True, or a string that names this rebuild.")
-        settings = run.Settings(
-            encode=encode,
-            batch_size=whole_number(batch_size, "batch_size", 1),
+        settings = Settings(
+            encode,
+            batch_size=batch_size,
+            budget=budget,
+            bucket_by=bucket_by,
             load=load,
-            load_threads=whole_number(load_threads, "load_threads", 1),
+            load_threads=load_threads,
+            load_workers=load_workers,
             stamp=stamp,
-            commit_seconds=_amount(commit_seconds, "commit_seconds"),
-            record=one_of(on_error, "on_error", ("raise", "record")) == "record",
-            prune=bool(prune),
-            force=force is True,
-            token=None if isinstance(force, bool | None) or force == "" else str(force),
-            wait=bool(wait),
+            keep_together=keep_together,
+            commit_seconds=commit_seconds,
+            on_error=on_error,
+            max_failed=max_failed,
+            retry=retry,
+            recheck=recheck,
+            prune=prune,
+            force=force,
+            wait=wait,
         )
-        work = stamped(read_work_list(self._header, todo, keep_together), stamp, tolerant=settings.record)
-        done = run.build(work, settings)
+        with RowLoader(settings) as loader:
+            done = run.build(self._header, todo, settings, loader)
         snapshot = self._at(done.complete) if done.complete else None
-        return Report(done.encoded, done.reused, done.failed, done.unnamed, snapshot)
+        return Report(done.encoded, done.reused, done.failed, done.unnamed, snapshot, done.skipped)
 
-    def smoke(self, todo: Any, encode: Encode, *, rows: int = 4, **options: Any) -> Snapshot:
-        """Build `rows` keys of each partition in a scratch folder, and return them as they were stored.
+    def smoke(self, todo: Any, encode: Encode, *, rows: int = 4, **options: Unpack[BuildOptions]) -> Snapshot:
+        """Try a build on a few keys, and return their rows as they were stored. This cache is not touched.
 
-        `options` are those of `build`. This cache is not touched, and the folder goes when the snapshot does.
+        The rows go to a scratch folder, which is removed when the snapshot is no longer used. Any error is raised.
+        For each tensor with `encoding="int8"`, it logs the space saved and the error of rounding these rows.
+
+        Args:
+            todo: The work list, as for `build`.
+            encode: The encoder, as for `build`.
+            rows: How many keys of each partition to encode.
+            **options: Any other arguments of `build`.
         """
         header, trial = self._header, copy.copy(self)
         trial._header = create_header(
@@ -154,7 +233,10 @@ class Cache:
             read_work_list(header, todo, options.get("keep_together")), whole_number(rows, "rows", 1)
         )
         options["on_error"] = "raise"
-        return trial.build(sample, encode, **options).snapshot or trial.merge()
+        errors = Int8Errors(header.schema)
+        snapshot = trial.build(sample, errors.watching(encode, sample), **options).snapshot or trial.merge()
+        errors.report(snapshot._source)
+        return snapshot
 
     def expect(self, table: Any, *, keep_together: Names = None, prune: bool = False) -> None:
         """Add the keys of `table` to those that the cache must hold; with `prune`, make them all that it holds."""
@@ -212,15 +294,9 @@ class Cache:
         It keeps the newest snapshot, pinned ones but for the versions in `unpin`, unmerged commits, and all that
         was written or current within the retention period.
         """
-        retention = _amount(retention_days, "retention_days") * 86_400
+        retention = amount(retention_days, "retention_days") * 86_400
         versions = [whole_number(version, "A version to unpin") for version in unpin]
         return collect(self._header, dry_run=bool(dry_run), retention=retention, unpin=versions)
 
     def _at(self, version: Version) -> Snapshot:
         return Snapshot(snapshot_at(self._header, version))
-
-
-def _amount(value: Any, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
-        raise CacheError(f"{name} is {brief(value)}. Give a number, 0 or more.")
-    return float(value)

@@ -8,6 +8,8 @@ import sys
 import time
 from typing import Any, Self
 
+from featcache.format.errors import log
+
 LINE_SECONDS = 30
 BAR_DELAY = 0.5
 
@@ -46,10 +48,14 @@ class Progress:
 
 
 def say(line: str) -> None:
+    """On standard error, or in the log at the level INFO where progress is turned off."""
+    line = "".join(filter(str.isprintable, line))
+    if os.environ.get("FEATCACHE_PROGRESS") == "0" or sys.stderr is None:
+        log.info("%s", line)
+        return
     # A log that has gone away must not stop the work.
-    if os.environ.get("FEATCACHE_PROGRESS") != "0" and sys.stderr is not None:
-        with contextlib.suppress(OSError, ValueError):
-            print("".join(filter(str.isprintable, line)), file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError, ValueError):
+        print(line, file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:

@@ -6,7 +6,7 @@ import functools
 import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from featcache._as_plan import plan_of
 from featcache._cache import Cache, Report
@@ -17,7 +17,7 @@ from featcache.format.manifests.header import HEADER, CacheHeader
 from featcache.format.manifests.state import read_state
 from featcache.format.schema import Names
 from featcache.format.storage.locations import Location, Options
-from featcache.writers.build.encoder import Encode
+from featcache.writers.encode.options import BuildOptions, Encode
 from featcache.writers.intake.work_list import read_work_list
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def build(
     workers: int = 1,
     num_gpus: float = 0,
     actor_options: Mapping[str, Any] | None = None,
-    **options: Any,
+    **options: Unpack[BuildOptions],
 ) -> Report:
     """`cache.build(todo, encoder(), **options)` in `workers` actors, each with `num_gpus`. Counts are for all.
 
@@ -67,10 +67,11 @@ def build(
     table = read_work_list(header, todo, options.get("keep_together")).table
     before = _rows_by_commit(header)
     actors = ray.remote(_Builder).options(**{"num_cpus": 1, "num_gpus": num_gpus, **(actor_options or {})})
-    failed, unnamed, version = _supervise(header, actors, workers, [cache, ray.put(table), encoder, options])
+    arguments = [cache, ray.put(table), encoder, options]
+    failed, unnamed, skipped, version = _supervise(header, actors, workers, arguments)
     encoded = sum(rows for commit, rows in _rows_by_commit(header).items() if commit not in before)
     snapshot = None if version is None else open(header.store, version=version)  # type: ignore[arg-type]
-    return Report(encoded, max(0, len(table) - encoded - failed), failed, unnamed, snapshot)
+    return Report(encoded, max(0, len(table) - encoded - failed - skipped), failed, unnamed, snapshot, skipped)
 
 
 def read(
@@ -93,8 +94,8 @@ def read(
     return dataset
 
 
-Outcome = tuple[int, int, int | None]
-"""Keys failed, keys unnamed, and the complete version."""
+Outcome = tuple[int, int, int, int | None]
+"""The keys failed, unnamed and skipped, and the complete version."""
 
 
 class _NoEncoder(BaseException):
@@ -105,7 +106,7 @@ class _Builder:
     def ready(self) -> None:
         """Returns once the cluster has room for this actor."""
 
-    def run(self, cache: Cache, todo: Any, encoder: Callable[[], Encode], options: dict[str, Any]) -> Outcome:
+    def run(self, cache: Cache, todo: Any, encoder: Callable[[], Encode], options: BuildOptions) -> Outcome:
         if HEADER not in cache._header.store.names(""):
             raise CacheError(
                 f"An actor cannot see {cache.path}. Put the cache on a file system that all nodes share, or a bucket."
@@ -124,7 +125,8 @@ class _Builder:
             report = cache.build(todo, lambda items: loaded()(items), **options)
         except _NoEncoder as failure:
             raise failure.args[0] from None
-        return report.failed, report.unnamed, report.snapshot.version if report.snapshot else None
+        version = report.snapshot.version if report.snapshot else None
+        return report.failed, report.unnamed, report.skipped, version
 
 
 def _supervise(header: CacheHeader, actors: Any, workers: int, arguments: list[Any]) -> Outcome:

@@ -20,7 +20,9 @@ from featcache.format.memory.rows import Array
 from featcache.format.tensor import DTYPES, EXTENDED_DTYPES
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.selection import RUNS, Selection
-from featcache.readers.snapshot.gather import LocatedFetch, padded
+from featcache.readers.snapshot.entries import example_entries
+from featcache.readers.snapshot.gather import LocatedFetch
+from featcache.readers.snapshot.packing import padded
 from featcache.readers.snapshot.reader import SnapshotReader
 
 BLOCK_BYTES = 64 << 20
@@ -88,9 +90,9 @@ def _tensors(name: str, spec: FetchSpec, sources: list[SnapshotReader], table: p
     axes = len(sources[part.source].header.schema.tensors[part.column].shape)
     if axes and not spec.ragged:
         return {
-            name: ArrowTensorArray.from_numpy(gathered.batch(0, len(table))[name].astype(dtype, copy=False))
+            name: ArrowTensorArray.from_numpy(gathered.padded(0, len(table), 1, None).astype(dtype, copy=False))
         }
-    found, stacked = gathered.examples(0, len(table)), spec.listed and not spec.concat
+    found, stacked = example_entries(gathered, 0, len(table)), spec.listed and not spec.concat
     values = found.pop(name)
     if not axes and not stacked:
         return {

@@ -19,7 +19,7 @@ from featcache.format.manifests.state import file_rows
 from featcache.format.memory.rows import Ints
 from featcache.format.parquet.data_file import DataFile
 from featcache.format.storage.store import UploadGone
-from featcache.writers.build.encoder import EncodedRows
+from featcache.writers.encode.encoder import EncodedRows
 from featcache.writers.intake.batch import key_values
 from featcache.writers.intake.output import PartitionWriter
 from featcache.writers.intake.work_list import WorkList, stamps_of

@@ -20,6 +20,8 @@ from featcache.format.storage.store import Entry, Store
 TAKEOVER_SECONDS = 30.0
 BEATS = 15
 """How many heartbeats a process must miss before it is taken for gone."""
+_ABANDONED: set[tuple[str, str]] = set()
+"""This process's heartbeats, by cache and path, whose end could not be written."""
 
 
 def takeover_seconds() -> float:
@@ -59,8 +61,13 @@ def heartbeat(store: Store, path: str, report: Callable[[], dict[str, Any]]) -> 
     finally:
         stopped.set()
         thread.join()
-        with contextlib.suppress(StorageError):
+        try:
             beat(busy=False)
+        except StorageError:
+            # The last heartbeat still says "busy", and others would wait for it. A full disk still lets it go.
+            _ABANDONED.add((store.url, path))
+            with contextlib.suppress(StorageError):
+                store.delete(path)
 
 
 class HeartbeatMonitor:
@@ -82,7 +89,8 @@ class HeartbeatMonitor:
             if only not in (None, name) or self._over.get(entry.path) == entry.modified:
                 continue
             report = self.report(entry.path)
-            if report.get("busy") and not report.get("stuck") and not _has_ended(report):
+            ended = (self._store.url, entry.path) in _ABANDONED or _has_ended(report)
+            if report.get("busy") and not report.get("stuck") and not ended:
                 yield name, report
             else:
                 self._over[entry.path] = entry.modified

@@ -3,49 +3,39 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from featcache.format.errors import CacheError, StorageError, brief, count, log
+from featcache.format.errors import StorageError, count, log
+from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.state import read_state
 from featcache.format.manifests.versions import Version, advance, read_version
 from featcache.readers.prefetch import prefetch
 from featcache.writers.build.committer import Committer
-from featcache.writers.build.encoder import Batch, Encode, EncodedRows, Encoder, Load, batches_of
+from featcache.writers.build.edits import Edits
+from featcache.writers.build.failure_limit import FailureLimit, too_many
 from featcache.writers.build.find_work import Round, completed, find_work
 from featcache.writers.build.heartbeats import member_name, takeover_seconds
+from featcache.writers.build.recheck import recheck
 from featcache.writers.build.rounds import Rounds, pauses
 from featcache.writers.build.signals import exiting_on_sigterm, sigterm_deferred
-from featcache.writers.intake.work_list import Stamp, WorkList
+from featcache.writers.encode.batching import Batch, BatchSizes, batches_of
+from featcache.writers.encode.calls import Caller
+from featcache.writers.encode.encoder import EncodedRows, Encoder, Explain
+from featcache.writers.encode.loading import Loader
+from featcache.writers.encode.options import Settings
+from featcache.writers.intake.work_list import WorkList, read_work_list, stamped
 from featcache.writers.progress import Progress, duration, say
 from featcache.writers.upkeep.repair import repairing
-from featcache.writers.upkeep.wanted_keys import declaration, declared, may_hold_strays
+from featcache.writers.upkeep.wanted_keys import declaration, declared, may_hold_strays, retry_skipped
 
-MOST_FAILURES_IN_A_ROW = 64
 MOST_FRUITLESS_ROUNDS = 5
 FIRST_BATCH_SECONDS = 600
 STUCK_FACTOR = 10
 """A process is stuck once a batch has taken this many times its slowest, and longer than a takeover."""
-
-
-@dataclass(frozen=True, slots=True)
-class Settings:
-    encode: Encode
-    batch_size: int
-    load: Load | None
-    load_threads: int
-    stamp: Stamp
-    commit_seconds: float
-    record: bool
-    prune: bool
-    force: bool
-    token: str | None
-    wait: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,13 +44,18 @@ class Outcome:
     reused: int
     failed: int
     unnamed: int
+    skipped: int
     complete: Version | None
 
 
-def build(work: WorkList, settings: Settings) -> Outcome:
+def build(
+    header: CacheHeader, todo: Any, settings: Settings, loader: Loader, explain: Explain | None = None
+) -> Outcome:
+    work = read_work_list(header, todo, settings.keep_together)
+    work = BatchSizes(work, settings).arranged(stamped(work, settings.stamp, tolerant=settings.tolerant))
     with exiting_on_sigterm():
-        outcome = _Build(work, settings).run()
-    url = work.header.url
+        outcome = _Build(work, settings, loader, explain).run()
+    url = header.url
     if outcome.unnamed:
         others = count(outcome.unnamed, "other key")
         log.warning("%s keeps %s that this work list does not name. prune=True would drop them.", url, others)
@@ -69,32 +64,49 @@ def build(work: WorkList, settings: Settings) -> Outcome:
         log.warning(
             "%s: %s failed; the next build tries again. `featcache status --failed` says why.", url, failed
         )
+    if outcome.skipped:
+        skipped = f"{outcome.skipped:,} of {count(len(work), 'key')}"
+        log.warning("%s has skipped %s. snapshot.skipped says why, and retry=True tries again.", url, skipped)
     return outcome
 
 
 class _Build:
-    def __init__(self, work: WorkList, settings: Settings) -> None:
+    def __init__(self, work: WorkList, settings: Settings, loader: Loader, explain: Explain | None) -> None:
         self._work, self._header, self._settings, self._name = work, work.header, settings, member_name()
-        self._job = declaration(work, settings.prune, settings.token)
+        self._loader, self._caller, self._explain = loader, Caller(work, settings, loader), explain
+        self._limit, self._edits = FailureLimit(work, settings), Edits(work)
+        self._job = declaration(work, bool(settings.prune), settings.token)
         self._declared = -1
         """The version at which this build last made sure that its keys are wanted."""
         self._company = {self._name}
-        self._encoded = self._committed = self._failed = self._in_round = self._failing = 0
+        self._encoded = self._committed = self._failed = self._in_round = 0
         self._reused: int | None = None
         """Known from the first round that this process takes part in."""
         self._solo: list[tuple[int, int]] = []
         """The version and the size of each round that this process went through alone."""
+        self._led: Round | None = None
         self._began: float | None = None
         self._batch_began: float | None = None
         self._slowest: float | None = None
         self._committer: Committer | None = None
 
     def run(self) -> Outcome:
-        if self._settings.force:
+        work, settings = self._work, self._settings
+        if settings.recheck:
+            repairing(self._header, lambda: recheck(work, settings, self._caller))
+        if settings.force is True:
             self._declare(force=True)
+        if settings.retry:
+            repairing(self._header, lambda: retry_skipped(work))
         start, whole = repairing(self._header, self._look)
         hit = whole and self._is_hit(start)
-        return self._outcome(completed(start, self._work) if hit else self._work_from(start))
+        outcome = self._outcome(last := completed(start, work) if hit else self._work_from(start))
+        if last and last.failed and (settings.on_error == "skip" or last.failed > self._limit.most):
+            raise too_many(self._header.url, last.failed, len(work), self._limit.most, self._limit.last_cause)
+        # The comparison may read a column of every file, which one process of a build does for all.
+        if outcome.complete and (hit or last == self._led):
+            self._edits.check(outcome.complete, all_new=not outcome.reused)
+        return outcome
 
     def _look(self) -> tuple[Version, bool]:
         """The head, and whether it is complete, with no damage in sight and no stray rows to prune."""
@@ -107,11 +119,12 @@ class _Build:
         if head.work_list == self._job:
             return True
         try:
-            self._header.store.put("work/probe", b"")
-            self._header.store.delete("work/probe")
+            # A name for each process, since some object stores allow one write a second to a name.
+            self._header.store.put(probe := f"work/probe-{self._name}", b"")
+            self._header.store.delete(probe)
         except StorageError:
             # No leader can be chosen in a cache that cannot be written to, so each process compares for itself.
-            return declared(head, self._work, prune=self._settings.prune, token=self._settings.token) is head
+            return self._with_keys(head) is head
         return False
 
     def _work_from(self, start: Version) -> Round | None:
@@ -142,61 +155,61 @@ class _Build:
             rounds.go_on()
 
     def _outcome(self, last: Round | None) -> Outcome:
-        failed = last.failed if last else self._failed
-        reused = len(self._work) - failed if self._reused is None else self._reused
+        failed, skipped = (last.failed, last.skipped) if last else (self._failed, 0)
+        reused = len(self._work) - failed - skipped if self._reused is None else self._reused
+        complete = read_version(self._header, last.version) if last and last.complete else None
+        counts = f"reused {reused:,}, failed {failed:,}" + f", skipped {skipped:,}" * bool(skipped)
         if self._began is not None:
             took, done = duration(time.monotonic() - self._began), count(self._committed, "row")
-            say(f"{self._header.url}: encoded {done} in {took}, reused {reused:,}, failed {failed:,}")
-        complete = read_version(self._header, last.version) if last and last.complete else None
-        return Outcome(self._committed, reused, failed, last.unnamed if last else 0, complete)
+            say(f"{self._header.url}: encoded {done} in {took}, {counts}")
+        elif complete:
+            say(f"{self._header.url}: nothing to encode, {counts}")
+        return Outcome(self._committed, reused, failed, last.unnamed if last else 0, skipped, complete)
+
+    def _with_keys(self, head: Version, force: bool = False) -> Version:
+        settings = self._settings
+        return declared(head, self._work, prune=bool(settings.prune), token=settings.token, force=force)
 
     def _declare(self, force: bool = False) -> None:
-        def change(head: Version) -> Version:
-            return declared(
-                head, self._work, prune=self._settings.prune, token=self._settings.token, force=force
-            )
+        def declare() -> Version:
+            return advance(self._header, lambda head: self._with_keys(head, force))
 
-        self._declared = repairing(self._header, lambda: advance(self._header, change)).version
+        self._declared = repairing(self._header, declare).version
 
     def _lead(self, rounds: Rounds, start: Version) -> Round:
         # Once only: what others delete or restamp while this build runs is not undone by it.
         if self._declared < start.invalidated:
             self._declare()
-        found = find_work(self._work, rounds.folder, self._settings.batch_size, self._company)
-        return replace(found, declared=self._declared)
+        most = self._limit.most if self._settings.on_error == "skip" else 0
+        found = find_work(self._work, rounds.folder, self._caller.sizes.usual_rows, self._company, most)
+        self._led = replace(found, declared=self._declared)
+        return self._led
 
     def _take_part(self, rounds: Rounds, found: Round) -> None:
         assert found.work is not None
-        settings, work = self._settings, self._work
+        work, loader = self._work, self._loader
         self._declared = max(self._declared, found.declared)
         if self._reused is None:
-            self._reused = len(work) - found.work.rows - found.failed
-        encoder = Encoder(work, settings.encode, self._name, found.version, record=settings.record)
+            self._reused = len(work) - found.work.rows - found.failed - found.skipped
+        encoder = Encoder(work, self._caller, self._name, found.version, self._explain)
+        loader.prepare()
+        # Units are claimed and loaded just far enough ahead to keep every loading thread or process busy.
+        batches = batches_of(work, rounds.units(found), found.fresh, self._caller.sizes, loader)
         with (
             self._showing(rounds, found) as progress,
-            self._loading(rounds, found) as batches,
+            contextlib.closing(prefetch(batches, loader.ahead)) as loading,
             self._committing(rounds, found) as committer,
         ):
-            for batch in batches:
+            for batch in loading:
                 if (finished := self._timed(encoder, batch)) is not None:
+                    progress.advance(len(finished) + len(finished.failures))
+                    self._edits.observe(finished, encoder.returned)
+                    self._limit.count(finished, batch.fresh)
                     committer.put(finished)
                     self._encoded += len(finished)
                     self._in_round += len(finished)
-                    progress.advance(len(finished))
-                    self._check_failures(finished, batch.fresh)
-
-    @contextlib.contextmanager
-    def _loading(self, rounds: Rounds, found: Round) -> Iterator[Iterator[Batch]]:
-        """Batches, claimed and loaded just far enough ahead to keep every loading thread busy."""
-        size, load, threads = self._settings.batch_size, self._settings.load, self._settings.load_threads
-        pool = ThreadPoolExecutor(threads, "featcache-load")
-        depth = 1 if load is None else 1 + math.ceil(threads / size)
-        batches = prefetch(batches_of(self._work, rounds.units(found), size, found.fresh, load, pool), depth)
-        try:
-            yield batches
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-            batches.close()
+                    self._limit.check()
+            committer.put(self._limit.release())
 
     @contextlib.contextmanager
     def _committing(self, rounds: Rounds, found: Round) -> Iterator[Committer]:
@@ -219,20 +232,6 @@ class _Build:
         finished = encoder.finish(batch)
         self._batch_began, self._slowest = None, max(self._slowest or 0, time.monotonic() - began)
         return finished
-
-    def _check_failures(self, finished: EncodedRows, fresh: bool) -> None:
-        """Keys that have failed in an earlier build are expected to fail again, and do not count."""
-        if len(finished):
-            self._failing = 0
-        elif fresh:
-            self._failing += len(finished.causes)
-        if self._failing >= MOST_FAILURES_IN_A_ROW:
-            what = "groups" if self._work.keep_together else "keys"
-            raise CacheError(
-                f"The build of {self._header.url} stopped, since {self._failing:,} {what} in a row failed; the last "
-                f"with {brief(finished.causes[-1], 400)}. Correct that, then build again. If these {what} are "
-                "really bad, the next build goes on past them."
-            )
 
     def _await(self, rounds: Rounds, found: Round) -> None:
         assert found.work is not None

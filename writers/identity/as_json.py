@@ -13,7 +13,7 @@ import operator
 import os
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,10 @@ import pyarrow as pa
 
 from featcache.format.errors import SchemaError, brief
 
+Module = Callable[[Any, str], str]
 MOST_DEPTH = 64
 MOST_ELEMENTS = 1_000_000
+STORED_AND_GIVEN = "stored {}, given {}"
 _ABSENT = object()
 
 
@@ -94,16 +96,18 @@ def _is_set(value: Any, name: str) -> bool:
     return not hasattr(getattr(type(value), name, None), "__get__")
 
 
-def plain(value: Any, what: str) -> Any:
+def plain(value: Any, what: str, module: Module | None = None) -> Any:
     """`value` as it comes back from JSON, with keys in order. `what` names it in an error.
 
     Enums give their values; paths, dates and dtypes their text; arrays and sets give lists. Whole-number keys
-    become text.
+    become text. A torch module gives what `module` makes of it and its place.
     """
-    return _plain(value, what, 0)
+    return _plain(value, what, 0, module)
 
 
-def _plain(value: Any, place: str, depth: int) -> Any:
+def _plain(value: Any, place: str, depth: int, module: Module | None) -> Any:
+    if module and is_a(value, "torch.nn", "Module"):
+        return module(value, place)
     if isinstance(value, np.ndarray) or is_a(value, "torch", "Tensor"):
         if math.prod(value.shape) > MOST_ELEMENTS:
             raise SchemaError(
@@ -119,11 +123,11 @@ def _plain(value: Any, place: str, depth: int) -> Any:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, list):
-        return [_plain(item, field(place, at), depth + 1) for at, item in enumerate(value)]
+        return [_plain(item, field(place, at), depth + 1, module) for at, item in enumerate(value)]
     if isinstance(value, Set):
-        return sorted((_plain(item, place, depth + 1) for item in value), key=_set_order)
+        return sorted((_plain(item, place, depth + 1, module) for item in value), key=_set_order)
     if isinstance(value, dict):
-        return _plain_dict(value, place, depth)
+        return _plain_dict(value, place, depth, module)
     raise SchemaError(
         f"{place} is of type {type(value).__name__}, which JSON cannot hold. Give the settings that describe "
         "it, or fc.fingerprint(...) of it if it is a model, a function or bytes."
@@ -134,27 +138,30 @@ def _set_order(item: Any) -> tuple[Any, ...]:
     return (0, item) if isinstance(item, int | float) else (1, json.dumps(item))
 
 
-def _plain_dict(value: dict[Any, Any], place: str, depth: int) -> dict[str, Any]:
+def _plain_dict(value: dict[Any, Any], place: str, depth: int, module: Module | None) -> dict[str, Any]:
     result = {}
     for key, item in value.items():
-        name = _plain(key, f"A key of {place}", depth + 1)
+        name = _plain(key, f"A key of {place}", depth + 1, None)
         if type(name) not in (str, int):
             raise SchemaError(f"{place} has the key {brief(key)}, which JSON cannot hold. Use text as keys.")
         if str(name) in result:
             raise SchemaError(f"{place} has two keys that JSON writes as {brief(str(name))}. Rename one.")
-        result[str(name)] = _plain(item, field(place, name), depth + 1)
+        result[str(name)] = _plain(item, field(place, name), depth + 1, module)
     return dict(sorted(result.items()))
 
 
-def differences(stored: Any, given: Any) -> list[str]:
+def differences(stored: Any, given: Any, wording: str = STORED_AND_GIVEN) -> list[str]:
     """A phrase for each field in which two results of `plain` differ: `model.layer: stored 3, given 6`.
 
     1 equals 1.0, as in JSON, and neither equals true. The list is empty just when the fingerprints are equal.
     """
-    return list(_differences(stored, given, ""))
+    return [
+        f"{place}{': ' if place else ''}{wording.format(*both)}"
+        for place, *both in _differences(stored, given, "")
+    ]
 
 
-def _differences(stored: Any, given: Any, place: str) -> Iterator[str]:
+def _differences(stored: Any, given: Any, place: str) -> Iterator[tuple[str, str, str]]:
     if isinstance(stored, dict) and isinstance(given, dict):
         for key in sorted(stored.keys() | given.keys()):
             yield from _differences(stored.get(key, _ABSENT), given.get(key, _ABSENT), field(place, key))
@@ -162,7 +169,7 @@ def _differences(stored: Any, given: Any, place: str) -> Iterator[str]:
         for at, (old, new) in enumerate(zip(stored, given, strict=True)):
             yield from _differences(old, new, field(place, at))
     elif stored != given or isinstance(stored, bool) != isinstance(given, bool):
-        yield f"{place}{': ' if place else ''}stored {_shown(stored, given)}, given {_shown(given, stored)}"
+        yield place, _shown(stored, given), _shown(given, stored)
 
 
 def _shown(value: Any, other: Any) -> str:

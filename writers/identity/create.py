@@ -11,10 +11,15 @@ from featcache.format.manifests.header import HEADER, CacheHeader, create_header
 from featcache.format.schema import Names, Schema, as_names, declare
 from featcache.format.storage.store import Store
 from featcache.format.tensor import named_axes
-from featcache.writers.identity.as_json import differences, plain
-from featcache.writers.identity.fingerprint import fingerprint
+from featcache.writers.identity.as_json import STORED_AND_GIVEN, differences, plain
+from featcache.writers.identity.fingerprint import fingerprint, module_fingerprint
 
 MOST_NEIGHBOURS = 200
+
+
+def plain_identity(identity: Any) -> Any:
+    """An identity as it is stored. A torch module in it stands for its fingerprint."""
+    return plain({} if identity is None else identity, "identity", module_fingerprint)
 
 
 def open_header(
@@ -26,7 +31,7 @@ def open_header(
     metadata: Any,
 ) -> CacheHeader:
     """With `columns` this is a whole declaration. Without, the cache must exist, and what is given must match."""
-    given = plain({} if identity is None else identity, "identity")
+    given = plain_identity(identity)
     described = plain({} if metadata is None else metadata, "metadata")
     if columns is None:
         header = read_header(store)
@@ -34,7 +39,7 @@ def open_header(
         schema = Schema(header.schema.columns, as_names(key) or header.schema.key, partition_by)
     else:
         schema = declare(columns, key, partition_by)
-        _check_shape_names(schema)
+        check_shape_names(schema)
         header = create_header(store, schema, given, described, libraries())
     if (columns is not None or identity is not None) and (found := differences(header.identity, given)):
         raise IdentityError(
@@ -53,7 +58,7 @@ def open_header(
 
 def folder_under(root: Store, schema: Schema, identity: Any) -> str:
     """The subfolder for this identity and schema. If it is new, logs how the nearest other one differs."""
-    given, document = plain({} if identity is None else identity, "identity"), schema.to_json()
+    given, document = plain_identity(identity), schema.to_json()
     document["columns"] = {column["name"]: column for column in document["columns"]}
     name, present = fingerprint({"identity": given, "schema": document})[:16], root.names("")
     if HEADER in present:
@@ -76,17 +81,17 @@ def folder_under(root: Store, schema: Schema, identity: Any) -> str:
     return name
 
 
-def schema_differences(stored: Schema, given: Schema) -> Iterator[str]:
+def schema_differences(stored: Schema, given: Schema, wording: str = STORED_AND_GIVEN) -> Iterator[str]:
     for role in ("key", "partition_by"):
         if getattr(stored, role) != getattr(given, role):
-            yield f"{role}: stored {list(getattr(stored, role))}, given {list(getattr(given, role))}"
+            yield f"{role}: {wording.format(list(getattr(stored, role)), list(getattr(given, role)))}"
     for name in {**stored.columns, **given.columns}:
         was, now = stored.columns.get(name, "none"), given.columns.get(name, "none")
         if type(was) is not type(now) or was != now:
-            yield f"column {brief(name)}: stored {was}, given {now}"
+            yield f"column {brief(name)}: {wording.format(was, now)}"
 
 
-def _check_shape_names(schema: Schema) -> None:
+def check_shape_names(schema: Schema) -> None:
     taken = {*schema.columns, *schema.axes}
     for name, tensor in schema.tensors.items():
         if (named_axes(tensor) or tensor.nullable) and f"{name}_shape" in taken:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from featcache.format.errors import SchemaError, brief
+from featcache.format.errors import SchemaError, brief, log
 from featcache.writers.identity.as_json import field, is_a, simplify
 from featcache.writers.identity.weights import array_bytes, dense, tensor_bytes, weights
 
@@ -40,6 +40,17 @@ def fingerprint(value: Any, *, content: bool = False) -> str:
     if content and isinstance(value, str):
         raise SchemaError(f"content=True reads files, but {brief(value)} is text. Give Path({brief(value)}).")
     return _digest(value, "value", 0, content).hex()
+
+
+def module_fingerprint(module: Any, place: str) -> str:
+    """`fingerprint` of a torch module that is the field `place` of an identity."""
+    if training := [name for name, part in module.named_modules() if part.training]:
+        log.warning(
+            "%s is a %s%s in training mode, where dropout makes each result random and batch normalization changes "
+            "the module itself. Call .eval() on it first, unless that is meant.",
+            *(place, type(module).__name__, f" whose part {brief(training[0])} is" if training[0] else ""),
+        )
+    return _digest(module, place, 0, False).hex()
 
 
 def _hash(kind: str, parts: Iterable[Any]) -> bytes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -92,6 +92,10 @@ class WorkList:
             parts.append(pc.binary_join_element_wise(pc.binary_length(text).cast(pa.string()), text, ":"))
         return pc.binary_join_element_wise(*parts, "")
 
+    def codes(self, names: Sequence[str]) -> Ints:
+        """A number for each row, equal where the rows agree in these columns."""
+        return codes_of(pa.table([_texts(self.table[name]) for name in names], list(names)))
+
     def _partitions(self, positions: Ints) -> pa.Array:
         names = self.header.schema.partition_by
         if not names or not set(names) <= set(self.table.column_names):
@@ -153,7 +157,7 @@ def read_work_list(header: CacheHeader, source: Any, keep_together: Names) -> Wo
     table = table.combine_chunks()
     work = WorkList(header, table, None, as_names(keep_together))
     for name in work.keep_together:
-        _check_column(work, "keep_together", name)
+        check_column(work, "keep_together", name)
         if table[name].null_count:
             raise SchemaError(f"keep_together names {name!r}, which is null for some keys. Give each a group.")
     keys = table.select(header.schema.key)
@@ -184,7 +188,7 @@ def sample_of(work: WorkList, rows: int) -> pa.Table:
     partitions = codes_of(table.select([n for n in work.header.schema.partition_by if n in table.column_names]))
     chosen = np.sort(np.concatenate([at[:rows] for _, at in places_of(partitions)]))
     if work.keep_together:
-        groups = codes_of(pa.table([work.groups(np.arange(len(table)))], ["group"]))
+        groups = work.codes(work.keep_together)
         chosen = np.flatnonzero(np.isin(groups, groups[chosen]))
     return table.take(chosen)
 
@@ -194,7 +198,7 @@ def stamped(work: WorkList, stamp: Stamp, *, tolerant: bool) -> WorkList:
     if stamp is None:
         return work
     if not callable(stamp):
-        _check_column(work, "stamp", stamp)
+        check_column(work, "stamp", stamp)
         return replace(
             work, stamps=one_array(_texts(work.table[stamp]).fill_null(UNREADABLE).cast(pa.large_string()))
         )
@@ -212,13 +216,17 @@ def stamps_of(stamp: Callable[[dict[str, Any]], Any], table: pa.Table, *, tolera
     return [_stamp_of(stamp, row, tolerant) for batch in table.to_batches(4096) for row in batch.to_pylist()]
 
 
+def stamp_text(value: Any) -> str:
+    """What a stamp function returned, as it is stored."""
+    if type(value) in (int, float):
+        return json.dumps(value)
+    short = isinstance(value, str) and len(value) <= LONGEST_STAMP and value.isprintable()
+    return str(value) if short else fingerprint(value)
+
+
 def _stamp_of(stamp: Callable[[dict[str, Any]], Any], row: dict[str, Any], tolerant: bool) -> str:
     try:
-        value = stamp(row)
-        if type(value) in (int, float):
-            return json.dumps(value)
-        short = isinstance(value, str) and len(value) <= LONGEST_STAMP and value.isprintable()
-        return str(value) if short else fingerprint(value)
+        return stamp_text(stamp(row))
     except Exception as error:
         if tolerant:
             return UNREADABLE
@@ -234,7 +242,7 @@ def _texts(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column.cast(pa.string())
 
 
-def _check_column(work: WorkList, option: str, name: Any) -> None:
+def check_column(work: WorkList, option: str, name: Any) -> None:
     if name not in work.table.column_names:
         raise SchemaError(
             f"{option} names {brief(name)}, which the work list lacks. {choices(name, work.table.column_names)}"

@@ -21,8 +21,9 @@ from featcache.format.errors import StorageError
 from featcache.format.storage.local import LocalStore
 from featcache.writers import progress
 from featcache.writers.build import committer
-from featcache.writers.build.encoder import _spans
 from featcache.writers.build.find_work import _cut
+from featcache.writers.encode.batching import BatchSizes
+from featcache.writers.encode.options import Settings
 from featcache.writers.upkeep import fold
 
 PATIENCE = 120
@@ -116,7 +117,7 @@ def test_a_copy_that_cannot_be_written_to_is_a_hit_for_any_of_its_keys(cache, tm
         (todo(2), {"keep_together": "case"}, "keep_together names 'case'"),
         (todo(2), {"batch_size": 0}, "batch_size is 0"),
         (todo(2), {"commit_seconds": float("nan")}, "commit_seconds is nan"),
-        (todo(2), {"on_error": "skip"}, "on_error cannot be 'skip'"),
+        (todo(2), {"on_error": "drop"}, "on_error cannot be 'drop'"),
         (todo(2), {"load": "path"}, "load is 'path'"),
         (todo(2), {"force": 1.5}, "force is 1.5"),
     ],
@@ -124,7 +125,7 @@ def test_a_copy_that_cannot_be_written_to_is_a_hit_for_any_of_its_keys(cache, tm
 def test_a_bad_work_list_or_option_is_explained_and_changes_nothing(cache, keys, options, message):
     with pytest.raises(fc.CacheError, match=message):
         cache.build(keys, never, **options)
-    assert os.listdir(cache.path) == ["cache.json"]
+    assert not list(Path(cache.path).glob("*/*"))
 
 
 def test_keys_outside_the_list_are_kept_and_counted_until_they_are_pruned(cache, caplog):
@@ -362,7 +363,7 @@ def test_each_failure_is_tried_once_however_many_build_together(cache):
 def test_what_the_encoder_gets_wrong_is_refused_and_nothing_is_committed(cache, change, message):
     with pytest.raises(fc.SchemaError, match=message):
         cache.build(todo(4), lambda items: change(encode(items)))
-    assert sorted(os.listdir(cache.path)) == ["cache.json", "lists", "versions", "work"]
+    assert {path.parent.name for path in Path(cache.path).glob("*/*")} <= {"lists", "versions", "work"}
 
 
 def test_nan_and_infinity_fail_with_their_key_and_column_and_other_bits_are_exact(tmp_path):
@@ -487,7 +488,8 @@ def test_units_and_batches_hold_as_many_whole_groups_as_fit(sizes, size, piece):
     units, tables = [0], [pa.table({"_first": begins[at : at + piece]}) for at in range(0, len(begins), piece)]
     assert list(_cut(tables, size, units)) == tables and units == packed
     ranges = itertools.pairwise([*packed, len(begins)])
-    assert list(_spans(begins, size)) == [
+    cutter = BatchSizes(None, Settings(encode, batch_size=size))
+    assert list(cutter.spans(np.arange(len(begins)), begins.cumsum())) == [
         (at, min(at + size, b)) for a, b in ranges for at in range(a, b, size)
     ]
 
@@ -542,7 +544,7 @@ def test_smoke_reads_back_a_few_rows_of_each_partition_and_leaves_the_cache_alon
     assert_holds(cache.smoke(grouped(100, 5), encode, rows=1, keep_together="group"), range(5))
     with pytest.raises(ValueError, match="cannot decode"):
         cache.smoke(todo(100), Recorder([1]), on_error="record")
-    assert os.listdir(cache.path) == ["cache.json"]
+    assert not list(Path(cache.path).glob("*/*"))
 
 
 def identity(weight=0.0, rate=16000, function=encode):

@@ -1,0 +1,82 @@
+"""`fc.cached`: from a dataset and a model to a snapshot, in one call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from featcache._snapshot import Snapshot
+from featcache.format.errors import CacheError, brief, choices, whole_number
+from featcache.format.schema import Names
+from featcache.format.storage.locations import Location, Options, open_store
+from featcache.writers.cached import run
+from featcache.writers.cached.dataset import Collate, default_collate
+from featcache.writers.cached.fields import Key
+from featcache.writers.cached.results import as_rows, encoded
+from featcache.writers.encode.options import Encode, Settings, SharedOptions
+
+
+def cached(
+    dataset: Any,
+    encode: Encode | None,
+    path: Location,
+    *,
+    key: Key = None,
+    columns: Mapping[str, Any] | None = None,
+    identity: Any = None,
+    batch_size: int = 32,
+    num_workers: int = 0,
+    collate_fn: Collate | None = None,
+    recheck: int = 4,
+    partition_by: Names = None,
+    metadata: Any = None,
+    storage_options: Options = None,
+    follow_links: bool = False,
+    **build_options: Unpack[SharedOptions],
+) -> Snapshot:
+    """Run `encode` over `dataset` once, keep the results at `path`, and return them as a snapshot.
+
+    A later call encodes only the items that the cache lacks, so a run that was killed goes on where it stopped.
+    Any number of processes can make the same call at the same time, and they share the work.
+
+    Args:
+        dataset: Anything with a length and items by index: a torch or Hugging Face dataset, or a list.
+        encode: A function that gets a batch as a torch `DataLoader` would make it, and runs without gradients.
+            It returns a dict of columns, each a tensor or a list with one value for each item. A bare tensor
+            becomes the column `features`. With `None`, the items themselves are stored.
+        path: The cache's folder, or the URL of one in a bucket.
+        key: What identifies an item. By default that is its place in the dataset, stored as the column `index`,
+            which suits a dataset that only grows at its end. Otherwise give the name of a field (or several),
+            a function of an item, or all the keys under a name, as in `{"path": paths}`. To learn a field or
+            a function's value, each call reads every item, except for a column of a Hugging Face dataset.
+        columns: The types of some or all columns, such as `{"x": fc.Tensor("float16", ["T", 768])}`. The others
+            are inferred from the results for a few items.
+        identity: Whatever decides the results: the model, or a dict of models and settings. A cache that was
+            made with another identity raises `IdentityError`.
+        batch_size: The most items in one call of `encode`. It is halved if the encoder runs out of memory.
+        num_workers: How many processes read and collate the items. With 0, this process does.
+        collate_fn: A function that makes a batch from a list of items. The default is torch's. With `list`,
+            `encode` gets the items as they are.
+        recheck: How many stored rows to encode again and compare, to catch a change that `identity` does not
+            show. Give 0 for an encoder that is random on purpose.
+        partition_by: Columns whose values each get files of their own, so that a filter on them reads less.
+        metadata: Anything that JSON can hold, stored once for those who read the cache.
+        storage_options: Settings for a bucket, such as its endpoint.
+        follow_links: Use files of the cache that are symbolic links to places outside its folder.
+        **build_options: These arguments of `Cache.build`: `on_error`, `max_failed`, `retry`, `prune`, `force`,
+            `commit_seconds`, `budget`, `bucket_by`, `stamp` and `keep_together`. Where `build` names a column of
+            its work list, name a field of the items, which is then read as one for `key` is.
+    """
+    for name in build_options.keys() - (known := SharedOptions.__annotations__.keys()):
+        raise TypeError(f"cached() has no argument {name!r}. {choices(name, [*cached.__kwdefaults__, *known])}")  # type: ignore[misc]
+    for name, function in (("encode", encode), ("collate_fn", collate_fn)):
+        if function is not None and not callable(function):
+            raise CacheError(f"{name} is {brief(function)}. Give a function, or None.")
+    encoder = functools.partial(encoded, as_rows if encode is None else encode)
+    settings = Settings(encoder, batch_size=batch_size, recheck=recheck, **build_options)
+    if collate_fn is None:
+        collate_fn = list if encode is None else default_collate()
+    given = run.Declaration(key, {} if columns is None else columns, partition_by, identity, metadata)
+    store, workers = open_store(path, storage_options, follow_links), whole_number(num_workers, "num_workers")
+    return Snapshot(run.cached(store, dataset, collate_fn, workers, given, settings))

@@ -1,0 +1,170 @@
+"""A new cache's schema, from what the encoder returns for a few items. Every process tries the same ones."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.errors import CacheError, SchemaError, brief, log
+from featcache.format.memory.arrays import is_array
+from featcache.format.memory.rows import Ints
+from featcache.format.scalars import scalar_type, with_leaves
+from featcache.format.schema import Schema, as_names, declare
+from featcache.format.tensor import Tensor
+from featcache.writers.build.failure_limit import MOST_FAILURES_IN_A_ROW, most_failed, too_many
+from featcache.writers.cached.kinds import NULL, VARIES, Kind, as_code, joined, kinds_of, with_names
+from featcache.writers.encode.calls import Caller, ColumnMismatch, Failed
+from featcache.writers.encode.encoder import checked_rows, returned_columns
+from featcache.writers.encode.loading import Loader
+from featcache.writers.encode.options import Settings
+from featcache.writers.intake.work_list import WorkList
+
+MOST_FIRST_ITEMS = 8
+LEAST_ITEMS = 4
+
+
+def inferred(work: WorkList, settings: Settings, loader: Loader, declared: Mapping[str, Any]) -> dict[str, Any]:
+    """All columns. `work` has a header with only the key columns, which is not stored."""
+    seen: dict[str, list[Kind]] = defaultdict(list)
+    stacked, caller = set[str](), Caller(work, settings, loader)
+
+    def observe(result: Any, positions: Ints) -> None:
+        columns = _columns(work.header.schema, result, len(positions))
+        if "index" in columns and work.header.schema.key == ("index",):
+            _check_index(work, columns["index"], positions)
+        kinds = {name: kinds_of(name, values) for name, values in columns.items() if name not in declared}
+        # A column that is all None so far may have any type.
+        trial = _declaration(work, {name: _filled(joined(found)) for name, found in kinds.items()}, declared)
+        checked_rows(
+            replace(work, header=replace(work.header, schema=_schema(work, trial))), columns, positions
+        )
+        for name, found in kinds.items():
+            seen[name] += found
+        stacked.update(name for name in kinds if is_array(columns[name]) and len(positions) > 1)
+
+    rows, failed, reasons, most = 0, 0, dict[bool, str](), most_failed(settings, len(work))
+    most_tried = most if settings.max_failed is not None else min(most, MOST_FAILURES_IN_A_ROW - 1)
+    for number, sample in enumerate(_samples(work, settings), 1):
+        for batch in [caller.batch(sample[start:stop]) for start, stop in caller.sizes.spans(sample, sample)]:
+            for result in caller.results(batch, observe):
+                if isinstance(result, Failed):
+                    failed, reasons[result.skip] = failed + (not result.skip), result.reason
+                else:
+                    rows += len(result.positions)
+        if number >= 2 and (rows >= LEAST_ITEMS or failed > most_tried):
+            break
+    if failed and not rows:
+        raise too_many(work.header.url, failed, len(work), most, reasons[False])
+    if not rows:
+        raise CacheError(
+            f"Every item for {work.header.url} was skipped, the last with {brief(reasons[True], 400)}, so there is "
+            "nothing to store. Check what raises fc.Skip."
+        )
+    kinds = {name: joined(found) for name, found in seen.items()}
+    for name, kind in kinds.items():
+        _check_kind(work, name, kind, rows, name in stacked and not as_names(settings.bucket_by))
+    return _declaration(work, kinds, declared)
+
+
+def explain(url: str, schema: Schema, declared: Mapping[str, Any], result: Any, items: int) -> None:
+    """For a result that was refused: if an inferred type is too narrow for it, say which would do."""
+    for name, values in _columns(schema, result, items).items():
+        if name in declared or name in schema.key:
+            continue
+        kinds = kinds_of(name, values)
+        if name not in schema.columns:
+            needed = with_names(name, _filled(joined(kinds)), schema.columns)
+            raise ColumnMismatch(
+                f"encode returned the column {brief(name)}, which {url} does not have. Leave it out, or build into "
+                f"a new folder with {as_code(name, needed)} and return it for every item."
+            )
+        stored = schema.columns[name]
+        needed = with_names(name, joined([stored, *kinds], first_decides=True), [*schema.columns, *schema.axes])
+        if needed != stored and as_code(name, needed) != as_code(name, stored):
+            raise ColumnMismatch(
+                f"The column {name!r} of {url} was inferred from the first results, and these items do not fit it. "
+                f"A cache's columns cannot change, so build into a new folder with {as_code(name, needed)}. Or, "
+                f'to go on here and treat such items as bad, pass on_error="skip" and {as_code(name, stored)}.'
+            )
+
+
+def _samples(work: WorkList, settings: Settings) -> Iterator[Ints]:
+    """The first items, then some from all over, then the rest in case too few of those succeed.
+
+    The first two differ in size, so that an axis that only happens to be as long as a batch is not taken for one.
+    """
+    size = min(MOST_FIRST_ITEMS, max(LEAST_ITEMS, settings.batch_size))
+    first = np.arange(min(size, len(work)))
+    spread = [np.linspace(0, len(work) - 1, size).round().astype(np.int64)]
+    if names := as_names(settings.bucket_by):
+        spread.append(np.unique(work.codes(names), return_index=True)[1][:size])
+    yield first
+    yield (second := np.setdiff1d(np.concatenate(spread), first))
+    rest = np.random.default_rng(0).permutation(np.setdiff1d(np.arange(len(first), len(work)), second))
+    yield from (rest[at : at + settings.batch_size] for at in range(0, len(rest), settings.batch_size))
+
+
+def _columns(schema: Schema, result: Any, items: int) -> dict[str, Any]:
+    try:
+        return returned_columns(schema, result, items)
+    except SchemaError as error:
+        raise ColumnMismatch(
+            f"{error} The first axis of a tensor must be the batch, also for a batch of one. torch's "
+            "default_collate turns items' Python lists sideways, so make those tensors, or pass collate_fn."
+        ) from None
+
+
+def _check_index(work: WorkList, values: Any, positions: Ints) -> None:
+    with contextlib.suppress(TypeError, ValueError):
+        if [int(value) for value in values] == work.keys(positions)["index"].to_pylist():
+            return
+    if work.table["index"].equals(work.table.column(0)):
+        raise ColumnMismatch(
+            "encode returned a column 'index', but that is the name of the default key, which is each item's place "
+            "in the dataset. Rename the column, or pass key='index' to make the items' own field the key."
+        )
+
+
+def _filled(kind: Kind) -> Kind:
+    return (
+        kind
+        if isinstance(kind, Tensor)
+        else with_leaves(kind, lambda leaf: pa.string() if leaf == NULL else leaf)
+    )
+
+
+def _check_kind(work: WorkList, name: str, kind: Kind, rows: int, stacked: bool) -> None:
+    if not isinstance(kind, Tensor):
+        try:
+            scalar_type(kind)
+        except SchemaError:
+            raise SchemaError(
+                f"The type of the column {brief(name)} cannot be inferred, since it is None or empty in the {rows} "
+                f"items that were tried. Declare it, as in {as_code(name, _filled(kind))}."
+            ) from None
+    elif stacked and VARIES in kind.shape:
+        log.warning(
+            "%s: the column %r changes its shape from batch to batch. If that is padding, it will be stored as if "
+            "it were data: return fc.unpad(tensor, mask) instead.",
+            *(work.header.url, name),
+        )
+
+
+def _declaration(work: WorkList, kinds: Mapping[str, Kind], declared: Mapping[str, Any]) -> dict[str, Any]:
+    keys = work.header.schema.columns
+    columns = {**keys, **kinds, **keys, **declared}
+    taken = [name for name in columns if isinstance(name, str)]
+    return {name: with_names(name, kind, taken) for name, kind in columns.items()}
+
+
+def _schema(work: WorkList, columns: Mapping[str, Any]) -> Schema:
+    try:
+        return declare(columns, work.header.schema.key)
+    except SchemaError as error:
+        raise ColumnMismatch(str(error)) from None

@@ -1,0 +1,67 @@
+"""What an encoder written for a DataLoader returns, as the columns that a build takes."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from featcache.format.errors import brief
+from featcache.format.memory.arrays import is_array
+from featcache.writers.encode.calls import ColumnMismatch
+from featcache.writers.encode.options import Encode
+from featcache.writers.identity.as_json import is_a
+
+FEATURES = "features"
+
+
+def encoded(encode: Encode, batch: Any) -> Any:
+    """Call `encode` without gradients. Gives a dict of columns, a list of row dicts or a table."""
+    torch = sys.modules.get("torch")
+    with torch.no_grad() if torch else contextlib.nullcontext():
+        result = encode(batch)
+    if isinstance(result, Mapping):
+        return {name: _column(name, values) for name, values in result.items()}
+    if isinstance(result, list) and all(isinstance(row, Mapping) for row in result):
+        return [{name: _value(value) for name, value in row.items()} for row in result]
+    if hasattr(result, "__arrow_c_stream__"):
+        return result
+    if is_array(result) or isinstance(result, list):
+        return {FEATURES: _column(FEATURES, result)}
+    raise ColumnMismatch(
+        f"encode returned a {type(result).__name__}, {brief(result)}. Return a tensor, or a dict that names each "
+        'column, such as {"x": features, "labels": labels}.'
+    )
+
+
+def as_rows(items: Any) -> Any:
+    """The encoder that stores the items themselves."""
+    return [_row(item) for item in items] if isinstance(items, list) else items
+
+
+def _row(item: Any) -> Mapping[str, Any]:
+    if isinstance(item, tuple):
+        names = getattr(item, "_fields", None) or [f"item_{at}" for at in range(len(item))]
+        return dict(zip(names, item, strict=True))
+    return item if isinstance(item, Mapping) else {FEATURES: item}
+
+
+def _column(name: str, values: Any) -> Any:
+    if isinstance(values, Mapping) or is_a(values, "transformers", "Cache"):
+        raise ColumnMismatch(
+            f"encode returned a {type(values).__name__} as the column {brief(name)}. Return only tensors, arrays "
+            'and lists with one value for each item, as in {"x": output.last_hidden_state}.'
+        )
+    if isinstance(values, list | tuple) and any(is_a(value, "PIL.Image", "Image") for value in values):
+        return [_value(value) for value in values]
+    return values
+
+
+def _value(value: Any) -> Any:
+    if not is_a(value, "PIL.Image", "Image"):
+        return value
+    # The pixels of a palette image are only numbers of colours.
+    return np.asarray(value.convert() if value.mode == "P" else value)

@@ -1,0 +1,45 @@
+"""`fc.unpad`."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from featcache.format.errors import SchemaError, brief
+from featcache.format.memory.arrays import is_array, to_numpy
+from featcache.format.memory.rows import bounds_of
+
+
+class Unpadded(list[Any]):
+    """Rows whose first axis is known to vary, even if those at hand are all of one length."""
+
+
+def unpad(tensor: Any, mask: Any) -> list[Any]:
+    """Cut a padded batch into a list of its rows, so that no padding is stored.
+
+    For example, an encoder returns `{"x": fc.unpad(output.last_hidden_state, batch["attention_mask"])}`.
+
+    Args:
+        tensor: A torch tensor or NumPy array of the shape `[rows, length, ...]`. Its rows keep their type.
+        mask: Of the shape `[rows, length]`, with 1 or True at each position to keep and 0 or False at the
+            padding, which may be on either side.
+    """
+    if not is_array(tensor):
+        raise SchemaError(f"unpad was given {brief(tensor)}. Give a tensor, such as output.last_hidden_state.")
+    given = to_numpy(mask)
+    if given.ndim != 2 or given.shape != tuple(tensor.shape[:2]):
+        raise SchemaError(
+            f"unpad was given a tensor of the shape {list(tensor.shape)} and a mask of the shape "
+            f"{list(given.shape)}. The mask must match the tensor's first two axes. If the model shortens its "
+            "input, give a mask for its output."
+        )
+    if not ((keep := np.asarray(given == 1)) | (given == 0)).all():
+        raise SchemaError(
+            "unpad was given a mask with other values than 0 and 1. Give 1 at each position to keep."
+        )
+    kept = tensor[keep]
+    return Unpadded(
+        kept[start:stop] for start, stop in itertools.pairwise(bounds_of(keep.sum(axis=1)).tolist())
+    )

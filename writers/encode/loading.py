@@ -1,0 +1,86 @@
+"""From rows of the work list to what the encoder is given, ahead of it in threads or processes."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol, Self
+
+from featcache.writers.encode.options import Settings
+from featcache.writers.encode.workers import Dumps, Workers
+
+Row = dict[str, Any]
+
+
+class Loading(Protocol):
+    """The items of one batch, on their way. A place is a row's number in the batch."""
+
+    def errors(self) -> dict[int, Exception]:
+        """Wait for the items, and tell which could not be loaded."""
+
+    def part(self, places: Sequence[int]) -> Any:
+        """The argument for one call of the encoder."""
+
+
+class Loader:
+    """Runs a function in `threads` threads, or else in `workers` processes. None start before `prepare`."""
+
+    ahead = 1
+    """How many batches must be under way to keep them all busy."""
+
+    def __init__(self, function: Callable[[Any], Any], threads: int, workers: int, dumps: Dumps) -> None:
+        self._function, self._count, self._dumps = function, workers, dumps
+        self._threads = ThreadPoolExecutor(workers or threads, "featcache-load")
+        self._workers: Workers | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._workers:
+            self._workers.close()
+
+    def prepare(self) -> None:
+        """Call it from the encoder's thread, so that no process is forked in the middle of a model's work."""
+        if self._count and not self._workers:
+            self._workers = Workers(self._function, self._count, self._dumps)
+
+    def submit(self, argument: Any) -> Future[Any]:
+        return self._threads.submit(self._workers.call if self._workers else self._function, argument)
+
+    def start(self, rows: list[Row]) -> Loading:
+        raise NotImplementedError
+
+
+class RowLoader(Loader):
+    """For `Cache.build`, whose encoder gets a list: of the rows, or of what `load` made of each."""
+
+    def __init__(self, settings: Settings) -> None:
+        threads, workers = settings.load_threads, settings.load_workers
+        # Plain pickles, since torch would hold a file descriptor for each tensor of each item under way.
+        super().__init__(settings.load or dict, threads, workers, pickle.dumps)
+        self._loads = settings.load is not None
+        self.ahead = 1 + self._loads * math.ceil((workers or threads) / settings.batch_size)
+
+    def start(self, rows: list[Row]) -> Loading:
+        return _Items(rows, [self.submit(row) for row in rows] if self._loads else [])
+
+
+class _Items:
+    def __init__(self, rows: list[Row], loads: list[Future[Any]]) -> None:
+        self._items, self._loads = rows.copy(), loads
+
+    def errors(self) -> dict[int, Exception]:
+        errors = {}
+        for place, load in enumerate(self._loads):
+            try:
+                self._items[place] = load.result()
+            except Exception as error:
+                errors[place] = error
+        return errors
+
+    def part(self, places: Sequence[int]) -> list[Any]:
+        return [self._items[place] for place in places]
