@@ -10,6 +10,7 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from featcache._cache import Cache as Cache
     from featcache._cache import Report as Report
+    from featcache._cached import cached as cached
     from featcache._convert import convert as convert
     from featcache._fetch import Fetch as Fetch
     from featcache._mixing import mix as mix
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from featcache.format.tensor import Tensor as Tensor
     from featcache.readers.batches.batches import Batches as Batches
     from featcache.writers.build.status import Status as Status
+    from featcache.writers.cached.unpad import unpad as unpad
+    from featcache.writers.encode.calls import Skip as Skip
     from featcache.writers.identity.fingerprint import fingerprint as fingerprint
     from featcache.writers.intake.writer import Writer as Writer
     from featcache.writers.upkeep.gc import Garbage as Garbage
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
 # Names are loaded when they are first used, so that the command line's help needs neither NumPy nor pyarrow.
 _NAMES = {
     "_cache": "Cache Report",
+    "_cached": "cached",
     "_convert": "convert",
     "_fetch": "Fetch",
     "_mixing": "mix stages",
@@ -51,6 +55,8 @@ _NAMES = {
     "format.tensor": "Tensor",
     "readers.batches.batches": "Batches",
     "writers.build.status": "Status",
+    "writers.cached.unpad": "unpad",
+    "writers.encode.calls": "Skip",
     "writers.identity.fingerprint": "fingerprint",
     "writers.intake.writer": "Writer",
     "writers.upkeep.gc": "Garbage",

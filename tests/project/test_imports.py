@@ -18,7 +18,8 @@ ORDER = [
     *("sql", "sql/ledger", "sql/query", "sql/plans"),
     *("readers", "readers/tensors", "readers/snapshot", "readers/plans", "readers/batches"),
     *("readers/torch", "readers/check", "readers/display"),
-    *("writers", "writers/tables", "writers/identity", "writers/intake", "writers/upkeep", "writers/build"),
+    *("writers", "writers/tables", "writers/identity", "writers/intake", "writers/upkeep"),
+    *("writers/encode", "writers/build", "writers/cached"),
     *("writers/share", "writers/importers", "writers/convert"),
     *("featcache", "featcache/torch", "featcache/ray", "featcache/cli/support", "featcache/cli"),
 ]
