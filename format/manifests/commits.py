@@ -44,7 +44,8 @@ def commit_path(commit_id: str) -> str:
 
 
 def commit_ids(header: CacheHeader) -> list[str]:
-    names = header.store.names("commits")
+    """None are seen on a web server, which cannot be listed."""
+    names = header.store.names("commits") if header.store.listable else []
     return sorted(name.removesuffix(".json") for name in names if name.endswith(".json") and name[0] != ".")
 
 

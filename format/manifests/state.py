@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from featcache.format.errors import CorruptError
+from featcache.format.errors import CorruptError, log
 from featcache.format.manifests.commits import Commit, commit_ids, failure_fields, failure_table, read_commit
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
@@ -74,9 +74,13 @@ class State:
     def sizes(self) -> dict[str, int]:
         """The size of each data file that is present and not condemned."""
         condemned = read_names(self.header, self.head.condemned)
-        return {
-            entry.path: entry.size for entry in self.header.store.entries("data") if entry.path not in condemned
-        }
+
+        def named() -> Iterator[str]:
+            yield from self.merged.paths
+            yield from (file.path for file in self.unmerged)
+
+        found = self.header.store.sizes("data", named())
+        return {path: size for path, size in found.items() if path not in condemned}
 
     def lost(self, files: FileList) -> list[int]:
         """The positions of the files that are absent, condemned or of the wrong size."""
@@ -98,6 +102,10 @@ class State:
 def state_at(header: CacheHeader, head: Version, *, strict: bool = True) -> State:
     """Raises `HeadMoved` if `head` is no longer the head. Unless `strict`, damaged commits are set aside."""
     listed = commit_ids(header)
+    if not (header.store.listable or head.complete):
+        log.warning(
+            "%s cannot be listed, so rows that are committed but not merged count as missing.", header.url
+        )
     absorbed = read_names(header, head.absorbed) if listed else set()
     fresh = [commit_id for commit_id in listed if commit_id not in absorbed]
 

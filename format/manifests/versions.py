@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -92,9 +93,23 @@ def version_path(number: int) -> str:
 
 
 def head_number(header: CacheHeader) -> int:
+    if not header.store.listable:
+        return _probed_head_number(header)
     # A listing, because NFS remembers for a while that a name was absent.
     found = (re.fullmatch(r"([0-9]{10})\.json", name) for name in header.store.names("versions"))
     return max((int(match[1]) for match in found if match), default=0)
+
+
+def _probed_head_number(header: CacheHeader) -> int:
+    """Versions have no gaps and are never deleted, so about 2 log2(n) requests find the last."""
+
+    def is_absent(number: int) -> bool:
+        return not header.store.has(version_path(number))
+
+    beyond = 1
+    while beyond < 10**10 and not is_absent(beyond):
+        beyond *= 2
+    return bisect.bisect_left(range(beyond), True, lo=beyond // 2 + 1, key=is_absent) - 1
 
 
 def read_head(header: CacheHeader) -> Version:

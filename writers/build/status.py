@@ -88,7 +88,7 @@ def _writers(ledger: Ledger, left: int) -> list[dict[str, Any]]:
         if writer is not None:
             committed[writer] += rows
     watch, active = HeartbeatMonitor(store), dict[str, dict[str, Any]]()
-    for job in store.names("work"):
+    for job in store.names("work") if store.listable else []:
         for number in filter(str.isdigit, store.names(f"work/{job}")):
             active |= watch.busy(f"work/{job}/{number}/members", now=time.time())
     # Work is shared out as it goes, so all writers finish together.
