@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pyarrow as pa
 
-from featcache.format.manifests.commits import failure_fields
+from featcache.format.manifests.commits import Failure, failure_fields, publish_commit
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import read_list
 from featcache.format.manifests.versions import SnapshotRecord
@@ -25,6 +25,13 @@ def read_skips(header: CacheHeader, snapshot: SnapshotRecord | None) -> pa.Table
         if snapshot and snapshot.skipped
         else fields.empty_table()
     )
+
+
+def publish_skips(header: CacheHeader, writer: str, skips: pa.Table) -> None:
+    """Commit the rows of a skip list."""
+    rows = zip(*(column.to_pylist() for column in skips.columns), strict=True)
+    failures = [Failure(tuple(key), reason, base, skip=True) for *key, reason, base in rows]
+    publish_commit(header, "build", writer, [], failures)
 
 
 def as_failures(schema: Schema, skips: pa.Table) -> pa.Table:

@@ -60,3 +60,10 @@ FROM settled AS new LEFT JOIN keys AS old USING ({key});
 
 -- name: settled
 FROM settled ORDER BY {key};
+
+-- name: copied_keys
+-- A copy wants its `stored` rows and its `skips`, and no others. `keys` is the source's list, or empty if that is gone.
+SELECT {key}, true, coalesce(_since, 0), coalesce(keys._stamp, held._stamp), _group,
+    CASE WHEN $partitioned_alike THEN _partition END
+FROM (SELECT {key}, _stamp FROM stored UNION ALL SELECT {key}, NULL FROM skips) AS held LEFT JOIN keys USING ({key})
+ORDER BY {key};

@@ -23,6 +23,7 @@ from featcache.sql.engine import Engine, statements
 from featcache.sql.ledger.focus import Focus, Part
 from featcache.sql.ledger.key_order import spliced
 
+SCRIPTS = [f"ledger/{name}" for name in ("ledger", "keys", "diff", "compact", "absorb")]
 FILES = pa.schema(
     [(name, pa.int64()) for name in ("_file", "_start", "_turn", "_quiet")]
     + [("_by_writer", pa.bool_()), ("_lost", pa.bool_()), ("_partition", pa.string())]
@@ -73,9 +74,8 @@ class KeyedEngine:
         return dict(self.table(name, **params).to_pylist()[0])
 
     def _sql(self, name: str) -> str:
-        return (statements("ledger/ledger") | statements("ledger/keys") | statements("ledger/diff"))[
-            name
-        ].replace("{key}", ", ".join(self._aliases))
+        found = next(script[name] for script in map(statements, SCRIPTS) if name in script)
+        return found.replace("{key}", ", ".join(self._aliases))
 
 
 class Ledger(KeyedEngine):
@@ -137,10 +137,10 @@ class Ledger(KeyedEngine):
         result = self.stream(name, fields)
         return spliced(old, part.places, result, fields, len(self.header.schema.key)) if part else result
 
-    def skips(self, name: str = "skipped") -> pa.Table:
+    def skips(self, name: str = "skipped", **params: Any) -> pa.Table:
         """A result with the columns of a skip list: by default, all the skips that count."""
         fields = skip_fields(self.header.schema)
-        return self.keys(name, *list(zip(fields.names, fields.types, strict=True))[-2:])
+        return self.keys(name, *list(zip(fields.names, fields.types, strict=True))[-2:], **params)
 
     def check_accounted_for(self) -> None:
         """Where nothing was declared, nothing else would tell that a void commit's rows are gone."""

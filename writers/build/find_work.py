@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
-from featcache.format.manifests.commits import Failure, publish_commit
 from featcache.format.manifests.lists import ListFile, write_list
-from featcache.format.manifests.skips import read_skips
+from featcache.format.manifests.skips import publish_skips, read_skips
 from featcache.format.manifests.state import state_at
 from featcache.format.manifests.versions import Version, advance
 from featcache.sql.ledger.focus import focus_on
@@ -66,7 +65,7 @@ def find_work(
                     found.append(dealt := _dealt(ledger, work, folder, batch_size, company))
                     if dealt.work or not 0 < dealt.failed <= most_failed or not ledger.row("any_row")["found"]:
                         return head
-                    _commit_skips(ledger, min(company))
+                    publish_skips(header, min(company), ledger.skips("given_up"))
                 else:
                     following = merged(ledger, "error", copies)
             if following is head:
@@ -86,12 +85,6 @@ def completed(version: Version, work: WorkList) -> Round:
         keys = work.table.select(key).cast(header.schema.key_fields)
         named = len(keys.join(skips.select(key), key, join_type="left semi", use_threads=False))
     return Round(version.version, unnamed=max(0, rows + len(skips) - len(work)), complete=True, skipped=named)
-
-
-def _commit_skips(ledger: Ledger, writer: str) -> None:
-    rows = zip(*(column.to_pylist() for column in ledger.skips("given_up").columns), strict=True)
-    skips = [Failure(tuple(key), reason, base, skip=True) for *key, reason, base in rows]
-    publish_commit(ledger.header, "build", writer, [], skips)
 
 
 def _dealt(ledger: Ledger, work: WorkList, folder: str, batch_size: int, company: Collection[str]) -> Round:

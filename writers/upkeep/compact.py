@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
+from featcache.format.errors import IncompleteError, count
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
-from featcache.format.manifests.state import file_rows, state_at
-from featcache.format.manifests.versions import SnapshotRecord, Version, advance, index_fields, successor
-from featcache.format.memory.rows import Ints
+from featcache.format.manifests.lists import ListFile
+from featcache.format.manifests.state import State, file_rows, index_rows, state_at
+from featcache.format.manifests.versions import (
+    SnapshotRecord,
+    Version,
+    advance,
+    index_fields,
+    read_version,
+    successor,
+)
+from featcache.format.memory.rows import Ints, ints_of
 from featcache.format.parquet.data_file import DataFile
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.sql.engine import Engine
@@ -22,33 +32,77 @@ from featcache.sql.query.scope import SnapshotTable
 from featcache.writers.intake.output import FILE_BYTES, PartitionWriter
 from featcache.writers.progress import Progress
 from featcache.writers.upkeep.merge import merge, write_snapshot
-from featcache.writers.upkeep.open_snapshot import snapshot_at
+from featcache.writers.upkeep.rewrite import Copies, Thinning, announce
 
 SMALL_FILE_BYTES = FILE_BYTES // 4
+FILES = pa.schema([(name, pa.int64()) for name in ("_file", "_start", "_quiet")])
+
+
+@dataclass(frozen=True, slots=True)
+class _Layout:
+    """What a snapshot becomes: `files`, among which the `copies` hold the rows of the `sources`."""
+
+    files: FileList
+    copies: set[str]
+    sources: set[str]
 
 
 def compact(header: CacheHeader, order_by: Ordering) -> Version:
+    """The data is copied once, whatever builds do meanwhile. Returns the version that made the new snapshot."""
     merge(header)
-    done: dict[SnapshotRecord | None, FileList | None] = {}
+    layout: _Layout | None = None
+    indexed: dict[tuple[ListFile, ListFile | None], SnapshotRecord] = {}
+    thinned = Copies()
 
     def change(head: Version) -> Version:
-        source, state = snapshot_at(header, head), state_at(header, head)
-        # Losing a race to a pin or a fold does not cost the copying again.
-        files = done.get(head.snapshot)
-        if files is None or state.lost(files):
-            files = done[head.snapshot] = _packed(source) if order_by is None else _ordered(source, order_by)
-        if files is None:
-            return head
-        with Engine() as engine:
-            keyed, fields = KeyedEngine(engine, header), index_fields(header.schema)
-            keyed.load("stored", fields, file_rows(header, list(files)))
-            keys = head.keys.path if head.keys else None
-            snapshot = write_snapshot(header, head.version + 1, keys, files, keyed.stream("sorted", fields))
-        return successor(
-            head, "compact", snapshot=replace(snapshot, skipped=head.snapshot and head.snapshot.skipped)
-        )
+        nonlocal layout
+        state, old = state_at(header, head), head.snapshot
+        if old is None:
+            raise IncompleteError(
+                f"A repair of {header.url} gave up its snapshot. Merge it, then compact it again."
+            )
+        if layout is None or not layout.copies <= state.sizes.keys():
+            source = SnapshotReader.open(header, old)
+            files = _packed(source) if order_by is None else _ordered(source, order_by)
+            if files is None:
+                return head
+            before, after = set(source.files.paths), set(files.paths)
+            layout = _Layout(files, after - before, before - after)
+        # Losing a race to a change that leaves the rows alone, and condemns nothing, costs no work again.
+        if (seen := (old.index, head.condemned)) not in indexed:
+            indexed[seen] = _indexed(state, layout, thinned)
+        snapshot = replace(indexed[seen], version=head.version + 1, keys=old.keys, skipped=old.skipped)
+        return successor(head, "compact", snapshot=snapshot)
 
-    return advance(header, change)
+    last = advance(header, change)
+    return last if last.complete or not last.snapshot else read_version(header, last.snapshot.version)
+
+
+def _indexed(state: State, layout: _Layout, thinned: Copies) -> SnapshotRecord:
+    """The state's snapshot in the new layout. Files that came since follow, and rows that went are left out."""
+    header, current, fields = state.header, set(state.merged.paths), index_fields(state.header.schema)
+    placed = layout.sources.union(layout.files.paths)
+    listed = [file for file in layout.files if file.path in layout.copies or file.path in current]
+    listed += [file for file in state.merged if file.path not in placed]
+    files = FileList.of(listed)
+    with Engine() as engine:
+        keyed = KeyedEngine(engine, header)
+        engine.load(
+            "files",
+            FILES,
+            [pa.table([np.arange(len(files)), files.starts[:-1], [0] * len(files)], FILES.names)],
+        )
+        keyed.load("judged", fields, file_rows(header, listed))
+        if layout.sources <= current:
+            keyed.run("choose_all")
+        else:
+            keyed.load("stored", fields, index_rows(header, state.head))
+            keyed.run("choose_current")
+        thinning = Thinning(keyed, files, ints_of(keyed.table("kept_by_file")["_rows"]))
+        files = thinning.files_left(state, thinned)
+        return write_snapshot(
+            header, 0, None, files, thinning.moved(keyed.stream("chosen_index", fields), files)
+        )
 
 
 def _ordered(source: SnapshotReader, order_by: Ordering) -> FileList:
@@ -56,6 +110,7 @@ def _ordered(source: SnapshotReader, order_by: Ordering) -> FileList:
     found = addresses(
         SnapshotTable(header, source.files, None), None, order_by, first=header.schema.partition_by
     )
+    announce(header, f"sort {count(len(source), 'row')}", source.files.size)
     with Progress(f"Compacting {header.url}", len(source)) as progress:
         return FileList.of(_copied(source, found, progress))
 
@@ -75,6 +130,8 @@ def _packed(source: SnapshotReader) -> FileList | None:
         return None
     placed, starts = {at: [file] for at, file in enumerate(files)}, source.files.starts
     total = sum(files[at].rows for numbers in due for at in numbers)
+    joined = [files[at].size for numbers in due for at in numbers]
+    announce(source.header, f"join {count(len(joined), 'file')}", sum(joined))
     with Progress(f"Compacting {source.header.url}", total) as progress:
         for numbers in due:
             placed |= {at: [] for at in numbers}

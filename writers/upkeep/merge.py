@@ -121,13 +121,13 @@ def incomplete(ledger: Ledger) -> IncompleteError:
 def merged(ledger: Ledger, on_conflict: str, copies: Copies) -> Version:
     """The version that follows the ledger's, in which no key is missing. Only files that lose rows are rewritten."""
     header, state, head = ledger.header, ledger.state, ledger.state.head
-    _choose(ledger, on_conflict)
+    choose(ledger, on_conflict)
     kept, old = ints_of(ledger.table("kept_by_file")["_rows"]), len(state.merged)
     keys, number = head.keys.path if head.keys else None, head.version + 1
     if head.snapshot and kept[:old].sum() == state.merged.rows and not kept[old:].any():
         snapshot = head.snapshot if head.complete else replace(head.snapshot, version=number, keys=keys)
     else:
-        thinning = Thinning(ledger.files, kept, lambda thinned: ledger.stream("dropped", thinned=thinned))
+        thinning = Thinning(ledger, ledger.files, kept)
         files = thinning.files_left(state, copies)
         snapshot = write_snapshot(header, number, keys, files, thinning.moved(ledger.chosen_index(), files))
     if snapshot is not head.snapshot:
@@ -148,7 +148,8 @@ def write_snapshot(
     return SnapshotRecord(number, files.write(header.store), written, keys, *hashes.hashes())
 
 
-def _choose(ledger: Ledger, on_conflict: str) -> None:
+def choose(ledger: Ledger, on_conflict: str, view: str = "chosen") -> None:
+    """Choose one row for each key, with the statement `view`. Unexpected rows and conflicts raise."""
     url = ledger.header.url
     if len(unexpected := ledger.keys("unexpected")):
         raise ConflictError(
@@ -156,7 +157,7 @@ def _choose(ledger: Ledger, on_conflict: str) -> None:
             "Add them with cache.expect, or drop them with cache.delete or prune=True."
         )
     ledger.run("choose", prefer=on_conflict)
-    ledger.run("chosen")
+    ledger.run(view)
     if on_conflict == "error" and len(found := ledger.keys("conflicts", ("_files", pa.list_(pa.int64())))):
         writers = [ledger.files[file].writer or "an earlier merge" for file in found["_files"][0].as_py()]
         raise ConflictError(

@@ -43,7 +43,8 @@ def open_snapshot(
 
 
 def snapshot_at(header: CacheHeader, version: Version) -> SnapshotReader:
-    if version.snapshot is None or not version.complete:
+    # A compaction beside a build makes its snapshot in a version that already wants more keys.
+    if version.snapshot is None or not (version.complete or version.snapshot.version == version.version):
         before = f"The last complete one before it is {version.snapshot.version}." if version.snapshot else ""
         raise IncompleteError(
             f"Version {version.version} of {header.url} is not complete. {before or 'Nor is any before it.'} "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,7 @@ from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.file_writer import FileWriter
 from featcache.format.parquet.raw_groups import RawGroups
 from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.sql.ledger.ledger import KeyedEngine
 from featcache.writers.intake.output import MOST_GROUP_BYTES, PartitionWriter
 from featcache.writers.progress import Progress
 
@@ -33,13 +34,12 @@ Copies = dict[tuple[str, bytes], list[DataFile]]
 class Thinning:
     """Some files, of which each keeps all its rows, none, or some. The rows that are kept stay in their order."""
 
-    def __init__(self, files: FileList, kept: Ints, dropped: Callable[[list[int]], Iterable[pa.Table]]) -> None:
-        """`kept` counts by file. `dropped(numbers)` gives the ascending addresses that those files lose."""
+    def __init__(self, engine: KeyedEngine, files: FileList, kept: Ints) -> None:
+        """`kept` counts by file the rows that `engine` has chosen."""
         self._files, self._kept, rows = files, kept, np.diff(files.starts)
         self._thinned: list[int] = np.flatnonzero((kept > 0) & (kept < rows)).tolist()
-        self._dropped = MappedTable.of(ADDRESSES, dropped(self._thinned) if self._thinned else []).ints(
-            "_address"
-        )
+        dropped = engine.stream("dropped", thinned=self._thinned) if self._thinned else []
+        self._dropped = MappedTable.of(ADDRESSES, dropped).ints("_address")
         self._bounds = np.searchsorted(self._dropped, files.starts)
 
     def files_left(self, state: State, copies: Copies) -> FileList:
@@ -87,7 +87,7 @@ def announce(header: CacheHeader, task: str, size: int) -> None:
             "`featcache gc` for example, and try again. What was committed is intact."
         )
     level = logging.WARNING if size >= LOUD_BYTES else logging.INFO
-    log.log(level, "%s: copying %s bytes to %s. gc frees the old files later.", header.url, f"{size:,}", task)
+    log.log(level, "%s: copying %s bytes to %s.", header.url, f"{size:,}", task)
 
 
 def without_rows(header: CacheHeader, file: DataFile, dropped: Ints) -> list[DataFile]:

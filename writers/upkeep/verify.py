@@ -17,13 +17,14 @@ from featcache.format.manifests.commits import commit_path
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import ListFile, checksum_of
-from featcache.format.manifests.state import State, file_rows, state_at
+from featcache.format.manifests.state import State, file_rows, key_rows, state_at
 from featcache.format.manifests.versions import Version, head_number, read_head
 from featcache.format.memory.rows import ints_of, runs_of
 from featcache.format.parquet.damage import as_corrupt_error
 from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.file_reader import FileReader
 from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.sql.ledger.key_order import flags_of
 from featcache.sql.ledger.ledger import open_ledger
 from featcache.writers.intake.batch import key_values
 from featcache.writers.progress import Progress
@@ -106,6 +107,8 @@ def examine(
     broken = paths & {listed.path for listed in state.head.lists()}
     if broken - renewable_lists(head):
         return state, Verification(head.version, deep, 0, 0, damage)
+    if deep and index and not broken and _unaccounted_for(header, head):
+        damage.append(Damage(index, "it and the skip list do not account for every wanted key", nothing))
     files, merged = [*state.merged, *state.unmerged], dict[int, Damage]()
     total = sum(file.size for file in files if deep or file.path in suspects)
     with Progress(f"Verifying {header.url}", total, unit="bytes") as progress:
@@ -119,6 +122,14 @@ def examine(
             progress.advance(file.size * closely)
     rows = sum(file.rows for file in files)
     return state, Verification(head.version, deep, len(files), rows, damage + _named(state, merged))
+
+
+def _unaccounted_for(header: CacheHeader, head: Version) -> bool:
+    """Whether a version that calls itself complete wants more keys than it has rows and skips."""
+    if not head.snapshot or not head.complete:
+        return False
+    wanted = sum(int(flags_of(table["_wanted"]).sum()) for table in key_rows(header, head))
+    return wanted > head.snapshot.index.rows + (head.snapshot.skipped.rows if head.snapshot.skipped else 0)
 
 
 def renewable_lists(head: Version) -> set[str]:

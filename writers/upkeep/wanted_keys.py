@@ -53,7 +53,7 @@ def declared(
         ledger.load("given", work.fields, (_within(work, focus) if focus else work).declared())
         ledger.run("known", adopt=not head.closed)
         ledger.run("declare", prune=prune, floor=floor, next=following)
-        changes = _settled(ledger)
+        changes = settled(ledger)
     if not changes and head.closed and forced == head.forced:
         return head
     return successor(head, "expect", closed=True, work_list=name, forced=forced, **changes)
@@ -116,7 +116,7 @@ def delete(header: CacheHeader, keys: pa.Table) -> Version:
                     f"({some_rows(unknown)}). Correct or remove them; nothing was deleted."
                 )
             ledger.run("invalidate", wanted=False, next=head.version + 1)
-            changes = _settled(ledger)
+            changes = settled(ledger)
         return successor(head, "delete", work_list=None, **changes) if changes else head
 
     return advance(header, change)
@@ -153,7 +153,7 @@ def as_missing(ledger: Ledger, keys: pa.Table, *, invalidate: bool) -> dict[str,
         ledger.run("invalidate", wanted=True, next=following)
     else:
         ledger.run("declare", prune=False, floor=0, next=following)
-    return _settled(ledger)
+    return settled(ledger)
 
 
 def _give(ledger: Ledger, keys: pa.Table) -> None:
@@ -163,7 +163,7 @@ def _give(ledger: Ledger, keys: pa.Table) -> None:
     ledger.run("known", adopt=False)
 
 
-def _settled(ledger: Ledger) -> dict[str, Any]:
+def settled(ledger: Ledger) -> dict[str, Any]:
     """Write the proposed key list if it is another, and return the fields of the version that change."""
     ledger.run("settle")
     difference, fields = ledger.row("difference"), key_list_fields(ledger.header.schema)

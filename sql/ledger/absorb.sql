@@ -1,0 +1,39 @@
+-- Taking in another cache, on top of ledger.sql's tables. $prefer is 'error', 'first' (ours) or 'last' (theirs).
+
+-- name: offer
+-- Run on the other cache. The rest run on this one, where the result is loaded as `offered`.
+SELECT {key}, coalesce(keys._stamp, chosen._stamp), _group, coalesce(keys._partition, files._partition),
+    _digest, _start + _row, _reason
+FROM (SELECT {key} FROM chosen UNION SELECT {key} FROM missing UNION SELECT {key} FROM keys WHERE _wanted)
+LEFT JOIN keys USING ({key}) LEFT JOIN chosen USING ({key}) LEFT JOIN skipped USING ({key}) LEFT JOIN files USING (_file);
+
+-- name: compare
+-- `_news` is a row that this cache lacks. `_restamped` says that the two caches disagree about the key's source.
+CREATE TEMP TABLE compared AS
+SELECT offered.*, _wanted, keys._stamp AS _our_stamp, keys._group AS _our_group, _digests IS NOT NULL AS _held,
+    _address IS NOT NULL AND list_contains(_digests, _digest) IS NOT TRUE AS _news,
+    (offered._stamp <> keys._stamp) IS TRUE AS _restamped
+FROM offered LEFT JOIN keys USING ({key})
+LEFT JOIN (SELECT {key}, list(_digest) AS _digests FROM live SEMI JOIN offered USING ({key}) GROUP BY ALL) USING ({key});
+
+-- name: restamped
+SELECT {key} FROM compared WHERE _news AND _restamped ORDER BY {key};
+
+-- name: give_offered
+-- A new stamp ends the rows that a key has, so theirs is taken only where that loses nothing or was asked for.
+CREATE TEMP TABLE given AS
+SELECT {key}, CASE WHEN (NOT _held AND _our_stamp IS NULL) OR (_news AND $prefer = 'last') THEN _stamp END AS _stamp,
+    coalesce(_our_group, _group) AS _group, _partition
+FROM compared;
+
+-- name: give_way
+-- The choice is recorded at once, since the merge that would make it may have to wait for missing keys.
+UPDATE proposed SET _since = $next WHERE ({key}) IN (SELECT ({key}) FROM compared WHERE _news AND _held);
+
+-- name: rows_to_take
+SELECT _address FROM compared
+WHERE _news AND NOT _restamped AND (_wanted OR NOT $closed) AND NOT (_held AND $prefer = 'first') ORDER BY _address;
+
+-- name: skips_to_take
+SELECT {key}, _reason, $base FROM compared SEMI JOIN missing USING ({key})
+WHERE _reason IS NOT NULL AND NOT _restamped ORDER BY {key};

@@ -1,0 +1,58 @@
+"""A compaction copies the data once, whatever else changes the cache before it can publish."""
+
+import pytest
+from support import assert_holds, encode, row, todo
+
+import featcache as fc
+from featcache.writers.upkeep import compact
+
+
+@pytest.fixture
+def compact_beside(cache, monkeypatch):
+    """Compacts twelve rows, and lets each of `changes` win one race against it."""
+
+    def run(*changes):
+        def indexed(*args, original=compact._indexed):
+            snapshot = original(*args)
+            if waiting:
+                waiting.pop(0)()
+            return snapshot
+
+        def copied(*args, original=compact._copied):
+            copies.append(files := original(*args))
+            return files
+
+        waiting, copies = list(changes), []
+        cache.build(todo(12), encode, batch_size=4, commit_seconds=0)
+        monkeypatch.setattr(compact, "_indexed", indexed)
+        monkeypatch.setattr(compact, "_copied", copied)
+        snapshot = cache.compact(order_by="id DESC")
+        assert len(copies) == 1 and not waiting and cache.verify(deep=True).ok
+        return snapshot
+
+    return run
+
+
+def test_keys_that_were_added_meanwhile_follow_the_copy(cache, compact_beside):
+    snapshot = compact_beside(*(lambda key=key: cache.build(todo([key]), encode) for key in (20, 21)))
+    assert [example["id"] for example in snapshot.plan()] == [9, 6, 3, 0, 11, 8, 5, 2, 10, 7, 4, 1, 20, 21]
+    assert_holds(fc.open(cache.path), [*range(12), 20, 21])
+
+
+def test_rows_that_went_meanwhile_do_not_come_back(cache, compact_beside):
+    def replace():
+        cache.build(todo([4]), lambda items: [row(4, salt=5)], force=True)
+
+    snapshot = compact_beside(lambda: cache.delete([3]), replace)
+    assert sorted(example["id"] for example in snapshot.plan()) == [key for key in range(12) if key != 3]
+    assert snapshot.get(4)["pooled"][2] == 5 and len(snapshot.files) == 4
+
+
+def test_it_need_not_wait_for_a_build_to_end(cache, compact_beside, tmp_path):
+    snapshot = compact_beside(lambda: cache.expect(todo(14)))
+    with pytest.raises(fc.IncompleteError):
+        fc.open(cache.path)
+    assert fc.open(cache.path, version="complete").files == snapshot.files
+    snapshot.plan().save(tmp_path / "plan")
+    assert cache.build(todo(14), encode).snapshot.files[:3] == snapshot.files
+    assert len(list(fc.Plan.load(tmp_path / "plan"))) == 12

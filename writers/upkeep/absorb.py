@@ -1,0 +1,136 @@
+"""Taking in the wanted keys, rows and skips of another cache, which is only read."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from featcache.format.errors import SHOWN, ConflictError, IdentityError, SchemaError, count, log, some_rows
+from featcache.format.manifests.commits import publish_commit
+from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.skips import publish_skips
+from featcache.format.manifests.state import State, read_state, state_at
+from featcache.format.manifests.versions import Version, advance, successor
+from featcache.format.memory.mapped_table import MappedTable
+from featcache.format.memory.rows import Ints, Rows
+from featcache.format.schema import DIGEST
+from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.sql.ledger.focus import focus_on
+from featcache.sql.ledger.ledger import Ledger, open_ledger
+from featcache.writers.identity.as_json import differences
+from featcache.writers.identity.create import schema_differences
+from featcache.writers.intake.output import FILE_BYTES, PartitionWriter
+from featcache.writers.intake.work_list import ANNOTATIONS
+from featcache.writers.progress import Progress
+from featcache.writers.upkeep.merge import choose, merge
+from featcache.writers.upkeep.rewrite import ADDRESSES, announce
+from featcache.writers.upkeep.wanted_keys import settled
+
+
+def absorb(header: CacheHeader, other: CacheHeader, on_conflict: str) -> Version | None:
+    """Returns the complete version that results, or None if some keys have a row in neither cache."""
+    _check_alike(header, other)
+    with open_ledger(read_state(other)) as theirs:
+        theirs.check_accounted_for()
+        missing = theirs.find_missing()
+        choose(theirs, on_conflict, "chosen_in_whole_groups")
+        state = read_state(header)
+        if state.head.closed or theirs.state.head.closed or missing:
+            if not state.head.closed and state.unmerged:
+                # The first declaration adopts only the rows that are merged.
+                merge(header, on_conflict, if_complete=True)
+            advance(header, lambda head: _declared(state_at(header, head), theirs, on_conflict))
+        _take(read_state(header), theirs, on_conflict)
+    merge(header, on_conflict, if_complete=True)
+    state = read_state(header)
+    with open_ledger(state, focus_on(state)) as ledger:
+        missing = ledger.find_missing()
+        choose(ledger, on_conflict)
+    if missing:
+        log.warning("%s has absorbed %s, and still lacks %s.", header.url, other.url, count(missing, "key"))
+    return state.head if state.head.complete and not missing else None
+
+
+def _check_alike(header: CacheHeader, other: CacheHeader) -> None:
+    for error, what, found in (
+        (SchemaError, "columns", list(schema_differences(header.schema, other.schema))),
+        (IdentityError, "identities", differences(header.identity, other.identity)),
+    ):
+        if found:
+            raise error(
+                f"{header.url} cannot absorb {other.url}, because their {what} differ: {'; '.join(found[:SHOWN])}. "
+                "Keep them as two caches, and use both in a plan."
+            )
+    if list(header.schema.columns) != list(other.schema.columns):
+        raise SchemaError(
+            f"{header.url} cannot absorb {other.url}, because they declare their columns in different orders, and "
+            "so compute different digests. Keep them as two caches, and use both in a plan."
+        )
+
+
+@contextlib.contextmanager
+def _comparing(state: State, theirs: Ledger) -> Iterator[Ledger]:
+    """Our ledger, with the table `compared`."""
+    more = [*ANNOTATIONS, DIGEST.with_nullable(True), *ADDRESSES, ("_reason", pa.string())]
+    fields = pa.schema([*state.header.schema.key_fields, *more])
+    with open_ledger(state) as ledger:
+        ledger.find_missing()
+        ledger.load("offered", fields, theirs.stream("offer", fields))
+        ledger.run("compare")
+        yield ledger
+
+
+def _declared(state: State, theirs: Ledger, on_conflict: str) -> Version:
+    """The version that also wants their keys."""
+    head = state.head
+    with _comparing(state, theirs) as ledger:
+        if on_conflict == "error" and len(keys := ledger.keys("restamped")):
+            raise ConflictError(
+                f"{state.header.url} and {theirs.header.url} disagree about the source of {count(len(keys), 'key')} "
+                f"({some_rows(keys)}): their stamps differ, and they have no equal row. Absorb with "
+                "on_conflict='first' to keep this cache's, or 'last' to take the other's. Nothing was changed."
+            )
+        ledger.run("give_offered", prefer=on_conflict)
+        ledger.run("known", adopt=not head.closed)
+        ledger.run("declare", prune=False, floor=0, next=head.version + 1)
+        if on_conflict == "last":
+            ledger.run("give_way", next=head.version + 1)
+        changes = settled(ledger)
+    return (
+        successor(head, "absorb", closed=True, work_list=None, **changes)
+        if changes or not head.closed
+        else head
+    )
+
+
+def _take(state: State, theirs: Ledger, on_conflict: str) -> None:
+    """Commit copies of the rows and skips that this cache lacks, as a writer would."""
+    header, head, writer = state.header, state.head, f"absorb:{theirs.header.uuid}"
+    with _comparing(state, theirs) as ledger:
+        found = ledger.stream("rows_to_take", ADDRESSES, closed=head.closed, prefer=on_conflict)
+        addresses = MappedTable.of(ADDRESSES, found).ints("_address")
+        skips = ledger.skips("skips_to_take", base=head.version)
+    if len(addresses):
+        task = f"take in {count(len(addresses), 'row')} of {theirs.header.url}"
+        announce(header, task, len(addresses) * theirs.files.row_bytes)
+        _copy(header, SnapshotReader(theirs.header, theirs.files), addresses, head.version, writer)
+    if len(skips):
+        publish_skips(header, writer, skips)
+
+
+def _copy(header: CacheHeader, source: SnapshotReader, addresses: Ints, base: int, writer: str) -> None:
+    with (
+        PartitionWriter(header) as output,
+        Progress(f"Absorbing {source.header.url}", len(addresses)) as progress,
+    ):
+        for rows in source.verified_rows(addresses):
+            # A row's `_base` counts the versions of the cache that holds it.
+            at = rows.scalars.column_names.index("_base")
+            scalars = rows.scalars.set_column(at, rows.scalars.field(at), [np.full(len(rows), base)])
+            output.add(Rows(scalars, rows.tensors))
+            progress.advance(len(rows))
+            if output.size >= FILE_BYTES or progress.done == len(addresses):
+                publish_commit(header, "writer", writer, output.finish())
