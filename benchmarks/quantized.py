@@ -2,7 +2,8 @@
 
     python benchmarks/quantized.py [--only quality|speed] [--megabytes 1000] [--rounds 3] [--data FOLDER]
 
-`quality` downloads two small models. `speed` needs Linux, and a folder on a real disk. It fails if a target is missed.
+`quality` downloads two small models. `speed` needs Linux, a folder on a real disk, and SeaweedFS, which
+`make test-all` installs. It fails if a target is missed.
 """
 
 from __future__ import annotations
@@ -15,16 +16,21 @@ import inspect
 import math
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
-from measure import bytes_in, drop_pages, rate, read_through
+from measure import bytes_in, drop_pages, files_in, rate, read_through
 from targets import Target
 
 import featcache as fc
+from featcache.format.storage.locations import open_store
 from featcache.format.tensor import DTYPES
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from object_servers import BUCKET, options_for, seaweed_server
 
 MODELS = ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"]
 LAYERS = [2, 3, 4]
@@ -141,7 +147,7 @@ def speed(root: Path, megabytes: int, rounds: int) -> Iterator[Target]:
             stored(root / f"{name}-{how}", fc.Tensor(dtype, shape, encoding=how), [rows] * 8)
             for how in ENCODINGS
         ]
-        for source, measure, bound in ("memory", warm, 0.7), ("disk", cold, 1.5):
+        for source, measure, bound in ("memory", warm, 0.7), ("disk", cold, 1.5), ("bucket", remote, 1.5):
             plain, rounded = measure(folders, batch, rounds)
             print(
                 f"| {name}, {dtype} {shape} | {source} | {plain:,.0f} | {rounded:,.0f} | {rounded / plain:.2f} |"
@@ -154,17 +160,24 @@ def epoch(plan: fc.Plan, batch: int, shuffle: str, seed: int) -> Iterator[np.nda
     return (each["x"] for each in plan.batches(batch_size=batch, shuffle=shuffle, seed=seed))
 
 
+def in_turns(once: Callable[[Any, int], float], caches: list, rounds: int) -> list[float]:
+    """The median for each cache. They take turns, so that a slow spell of the machine falls on both alike."""
+    runs = [[once(cache, seed) for cache in caches] for seed in range(rounds)]
+    return list(map(median, zip(*runs, strict=True)))
+
+
 def warm(folders: list[Path], batch: int, rounds: int) -> list[float]:
-    """A full shuffle, after a first epoch. In turns, so that a slow spell of the machine falls on both alike."""
+    """A full shuffle, after a first epoch."""
+
+    def once(plan: fc.Plan, seed: int) -> float:
+        return rate(lambda: epoch(plan, batch, "full", seed), math.inf)
+
     for folder in folders:
         drop_pages(folder)
         read_through(folder)
     plans = [fc.open(folder).plan(columns="x") for folder in folders]
-    runs = [
-        [rate(lambda p=p, s=s: epoch(p, batch, "full", s), math.inf) for p in plans]
-        for s in range(3 * rounds + 1)
-    ]
-    return list(map(median, zip(*runs[1:], strict=True)))
+    in_turns(once, plans, 1)
+    return in_turns(once, plans, 3 * rounds)
 
 
 def cold(folders: list[Path], batch: int, rounds: int) -> list[float]:
@@ -175,9 +188,25 @@ def cold(folders: list[Path], batch: int, rounds: int) -> list[float]:
         drop_pages(folder)
         return rate(lambda: epoch(fc.open(folder).plan(columns="x"), batch, "blocks", seed), math.inf)
 
-    return list(
-        map(median, zip(*([once(folder, seed) for folder in folders] for seed in range(rounds)), strict=True))
-    )
+    return in_turns(once, folders, rounds)
+
+
+def remote(folders: list[Path], batch: int, rounds: int) -> list[float]:
+    """A block shuffle from a real S3 server on this machine, which shares the cores. Opening is included."""
+    with seaweed_server() as endpoint:
+        options, urls = options_for(endpoint), [f"s3://{BUCKET}/{folder.name}" for folder in folders]
+        for folder, url in zip(folders, urls, strict=True):
+            store = open_store(url, options)
+            for path in files_in(folder):
+                store.put(str(path.relative_to(folder)), path.read_bytes())
+
+        def once(url: str, seed: int) -> float:
+            return rate(
+                lambda: epoch(fc.open(url, storage_options=options).plan(columns="x"), batch, "blocks", seed),
+                math.inf,
+            )
+
+        return in_turns(once, urls, rounds)
 
 
 def main() -> None:
