@@ -48,7 +48,8 @@ plugins:
         python:
           paths: [.editable]
           options:
-            docstring_style: null
+            docstring_style: google
+            docstring_section_style: list
             filters: ["!^_", "^__(contains|getitem|iter|len)__$"]
             heading_level: 3
             members_order: source

@@ -78,5 +78,6 @@ class _Group(click.Group):
 def main() -> None:
     """Look at, query, keep up and convert training caches.
 
-    A path can also be an s3://, gs:// or az:// URL. CACHE@3 reads version 3 of a cache.
+    A path can also be an s3://, gs:// or az:// URL, or for reading an https:// or hf:// one. CACHE@3 reads
+    version 3 of a cache, and CACHE@complete its newest complete version.
     """

@@ -16,6 +16,12 @@ from featcache.readers.display.text import counted, size, some_keys
 MOST_FILES = 20
 
 
+def _cache(path: str) -> fc.Cache:
+    from featcache.cli.support import paths
+
+    return paths.open_cache(path)
+
+
 def show_snapshot(path: str, snapshot: fc.Snapshot, as_json: bool, **more: Any) -> None:
     rows, files = len(snapshot), len(snapshot.files)
     if as_json:
@@ -40,7 +46,7 @@ def merge(cache: str, on_conflict: Any, as_json: bool) -> None:
 
     If it cannot, it names the keys that are missing, unexpected or in conflict.
     """
-    opened = fc.Cache(cache)
+    opened = _cache(cache)
     show_snapshot(opened.path, opened.merge(on_conflict=on_conflict), as_json)
 
 
@@ -53,7 +59,7 @@ def verify(cache: str, deep: bool, as_json: bool) -> None:
 
     It names each damaged file with its keys, and then exits with 4.
     """
-    report = fc.Cache(cache).verify(deep=deep)
+    report = _cache(cache).verify(deep=deep)
     _show_damage(report, as_json, f"Run `featcache repair {cache}`, then build or import again.")
     sys.exit(0 if report.ok else DAMAGED)
 
@@ -63,7 +69,7 @@ def verify(cache: str, deep: bool, as_json: bool) -> None:
 @json_option
 def repair(cache: str, as_json: bool) -> None:
     """Mark the keys of damaged rows as missing, for the next build."""
-    _show_damage(fc.Cache(cache).repair(), as_json, "Repaired. Build or import again to restore lost rows.")
+    _show_damage(_cache(cache).repair(), as_json, "Repaired. Build or import again to restore lost rows.")
 
 
 def _show_damage(report: Any, as_json: bool, remedy: str) -> None:
@@ -100,7 +106,7 @@ def delete(cache: str, named: tuple[str, ...], keys: str | None, as_json: bool) 
 
     if bool(named) == bool(keys):
         raise click.UsageError("Name the keys, or give a table of them with --keys, but not both.")
-    opened = paths.open_cache(cache)
+    opened = _cache(cache)
     table = paths.keys_of(opened, keys or named)
     opened.delete(table)
     now = opened.status()
@@ -121,7 +127,7 @@ def compact(cache: str, order_by: str | None, as_json: bool) -> None:
 
     The old files stay until `gc` removes them.
     """
-    opened = fc.Cache(cache)
+    opened = _cache(cache)
     show_snapshot(opened.path, opened.compact(order_by=order_by), as_json)
 
 
@@ -141,7 +147,7 @@ def compact(cache: str, order_by: str | None, as_json: bool) -> None:
 @json_option
 def gc(cache: str, yes: bool, retention_days: float, unpin: tuple[int, ...], as_json: bool) -> None:
     """List the files that nothing needs, or with --yes delete them."""
-    garbage = fc.Cache(cache).gc(dry_run=not yes, retention_days=retention_days, unpin=unpin)
+    garbage = _cache(cache).gc(dry_run=not yes, retention_days=retention_days, unpin=unpin)
     if as_json:
         say_json(dataclasses.asdict(garbage))
     elif not garbage.files:

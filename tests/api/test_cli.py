@@ -307,3 +307,28 @@ def test_every_path_can_be_a_url(remote, monkeypatch):
     run(f"sql {cache} 'SELECT sum(T) AS n FROM c' -o {url}/n.csv")
     assert store.read("n.csv") == b"n\n%d\n" % sum(map(length, range(12)))
     assert run_json(f"info {cache}")["pins"] == [2]
+
+
+def test_a_cache_of_links_is_read_with_the_flag_that_the_error_names():
+    shutil.copytree("c", "links", copy_function=lambda source, link: os.symlink(os.path.abspath(source), link))
+    for line in "info links", "head links", "verify links --deep", "sql links 'FROM c'", "status links":
+        assert "--follow-links" in run(line, code=1).stderr
+        run(line, "--follow-links")
+    assert run_json("ls links --follow-links")[0]["rows"] == 12
+
+
+def test_the_newest_complete_version_is_read_while_keys_are_missing():
+    fc.Cache("c").expect(todo(13))
+    run("head c", code=3)
+    assert run_json("sql c@complete 'SELECT count(*) AS n FROM c'") == [{"n": 12}]
+
+
+def test_status_counts_and_lists_skipped_keys():
+    def picky(items):
+        if any(item["id"] == 12 for item in items):
+            raise fc.Skip("too short")
+        return encode(items)
+
+    fc.Cache("c").build(todo(14), picky)
+    assert "Left out: 1 key (--skipped says why)." in lines("status c")
+    assert run_json("status c --skipped") == [{"id": 12, "_reason": "too short"}]

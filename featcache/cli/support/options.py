@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
 
@@ -16,6 +17,19 @@ partial_option = click.option(
 
 
 class Command(click.Command):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        """Every command opens a cache or a plan, and `paths` does so for all of them."""
+        super().__init__(*arguments, **options)
+        self.params.append(
+            click.Option(
+                ["--follow-links"],
+                is_flag=True,
+                expose_value=False,
+                callback=lambda context, _, given: context.meta.update(follow_links=given),
+                help="Read files that are symbolic links to places outside the folder.",
+            )
+        )
+
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Examples"):
             for line in (self.epilog or "").splitlines():

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import click
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -37,7 +38,7 @@ def split_version(argument: str) -> tuple[str, int | None]:
     if not match or kind_of(argument):
         return argument, None
     if match[2] == "complete":
-        return match[1], _snapshot.open(match[1], version="complete").version
+        return match[1], _snapshot.open(match[1], version="complete", follow_links=_follow_links()).version
     return match[1], int(match[2])
 
 
@@ -50,8 +51,12 @@ def kind_of(path: str) -> str | None:
     return None
 
 
+def _follow_links() -> bool:
+    return bool(click.get_current_context().meta["follow_links"])
+
+
 def store_of(path: str) -> Store:
-    return open_store(path)
+    return open_store(path, None, _follow_links())
 
 
 def header_of(path: str) -> CacheHeader:
@@ -59,7 +64,7 @@ def header_of(path: str) -> CacheHeader:
 
 
 def open_cache(path: str) -> Cache:
-    return Cache(path)
+    return Cache(path, follow_links=_follow_links())
 
 
 def keys_of(cache: Cache, given: str | Sequence[str]) -> pa.Table:
@@ -82,11 +87,15 @@ def keys_of(cache: Cache, given: str | Sequence[str]) -> pa.Table:
 
 def open_snapshot(argument: str, partial: bool = False) -> Snapshot:
     path, version = split_version(argument)
-    return _snapshot.open(path, version=version, partial=partial and version is None)
+    return _snapshot.open(
+        path, version=version, partial=partial and version is None, follow_links=_follow_links()
+    )
 
 
 def open_either(argument: str, partial: bool = False) -> Snapshot | Plan:
-    return Plan.load(argument) if kind_of(argument) == "plan" else open_snapshot(argument, partial)
+    if kind_of(argument) == "plan":
+        return Plan.load(argument, follow_links=_follow_links())
+    return open_snapshot(argument, partial)
 
 
 def examples_of(argument: str, partial: bool, columns: Sequence[str]) -> PlanExamples:
