@@ -17,7 +17,6 @@ from featcache.format.storage.scratch import SHORTAGES, Scratch
 from featcache.format.storage.store import Bytes, Entry, Read, Store, Upload, UploadGone
 
 MOST_BUFFERS = 1024
-ADVICE_BYTES = 128 << 10
 LOCAL_FILE_SYSTEMS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 ABSENT = (errno.ENOENT, errno.ENOTDIR)
 NO_ROOM = "Free some space, then try again; what was committed is intact."
@@ -83,17 +82,6 @@ class LocalStore(Store):
             for offset, parts in reads:
                 if len(parts) > 1 or os.preadv(descriptor, parts, offset) < len(parts[0]):
                     move_all(os.preadv, descriptor, parts, offset)
-
-    def advise(self, path: str, ranges: Iterable[tuple[int, int]]) -> None:
-        if not hasattr(os, "posix_fadvise"):
-            return
-        with contextlib.suppress(OSError), _opened(self.location(path), os.O_RDONLY) as descriptor:
-            for offset, size in ranges:
-                # The kernel cuts each request down to the device's read-ahead size.
-                for at in range(0, size, ADVICE_BYTES):
-                    os.posix_fadvise(
-                        descriptor, offset + at, min(ADVICE_BYTES, size - at), os.POSIX_FADV_WILLNEED
-                    )
 
     def stat(self, path: str) -> Entry:
         with self._doing("read", path, absent=True) as full:

@@ -40,15 +40,23 @@ def open_store(location: Location | Store, options: Options = None, follow_links
     return (WebStore if path.partition(":")[0] in SCHEMES else BucketStore)(_checked(path), options or {})
 
 
+def open_store_near(location: Location, options: Options, near: Iterable[Store]) -> Store:
+    """Without `options`, a URL is reached with those of the first store `near` it that has its scheme."""
+    if options is None and isinstance(location, str) and is_url(location):
+        scheme = _checked(location).partition("://")[0]
+        if alike := next((store for store in near if store.url.startswith(f"{scheme}://")), None):
+            return alike.at(location)
+    return open_store(location, options)
+
+
 def downloaded(url: str, near: Iterable[Store]) -> contextlib.AbstractContextManager[str]:
     """A temporary copy of the file at a URL, reached with the options of a store `near` it, if there is one."""
     scheme, _, rest = _checked(url).partition("://")
     folder, _, name = rest.rpartition("/")
-    alike = next((store for store in near if store.url.startswith(f"{scheme}://")), None)
     try:
         if not (folder and name):
             raise FileNotFoundError
-        store = (alike.at if alike else open_store)(f"{scheme}://{folder}").uncached()
+        store = open_store_near(f"{scheme}://{folder}", None, near).uncached()
         size = store.stat(name).size
     except FileNotFoundError:
         raise SchemaError(f"There is no file {brief(url, 400)}. Give the URL of one file.") from None

@@ -153,9 +153,6 @@ class Store(ABC):
         """Whether `location` gives local paths on which memory maps are fast."""
         return False
 
-    def advise(self, path: str, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027
-        """Hint that these (offset, size) ranges will be read soon."""
-
     def each(self, job: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """`map`, for jobs that wait on this store. A store with latency runs a bounded number at once."""
         return map(job, items)

@@ -1,0 +1,152 @@
+"""`Snapshot.copy`: a new cache that holds only a snapshot's rows.
+
+Its `cache.json` waits under `work/` and is published last. So an unfinished copy is no cache, and nobody can open
+it, build on it or collect it. The next run finds that header, and goes on if it names the same rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from featcache.format.errors import CacheError, CorruptError, SchemaError, brief, choices, some
+from featcache.format.manifests.header import (
+    HEADER,
+    STAGED_HEADER,
+    CacheHeader,
+    header_bytes,
+    other_files,
+    read_header,
+)
+from featcache.format.manifests.state import State
+from featcache.format.manifests.versions import read_head, version_path
+from featcache.format.memory.mapped_table import MappedTable
+from featcache.format.memory.rows import Ints
+from featcache.format.readme import README
+from featcache.format.schema import Names, Schema, as_names
+from featcache.format.storage.locations import Location, Options, open_store_near
+from featcache.format.storage.store import Store
+from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.sql.plans.selections import addresses
+from featcache.sql.query.scope import SnapshotTable
+from featcache.writers.share.card import card
+from featcache.writers.share.files import NOTES, copy_files
+from featcache.writers.share.versions import version_number, write_versions
+from featcache.writers.upkeep.open_snapshot import snapshot_at
+
+ADDRESSES = pa.schema([("_address", pa.int64())])
+
+
+def copy_snapshot(
+    source: SnapshotReader,
+    destination: Location,
+    columns: Names,
+    where: str | None,
+    params: Mapping[str, Any] | None,
+    options: Options,
+) -> SnapshotReader:
+    header = source.header
+    store = open_store_near(destination, options, [header.store])
+    if f"{store.url}/".startswith(f"{header.url}/"):
+        raise CacheError(f"{store.url} is the folder of the cache being copied, or inside it. Choose another.")
+    schema, chosen = _schema_with(header.schema, columns), _chosen(source, where, params)
+    dest = _claim(store.uncached(), header, schema, _description(source, chosen))
+    if not dest.store.has(HEADER):
+        if not dest.store.has(version_path(version_number(source))):
+            # Blocks that are read once would only push others out of the disk cache.
+            direct = replace(header, store=header.store.uncached())
+            write_versions(source, dest, copy_files(direct, source.files, chosen, dest))
+        _finish(dest)
+    dest.store.clear(NOTES)
+    head = _checked_state(dest).head
+    if head.snapshot is None or head.snapshot.version != version_number(source) or not head.complete:
+        raise CacheError(f"{store.url} was a copy of these rows, and has changed since. Choose a new folder.")
+    return snapshot_at(replace(dest, store=store), head)
+
+
+def _schema_with(schema: Schema, columns: Names) -> Schema:
+    """The key and these columns, in their stored order, which defines digests."""
+    if columns is None:
+        return schema
+    for name in (names := as_names(columns)):
+        if name not in (*schema.columns, *schema.axes):
+            raise SchemaError(f"There is no column {brief(name)}. {choices(name, schema.columns)}")
+    kept = {name: kind for name, kind in schema.columns.items() if name in (*schema.key, *names)}
+    narrowed = Schema(kept, schema.key, tuple(name for name in schema.partition_by if name in kept))
+    if lost := [name for name in names if name not in (*kept, *narrowed.axes)]:
+        raise SchemaError(f"{lost[0]!r} is an axis, and is only stored beside its tensor. Add that to columns.")
+    return narrowed
+
+
+def _chosen(source: SnapshotReader, where: str | None, params: Mapping[str, Any] | None) -> Ints | None:
+    """The addresses to copy, ascending; None for all."""
+    if where is None:
+        return source.kept
+    found = addresses(SnapshotTable(source.header, source.files, source.kept), where, params=params)
+    chosen = MappedTable.of(ADDRESSES, (pa.table([piece], schema=ADDRESSES) for piece in found))
+    return None if len(chosen) == source.files.rows else chosen.ints("_address")
+
+
+def _description(source: SnapshotReader, chosen: Ints | None) -> dict[str, Any]:
+    """Names the rows themselves, since the same `where` may choose others next time."""
+    snapshot = source.snapshot
+    return {
+        "uuid": source.header.uuid,
+        "version": snapshot.version,
+        "content": snapshot.content,
+        "order": snapshot.order,
+        "selection": None if chosen is None else xxhash.xxh3_128_hexdigest(chosen.data),
+    }
+
+
+def _claim(store: Store, source: CacheHeader, schema: Schema, copy_of: dict[str, Any]) -> CacheHeader:
+    """The header of this copy: a new one, or that of an earlier run."""
+    finished = store.has(HEADER)
+    if not finished and not store.has(STAGED_HEADER):
+        others = other_files(store)
+        if others == ["work"] and all(entry.path.startswith(f"{NOTES}/") for entry in store.entries("work")):
+            # A run was killed before its header was in place, or the header was lost.
+            store.clear(NOTES)
+        elif others:
+            raise CacheError(f"{store.url} holds other files ({some(others)}). Copy to a new or empty folder.")
+        store.check_publishing()
+        store.publish(
+            STAGED_HEADER, header_bytes(schema, source.identity, source.metadata, source.libraries, copy_of)
+        )
+    found = read_header(store, HEADER if finished else STAGED_HEADER)
+    if (found.copy_of, found.schema) != (copy_of, schema):
+        held = (
+            "another cache"
+            if finished
+            else "an unfinished copy of another version, or of other rows or columns"
+        )
+        raise CacheError(f"{store.url} holds {held}. Copy to a new or empty folder, or delete this one first.")
+    return found
+
+
+def _finish(dest: CacheHeader) -> None:
+    store, state = dest.store, _checked_state(dest)
+    named = {*state.merged.paths, *(listed.path for listed in state.head.lists())}
+    # What a killed run wrote and had not yet noted would show in a glob.
+    found = [entry.path for folder in ("data", "lists") for entry in store.entries(folder)]
+    for _ in store.each(store.delete, [README, *(path for path in found if path not in named)]):
+        pass
+    store.publish(README, card(dest, state.head, state.merged).encode())
+    store.make_folders(["commits"])
+    store.publish(HEADER, store.read(STAGED_HEADER))
+
+
+def _checked_state(dest: CacheHeader) -> State:
+    state = State(dest, read_head(dest), [], [], {})
+    if lost := state.lost(state.merged):
+        path = f"{dest.url}/{state.merged[lost[0]].path}"
+        raise CorruptError(
+            f"{path} was copied, and is now missing or has another size. Delete {dest.url}, and copy again.",
+            path=path,
+            cause="it is missing or has another size",
+        )
+    return state

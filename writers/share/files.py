@@ -1,0 +1,166 @@
+"""The data files of a copy. Each is checked against its source and read back, and is then noted as done."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import xxhash
+
+from featcache.format.errors import StorageError
+from featcache.format.manifests.file_list import FileList, file_from_json
+from featcache.format.manifests.header import STAGED_HEADER, CacheHeader
+from featcache.format.manifests.lists import ListFile, checksum_of
+from featcache.format.memory.rows import Ints, Rows
+from featcache.format.parquet.damage import as_corrupt_error
+from featcache.format.parquet.data_file import DataFile
+from featcache.format.parquet.file_reader import REPAIR
+from featcache.format.schema import ORIGIN
+from featcache.format.storage.store import Store
+from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.writers.intake.output import PartitionWriter
+from featcache.writers.progress import Progress
+
+NOTES = STAGED_HEADER.rpartition("/")[0]
+FILES_AT_ONCE = 4
+PIECE_BYTES = 16 << 20
+Advance = Callable[[int], None]
+
+
+@dataclass(frozen=True, slots=True)
+class _Job:
+    """A file of the source, with its note in the copy and the addresses to take from it; None takes all."""
+
+    file: DataFile
+    note: str
+    first_address: int
+    addresses: Ints | None
+
+    @property
+    def size(self) -> int:
+        """About how many bytes are read."""
+        rows = self.file.rows if self.addresses is None else len(self.addresses)
+        return self.file.size * rows // self.file.rows
+
+
+def copy_files(source: CacheHeader, files: FileList, addresses: Ints | None, dest: CacheHeader) -> FileList:
+    """Copy the rows at these ascending addresses, or all, in their order. What an earlier run finished is kept."""
+    jobs, same_columns = list(_jobs(files, addresses)), source.schema == dest.schema
+    done = _finished(dest.store)
+    due = [job for job in jobs if job.note not in done]
+    _check_room(dest.store, sum(job.size for job in due) if same_columns else 0)
+    total, stopped, turn = sum(job.size for job in jobs), threading.Event(), threading.Lock()
+    progress = Progress(
+        f"Copying to {dest.url}", total, done=total - sum(job.size for job in due), unit="bytes"
+    )
+
+    def advance(size: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        with turn:
+            progress.advance(size)
+
+    def run(job: _Job) -> None:
+        if same_columns and job.addresses is None:
+            written = [_copy_whole(source.store, job.file, dest.store, advance)]
+        else:
+            written = _copy_rows(source, job, dest, advance)
+        for file in written:
+            check_written(dest.store, file)
+        dest.store.put(job.note, json.dumps([asdict(file) for file in written]).encode())
+        done[job.note] = written
+
+    threads = ThreadPoolExecutor(FILES_AT_ONCE, "featcache-copy")
+    with progress:
+        try:
+            for future in as_completed([threads.submit(run, job) for job in due]):
+                future.result()
+        finally:
+            stopped.set()
+            threads.shutdown(cancel_futures=True)
+    return FileList.of(file for job in jobs for file in done[job.note])
+
+
+def check_written(store: Store, file: DataFile | ListFile) -> None:
+    try:
+        if checksum_of(store, file.path, file.size) == file.checksum:
+            return
+    except (EOFError, FileNotFoundError):
+        pass
+    raise StorageError(
+        f"{store.url}/{file.path} does not read back as it was written. Check the storage, then copy again."
+    )
+
+
+def _jobs(files: FileList, addresses: Ints | None) -> Iterator[_Job]:
+    cuts = files.starts if addresses is None else np.searchsorted(addresses, files.starts)
+    for number, file in enumerate(files):
+        start, stop = cuts[number : number + 2]
+        if start < stop:
+            some = None if addresses is None or stop - start == file.rows else addresses[start:stop]
+            yield _Job(file, f"{NOTES}/{number}.json", int(files.starts[number]), some)
+
+
+def _finished(store: Store) -> dict[str, list[DataFile]]:
+    """The files that each note names, if they are all there."""
+    sizes = {entry.path: entry.size for entry in store.entries("data")}
+    notes = [f"{NOTES}/{name}" for name in store.names(NOTES) if name[0].isdigit()]
+
+    def read(note: str) -> list[DataFile]:
+        try:
+            return [file_from_json(file) for file in json.loads(store.read(note))]
+        except (FileNotFoundError, LookupError, TypeError, ValueError):
+            return []  # A power cut can leave a note empty.
+
+    found = zip(notes, store.each(read, notes), strict=True)
+    return {note: files for note, files in found if files and all(sizes.get(f.path) == f.size for f in files)}
+
+
+def _check_room(store: Store, needed: int) -> None:
+    if (free := store.free_bytes()) is not None and free < needed:
+        raise StorageError(
+            f"The copy needs {needed:,} more bytes, and the disk of {store.url} has {free:,} free. "
+            "Free some space, then copy again."
+        )
+
+
+def _copy_whole(source: Store, file: DataFile, dest: Store, advance: Advance) -> DataFile:
+    upload, digest = dest.upload(file.path), xxhash.xxh3_128()
+    buffer = memoryview(bytearray(min(file.size, PIECE_BYTES)))
+    try:
+        for offset in range(0, file.size, PIECE_BYTES):
+            with as_corrupt_error(source, file.path, REPAIR):
+                source.read_into(file.path, [(offset, [piece := buffer[: file.size - offset]])])
+            digest.update(piece)
+            upload.write([piece])
+            advance(len(piece))
+        with as_corrupt_error(source, file.path, REPAIR):
+            if digest.hexdigest() != file.checksum:
+                raise ValueError("its checksum is not the one recorded")
+        upload.finish()
+    except BaseException:
+        upload.abort()
+        raise
+    return file
+
+
+def _copy_rows(source: CacheHeader, job: _Job, dest: CacheHeader, advance: Advance) -> list[DataFile]:
+    """Tensors pass as they are stored, so none is rounded again.
+
+    Columns that are left out are read too: only a whole row can be checked, and a new digest would hide damage.
+    """
+    file, schema = job.file, dest.schema
+    addresses = np.arange(file.rows) if job.addresses is None else job.addresses - job.first_address
+    names = [*schema.plain.names, *(field.name for field in ORIGIN)]
+    partition = {name: file.partition.get(name) for name in schema.partition_by}
+    with PartitionWriter(dest, partition) as output:
+        for rows in SnapshotReader(source, FileList.of([file])).verified_rows(addresses):
+            if schema != source.schema:
+                rows = Rows(rows.scalars.select(names), {name: rows.tensors[name] for name in schema.tensors})
+            output.add(rows)
+            advance(file.size * len(rows) // file.rows)
+        return output.finish()
