@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from featcache._batches import batches as batches
     from featcache._cache import Cache as Cache
     from featcache._cache import Report as Report
     from featcache._cached import cached as cached
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 
 # Names are loaded when they are first used, so that the command line's help needs neither NumPy nor pyarrow.
 _NAMES = {
+    "_batches": "batches",
     "_cache": "Cache Report",
     "_cached": "cached",
     "_convert": "convert",
