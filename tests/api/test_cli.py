@@ -312,7 +312,7 @@ def test_every_path_can_be_a_url(remote, monkeypatch):
 def test_a_cache_of_links_is_read_with_the_flag_that_the_error_names():
     shutil.copytree("c", "links", copy_function=lambda source, link: os.symlink(os.path.abspath(source), link))
     for line in "info links", "head links", "verify links --deep", "sql links 'FROM c'", "status links":
-        assert "--follow-links" in run(line, code=1).stderr
+        assert "--follow-links" in run(line, code=4).stderr
         run(line, "--follow-links")
     assert run_json("ls links --follow-links")[0]["rows"] == 12
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +16,7 @@ from featcache.writers.identity.as_json import differences
 from featcache.writers.identity.create import schema_differences
 
 CHANGES = ("added", "removed", "changed")
+_FROM_TO = "{} -> {}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +40,9 @@ def compare(before: Snapshot, after: Snapshot) -> Difference:
     sources = {"before": before._source, "after": after._source}
     old, new = (source.header for source in sources.values())
     fields = {
-        "identity": _sided(differences(old.identity, new.identity)),
-        "schema": _sided(schema_differences(old.schema, new.schema)),
-        "metadata": _sided(differences(_unstamped(old.metadata), _unstamped(new.metadata))),
+        "identity": differences(old.identity, new.identity, _FROM_TO),
+        "schema": list(schema_differences(old.schema, new.schema, _FROM_TO)),
+        "metadata": differences(_unstamped(old.metadata), _unstamped(new.metadata), _FROM_TO),
     }
     alike = _digested(before) == _digested(after)
     if not alike and not fields["schema"]:
@@ -71,7 +70,3 @@ def _unstamped(metadata: Any) -> Any:
     if isinstance(metadata, dict) and isinstance(metadata.get("import"), dict):
         return metadata | {"import": metadata["import"] | {"stamp": None}}
     return metadata
-
-
-def _sided(phrases: Iterable[str]) -> list[str]:
-    return [re.sub(r"(^|: )stored (.*), given ", r"\1\2 -> ", phrase, count=1) for phrase in phrases]
