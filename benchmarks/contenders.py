@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 from measure import made
 from numpy.lib.stride_tricks import as_strided
 from workloads import Workload, padded
 
 import featcache as fc
+from featcache.format.memory import kernel
 
 Reader = Callable[[int, int, int], Iterator[np.ndarray]]
 """From an epoch, a worker's number and the number of workers to that worker's collated batches."""
 FILES = 16
+COMPILED = kernel.compiled
 
 
 class Contender:
@@ -29,10 +30,18 @@ class Contender:
     def stored_as(self) -> str:
         return self.name
 
-    def load_modules(self) -> None:
-        """Before a clock starts."""
+    def takes(self, workload: Workload) -> bool:
+        """Peers store whole examples, so they sit out the workloads of windows."""
+        return not workload.window
+
+    def prepare(self, workload: Workload) -> None:
+        """Before a clock starts: import what it needs, and write its data."""
         for module in self.modules:
             importlib.import_module(module)
+        self.folder(workload)
+
+    def check(self, workload: Workload, batches: Iterable[np.ndarray]) -> None:
+        workload.check(batches)
 
     def folder(self, workload: Workload) -> Path:
         return made(workload.folder / self.stored_as, lambda folder: self.write(workload, folder))
@@ -48,6 +57,9 @@ class Memmap(Contender):
     """One file with no header, index or checks. Examples of one size take a single NumPy call a batch."""
 
     name = "memmap"
+
+    def takes(self, workload: Workload) -> bool:
+        return True
 
     def write(self, workload: Workload, folder: Path) -> None:
         workload.generate(folder / "values")
@@ -70,11 +82,20 @@ class Featcache(Contender):
     io: str = "mmap"
     files: int = FILES
     shuffle: str = "full"
-    scalars: tuple[str, ...] = ()
+    checksums: bool = False
+    compiled: bool = True
 
-    def load_modules(self) -> None:
+    def takes(self, workload: Workload) -> bool:
+        return True
+
+    def prepare(self, workload: Workload) -> None:
         """featcache imports on first use, and so does pyarrow with pandas."""
-        _ = fc.open, fc.Plan, pa.array([0])
+        next(iter(self.plan(workload).batches(batch_size=1)))
+
+    def choose(self) -> None:
+        """Contenders share a process, so each says before it reads what the environment variables would."""
+        os.environ["FEATCACHE_IO"] = self.io
+        kernel.compiled = COMPILED if self.compiled else None
 
     @property
     def stored_as(self) -> str:
@@ -91,18 +112,19 @@ class Featcache(Contender):
 
     def plan(self, workload: Workload) -> fc.Plan:
         """A plan of windows is compiled once and saved, as for a real run."""
-        os.environ["FEATCACHE_IO"] = self.io
+        self.choose()
         folder = self.folder(workload)
         if not workload.window:
-            return fc.open(folder).plan(columns=[*self.scalars, "x"])
+            return fc.open(folder).plan(columns=["x"])
         saved = made(Path(f"{folder}-plan"), lambda path: windows_of(workload, fc.open(folder)).save(path))
         return fc.Plan.load(saved)
 
     def open(self, workload: Workload) -> Reader:
-        batches = self.plan(workload).batches(batch_size=workload.batch, shuffle=self.shuffle)
+        plan = self.plan(workload)
+        batches = plan.batches(batch_size=workload.batch, shuffle=self.shuffle, checksums=self.checksums)
 
         def read(epoch: int, worker: int, workers: int) -> Iterator[np.ndarray]:
-            os.environ["FEATCACHE_IO"] = self.io
+            self.choose()
             batches.set_epoch(epoch)
             return (batch["x"] for batch in batches)
 
@@ -128,20 +150,17 @@ def windows_of(workload: Workload, snapshot: fc.Snapshot) -> fc.Plan:
 
 MEMMAP, MMAP, PREAD = Memmap(), Featcache("featcache"), Featcache("featcache, pread", io="pread")
 MANY_FILES = Featcache("featcache, 1,000 files", files=1000)
-WITH_KEY = Featcache("featcache, with the key", scalars=("id",))
+CHECKSUMS = Featcache("featcache, checksums", checksums=True)
+NUMPY = Featcache("featcache, no compiler", compiled=False)
 BLOCKS = Featcache("featcache, blocks", shuffle="blocks")
 BLOCKS_PREAD = Featcache("featcache, blocks, pread", io="pread", shuffle="blocks")
 
 
 def contenders(workload: Workload, ours: list[Contender], with_peers: bool) -> list[Contender]:
-    """With their data written. Peers store whole examples, so they sit out the workloads of windows."""
-    found = [MEMMAP, *ours]
-    if with_peers and not workload.window:
-        from peers import PEERS
-
-        found += PEERS
+    """Those that take part in the workload, prepared."""
+    MEMMAP.prepare(workload)
+    peers = importlib.import_module("peers").PEERS if with_peers else []
+    found = [contender for contender in (*ours, *peers) if contender.takes(workload)]
     for contender in found:
-        contender.folder(workload)
-        if isinstance(contender, Featcache):
-            contender.plan(workload)
+        contender.prepare(workload)
     return found

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from statistics import median
 from typing import Any
 
 import torch
-from contenders import MMAP, PREAD, Contender, Featcache, contenders
+from contenders import MEMMAP, MMAP, Contender, Featcache, contenders
 from measure import Settings, capped, rate, read_through
 from workloads import Workload, workloads
 
@@ -22,12 +23,8 @@ warnings.filterwarnings("ignore", "The given NumPy array is not writable|lance i
 def loaders(settings: Settings) -> dict[str, Any]:
     """Examples a second by number of workers, workload and contender."""
     pairs = [
-        (w, contenders(w, [MMAP, PREAD], settings.peers)) for w in workloads(settings.root, settings.size)[:3]
+        (w, contenders(w, [MEMMAP, MMAP], settings.peers)) for w in workloads(settings.root, settings.size)
     ]
-    for workload, everyone in pairs:
-        for contender in everyone:
-            contender.load_modules()
-            read_through(contender.folder(workload))
     # Workers come first: some peers do not work in a fork of a process that has used them.
     return {
         str(workers): {
@@ -38,7 +35,27 @@ def loaders(settings: Settings) -> dict[str, Any]:
     }
 
 
+def busy(settings: Settings) -> dict[str, Any]:
+    """The share of its time that a trainer waits, if its step holds the GIL and takes half the warm rate."""
+    results = {}
+    for workload in workloads(settings.root, settings.size):
+        contenders(workload, [MMAP], with_peers=False)
+        read_through(MMAP.folder(workload))
+        batches = itertools.chain.from_iterable(iter(_epochs(MMAP, workload, 0), None))
+        rate(lambda batches=batches: batches, settings.seconds)
+        step = 2 * workload.batch / rate(lambda batches=batches: batches, settings.seconds)
+        began, working = time.perf_counter(), 0.0
+        for _ in capped(batches, 2 * settings.seconds):
+            start = time.perf_counter()
+            while (now := time.perf_counter()) < start + step:
+                pass
+            working += now - start
+        results[workload.name] = {"step": step, "waiting": 1 - working / (time.perf_counter() - began)}
+    return results
+
+
 def _rate(contender: Contender, workload: Workload, workers: int, settings: Settings) -> dict[str, Any]:
+    read_through(contender.folder(workload))
     epoch = _epochs(contender, workload, workers)
     workload.check(capped(epoch(), settings.seconds / 2))
     # A new pass waits for the batches that an unfinished one had asked for, so the passes run on unbroken.

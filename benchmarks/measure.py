@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import mmap
 import multiprocessing
 import os
 import re
+import resource
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +16,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+LIBC = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ def made(folder: Path, make: Callable[[Path], Any]) -> Path:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         make(folder)
+        # Pages that are not yet on the disk could not be dropped.
+        os.sync()
         done.touch()
     return folder
 
@@ -99,11 +106,26 @@ def read_through(folder: Path) -> None:
 
 
 def drop_pages(folder: Path) -> None:
-    """Pages that a process has mapped stay, so nothing may have these files open."""
+    """Take these files out of the page cache. Linux keeps pages that are mapped, so our maps let go of them first."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if f" {folder}/" in line:
+            start, stop = (int(edge, 16) for edge in line.split()[0].split("-"))
+            LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
     for path in files_in(folder):
         with open(path, "rb") as file:
-            os.fdatasync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def disk_bytes() -> int:
+    """How much this process has had read from the disk."""
+    return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
+def keep_freed_memory() -> None:
+    """Or glibc would return each batch to the system, and those who allocate with NumPy would fault it in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    LIBC.mallopt(trim_threshold, 256 << 20)
+    LIBC.mallopt(mmap_threshold, 32 << 20)
 
 
 def counter(file: str, name: str) -> int:

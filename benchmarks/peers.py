@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from workloads import Workload, padded
 os.environ |= {"HF_HUB_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1", "TRANSFORMERS_VERBOSITY": "error"}
 os.environ |= {"HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 TAKE_BYTES = 8 << 20
-"""Lance is asked for several batches at once, which spreads the cost of a call."""
+"""Lance and Vortex are asked for several batches at once, which spreads the cost of a call."""
 
 
 def rows_of(workload: Workload, start: int, stop: int) -> Iterator[bytes]:
@@ -61,6 +61,10 @@ def batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
     # In a generator, since LitData starts again whenever its iterator is asked for an iterator.
     iterator = (item for item in items)
     return iter(lambda: list(itertools.islice(iterator, size)), [])
+
+
+def together(workload: Workload) -> int:
+    return max(1, TAKE_BYTES * workload.rows // (workload.bytes * workload.batch))
 
 
 class HuggingFace(Contender):
@@ -145,16 +149,120 @@ class Lance(Contender):
         import lance
 
         dataset = lance.dataset(self.folder(workload))
-        together = max(1, TAKE_BYTES * workload.rows // (workload.bytes * workload.batch))
 
         def read(*share: int) -> Iterator[np.ndarray]:
-            for some in batched(workload.shuffled(*share), together):
+            for some in batched(workload.shuffled(*share), together(workload)):
                 column = dataset.take(pa.array(np.concatenate(some)))["x"]
                 column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
                 for at in range(0, len(column), workload.batch):
                     yield from_arrow(workload, column[at : at + workload.batch])
 
         return read
+
+
+class SortedTake(Contender):
+    """A reader of one file that takes rows in ascending order only. They are put back in order with one more copy."""
+
+    def take_from(self, file: str) -> Callable[[np.ndarray], pa.ChunkedArray]:
+        raise NotImplementedError
+
+    def open(self, workload: Workload) -> Reader:
+        take = self.take_from(str(self.folder(workload) / "rows"))
+
+        def read(*share: int) -> Iterator[np.ndarray]:
+            for some in batched(workload.shuffled(*share), together(workload)):
+                rows, places = np.unique(np.concatenate(some), return_inverse=True)
+                values = [value.as_buffer() for value in take(rows)]
+                for at in range(0, len(places), workload.batch):
+                    yield from_buffers(
+                        workload, [values[one] for one in places[at : at + workload.batch].tolist()]
+                    )
+
+        return read
+
+
+class LanceFile(SortedTake):
+    """The file reader that lies under a Lance dataset. A true shuffle."""
+
+    name, modules = "Lance, file reader", ("lance.file",)
+
+    def write(self, workload: Workload, folder: Path) -> None:
+        from lance.file import LanceFileWriter
+
+        with LanceFileWriter(str(folder / "rows")) as writer:
+            for table in tables_of(workload, pa.binary()):
+                writer.write_batch(table)
+
+    def take_from(self, file: str) -> Callable[[np.ndarray], pa.ChunkedArray]:
+        from lance.file import LanceFileReader
+
+        reader = LanceFileReader(file)
+        return lambda rows: reader.take_rows(rows.tolist()).to_table()["x"]
+
+
+class Vortex(SortedTake):
+    """A mapped file, scanned with `indices`. A true shuffle."""
+
+    name, modules = "Vortex", ("vortex",)
+
+    def write(self, workload: Workload, folder: Path) -> None:
+        import vortex
+
+        vortex.io.write(pa.concat_tables(tables_of(workload, pa.binary())), str(folder / "rows"))
+
+    def take_from(self, file: str) -> Callable[[np.ndarray], pa.ChunkedArray]:
+        import vortex
+
+        opened = vortex.open(file, memory_map=True)
+        return lambda rows: (
+            opened.scan(indices=vortex.array(pa.array(rows, pa.uint64()))).read_all().to_arrow_table()["x"]
+        )
+
+
+class ArrayRecord(Contender):
+    """One record a group and no read-ahead, as its own data source asks for random access. A true shuffle."""
+
+    name, modules = "ArrayRecord", ("array_record.python.array_record_module",)
+
+    def write(self, workload: Workload, folder: Path) -> None:
+        from array_record.python.array_record_module import ArrayRecordWriter
+
+        writer = ArrayRecordWriter(str(folder / "rows"), "group_size:1,uncompressed")
+        for row in rows_of(workload, 0, workload.rows):
+            writer.write(row)
+        writer.close()
+
+    def open(self, workload: Workload) -> Reader:
+        from array_record.python.array_record_module import ArrayRecordReader
+
+        file, options = str(self.folder(workload) / "rows"), "readahead_buffer_size:0"
+        reader = ArrayRecordReader(file, options, file_reader_buffer_size=32768)
+        return lambda *share: (
+            from_buffers(workload, reader.read(at.tolist())) for at in workload.shuffled(*share)
+        )
+
+
+class TensorDict(Contender):
+    """Memory-mapped tensors, indexed a batch at a time on torch's threads. A true shuffle, of rows of one size."""
+
+    name, modules = "tensordict", ("tensordict",)
+
+    def takes(self, workload: Workload) -> bool:
+        return not workload.ragged
+
+    def write(self, workload: Workload, folder: Path) -> None:
+        import tensordict
+        import torch
+
+        rows = torch.from_numpy(np.array(workload.column(workload.steps(), 0, workload.rows)))
+        tensordict.TensorDict({"x": rows}, [workload.rows]).memmap(folder)
+
+    def open(self, workload: Workload) -> Reader:
+        import tensordict
+        import torch
+
+        data = tensordict.load_memmap(self.folder(workload))
+        return lambda *share: (data[torch.from_numpy(at)]["x"].numpy() for at in workload.shuffled(*share))
 
 
 class Mosaic(Contender):
@@ -222,4 +330,5 @@ class Parquet(Contender):
         )
 
 
-PEERS = [HuggingFace(), ArrowBuffers(), LitData(), Lance(), Mosaic(), WebDataset(), Parquet()]
+PEERS = [TensorDict(), HuggingFace(), ArrowBuffers(), Vortex(), ArrayRecord(), LitData(), Lance(), LanceFile()]
+PEERS += [Mosaic(), WebDataset(), Parquet()]

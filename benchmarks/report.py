@@ -7,20 +7,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from targets import FIRST_BATCHES, STEPS, scales, targets
+from targets import FIRST_BATCHES, STEPS, Target, growth_targets, scales, targets
 
 
 def blocks(results: dict[str, Any], scripts: Sequence[str]) -> dict[str, str]:
     """By name, for the sections that have results."""
     found = {"machine": results.get("machine", "")}
-    if "warm" in results:
-        found |= {"warm": _rates(results["warm"], "rate"), "first": _rates(results["warm"], "first")}
-    if cold := results.get("cold"):
-        plain = {name: {"rate": by["featcache, blocks"]["sequential"]} for name, by in cold.items()}
-        found["cold"] = _rates(
-            {name: {"sequential read": plain[name]} | by for name, by in cold.items()}, "rate"
-        )
-        found["start"] = _rates(cold, "start")
+    found |= {
+        name: _rates(results[name], "rate") for name in ("warm", "cold", "beyond", "slow") if name in results
+    }
+    if warm := results.get("warm"):
+        shown = ("memmap", "featcache", "featcache, 1,000 files")
+        found["first"] = _rates({name: {one: by[one] for one in shown} for name, by in warm.items()}, "first")
     for workers, by_workload in sorted(results.get("loaders", {}).items()):
         found[f"workers-{workers}"] = _rates(by_workload, "rate")
     if writing := results.get("writing"):
@@ -52,19 +50,26 @@ def blocks(results: dict[str, Any], scripts: Sequence[str]) -> dict[str, str]:
             ),
         )
     found |= {name: f"```text\n{results[name]}\n```" for name in scripts if name in results}
-    found["targets"] = _table(
-        ["", "measured", "target", ""],
-        (
-            [
-                t.what,
-                number(t.measured, 4 if 1 < t.bound < 1.2 else 3),
-                f"{t.sign} {t.bound:g}",
-                "met" if t.met else "**missed**",
-            ]
-            for t in targets(results)
-        ),
-    )
+    every = list(targets(results))
+    if by_workload := [target for target in every if target.workload]:
+        found["targets"] = _targets(by_workload)
+    if others := [target for target in every if not target.workload]:
+        found["other-targets"] = _targets(others)
+    if growth := list(growth_targets(results)):
+        found["growth"] = _targets(growth)
     return found
+
+
+def _targets(every: list[Target]) -> str:
+    """A row for each target, and a column for each workload. A miss is in bold, and says so."""
+    columns = list(dict.fromkeys(target.workload for target in every))
+    rows: dict[tuple[str, str], dict[str, str]] = {}
+    for target in every:
+        figure = number(target.measured, 4 if 1 < target.bound < 1.1 else 3)
+        row = rows.setdefault((target.what, f"{target.sign} {target.bound:g}"), {})
+        row[target.workload] = figure if target.met else f"**{figure}, missed**"
+    head = ["", "target", *(name or "measured" for name in columns)]
+    return _table(head, ([*label, *(row.get(name, "") for name in columns)] for label, row in rows.items()))
 
 
 def publish(found: dict[str, str], page: Path) -> None:

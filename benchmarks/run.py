@@ -18,26 +18,33 @@ from pathlib import Path
 from typing import Any
 
 import report
-from measure import Settings, in_fresh_process
+from measure import Settings, in_fresh_process, keep_freed_memory
+
+from featcache.format.memory.kernel import kernel_in_use
 
 HERE = Path(__file__).resolve().parent
-MEASURED = {"warm": "reading", "cold": "reading", "loaders": "loaders", "writing": "writing"}
+MEASURED = dict.fromkeys(["warm", "cold", "beyond", "slow"], "reading") | {
+    "loaders": "loaders",
+    "busy": "loaders",
+}
+MEASURED |= {"packing": "packing", "writing": "writing"}
 MEASURED |= {"pushdown": "pushdown", "row": "scale", "scale": "scale", "huge": "scale"}
 """Each section is the function of that name in this module."""
-SCRIPTS = ["building", "plans", "stream", "object_storage", "soak"]
+SCRIPTS = ["building", "plans", "stream", "quantized", "object_storage", "soak"]
 """Programs of their own, whose output is kept as it is."""
 ON_REQUEST = ["soak"]
 PACKAGES = "featcache numpy pyarrow duckdb torch datasets litdata pylance mosaicml-streaming webdataset"
+PACKAGES += " tensordict vortex-data array_record"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     sections = [*MEASURED, *SCRIPTS]
     parser.add_argument("--only", nargs="*", choices=sections, help="with no names, only report")
-    parser.add_argument("--data", type=Path, default=HERE.parent / ".bench", help="needs 35 GB at size 1")
+    parser.add_argument("--data", type=Path, default=HERE.parent / ".bench", help="needs 45 GB at size 1")
     parser.add_argument("--size", type=float, default=1, help="the share of the full number of rows")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.5, help="where a slow contender's pass is cut short")
+    parser.add_argument("--seconds", type=float, default=0.5, help="where a slow contender's pass is cut short")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--no-chart", action="store_true")
     parser.add_argument("--publish", action="store_true", help="put the figures and the chart into docs/")
@@ -65,6 +72,7 @@ def main() -> None:
 
 
 def _measure(section: str, settings: Settings) -> Any:
+    keep_freed_memory()
     return getattr(importlib.import_module(MEASURED[section]), section)(settings)
 
 
@@ -82,7 +90,8 @@ def _machine() -> str:
     installed = {found.name: found.version for found in metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES.split() if name in installed)
     return (
-        f"{os.cpu_count()} cores of {model}, {memory:.0f} GiB. Python {platform.python_version()}, {versions}."
+        f"{os.cpu_count()} cores of {model}, {memory:.0f} GiB. Python {platform.python_version()}, {versions}. "
+        f"featcache's kernel: {kernel_in_use()}."
     )
 
 

@@ -9,9 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-OF_MEMMAP = {"pooled": 0.4, "clips": 0.9, "patches": 0.8, "tokens": 0.5, "episodes": 0.8}
-OF_BEST_PEER = {"pooled": 4, "clips": 1.7, "patches": 1}
-OF_RAW_WRITE = {"pooled": 0.5, "clips": 0.7, "patches": 0.7}
+OF_RAW_WRITE = {"pooled": 0.8, "clips": 0.7, "patches": 0.7}
 FILE_SIZE = {"pooled": 1.03, "clips": 1.01, "patches": 1.01}
 STEPS = {"merge": "merge", "build": "build with nothing to do", "verify": "deep verify"}
 FIRST_BATCHES = {"first_none": "open and first batch", "first_full": "open and first shuffled batch"}
@@ -23,6 +21,7 @@ class Target:
     measured: float
     sign: str
     bound: float
+    workload: str = ""
 
     @property
     def met(self) -> bool:
@@ -30,7 +29,7 @@ class Target:
 
 
 def is_peer(name: str) -> bool:
-    return not name.startswith(("featcache", "memmap"))
+    return not name.startswith(("featcache", "memmap", "C ", "sequential"))
 
 
 def scales(results: dict[str, Any]) -> dict[int, Any]:
@@ -38,24 +37,50 @@ def scales(results: dict[str, Any]) -> dict[int, Any]:
 
 
 def targets(results: dict[str, Any]) -> Iterator[Target]:
-    for name, found in results.get("warm", {}).items():
-        ours = found["featcache"]["rate"]
-        yield Target(f"Warm {name} / memmap", ours / found["memmap"]["rate"], "≥", OF_MEMMAP[name])
-        yield from _against_peers(f"Warm {name}", found, OF_BEST_PEER.get(name, 1))
-        many = found["featcache, 1,000 files"]["rate"]
-        yield Target(f"Warm {name}, 1,000 files / 16 files", many / ours, "≥", 0.7)
-    for name, found in results.get("cold", {}).items():
-        blocks = found["featcache, blocks"]
-        yield Target(f"Cold {name}, blocks / sequential read", blocks["rate"] / blocks["sequential"], "≥", 0.8)
-        if name == "pooled":
-            yield Target(f"Cold {name} / memmap", found["featcache"]["rate"] / found["memmap"]["rate"], "≥", 2)
-        yield from _against_peers(f"Cold {name}", found, 1)
-    for workers, by_workload in sorted(results.get("loaders", {}).items()):
+    warm, beyond, loaders = results.get("warm", {}), results.get("beyond", {}), results.get("loaders", {})
+    yield from _ratios("Warm, full shuffle / memmap", warm, "featcache", "memmap", 1.1)
+    yield from _ratios(
+        "Warm, `Loader` / memmap in a DataLoader", loaders.get("0", {}), "featcache", "memmap", 1
+    )
+    for name, found in loaders.get("2", {}).items():
+        ratio = found["featcache"]["rate"] / loaders["0"][name]["featcache"]["rate"]
+        yield Target("`Loader`, 2 workers / none", ratio, "≥", 0.8, name)
+    yield from _ratios("`pread` / C pread", warm, "featcache, pread", "C pread", 0.8)
+    yield from _ratios("With checksums / without", warm, "featcache, checksums", "featcache", 0.5)
+    yield from _ratios("Beyond memory, `full` / C io_uring", beyond, "featcache", "C io_uring", 0.85)
+    yield from _ratios(
+        "Beyond memory, `blocks` / sequential read", beyond, "featcache, blocks", "sequential read", 0.85
+    )
+    yield from _ratios(
+        "2 ms a read / threaded C", results.get("slow", {}), "featcache, pread", "C pread, 64 threads", 0.7
+    )
+    for name, found in results.get("busy", {}).items():
+        yield Target(
+            "Share of time waiting, beside a step that holds the GIL", found["waiting"], "≤", 0.02, name
+        )
+    yield from _ratios("Warm, 1,000 files / 16 files", warm, "featcache, 1,000 files", "featcache", 0.7)
+    for name, found in warm.items():
+        many = found["featcache, 1,000 files"]
+        yield Target("1,000 files, first epoch / later ones", many["first"] / many["rate"], "≥", 0.5, name)
+    against = {"Warm": warm, "Cold": results.get("cold", {}), "Beyond memory": beyond}
+    against |= {f"`Loader` with {workers} workers": found for workers, found in sorted(loaders.items())}
+    for what, by_workload in against.items():
         for name, found in by_workload.items():
-            yield from _against_peers(f"Loader, {workers} workers, {name}", found, 1)
+            if peers := [figures["rate"] for peer, figures in found.items() if is_peer(peer)]:
+                yield Target(
+                    f"{what}, full shuffle / best peer", found["featcache"]["rate"] / max(peers), "≥", 1, name
+                )
+    if found := results.get("packing"):
+        clips, steps = found["clips"], found["steps"]
+        yield Target("`flat` / padded", clips["flat"]["rate"] / clips["padded"]["rate"], "≥", 1, "clips")
+        yield Target(
+            "`unnest` / memmap of the steps", steps["unnest"]["rate"] / steps["memmap"]["rate"], "≥", 0.8
+        )
     for name, found in results.get("writing", {}).items():
-        yield Target(f"Writing {name} / raw write", found["featcache"] / found["raw"], "≥", OF_RAW_WRITE[name])
-        yield Target(f"Data files of {name} / tensor bytes", found["files"], "≤", FILE_SIZE[name])
+        yield Target(
+            "Writing / raw write and fsync", found["featcache"] / found["raw"], "≥", OF_RAW_WRITE[name], name
+        )
+        yield Target("Data files / tensor bytes", found["files"], "≤", FILE_SIZE[name], name)
     if found := results.get("pushdown"):
         yield Target("Bytes read by a 1% filter / all bytes", found["filter"], "≤", 0.03)
         yield Target("Bytes read by `get` of a span / its own", found["get"], "≤", 1.1)
@@ -65,15 +90,16 @@ def targets(results: dict[str, Any]) -> Iterator[Target]:
             f"Memory to write one row of {found['bytes'] / 1e9:.2g} GB / its size", found["write"], "≤", 1.5
         )
         yield Target("Memory to read a tenth of it / that span's size", found["span"], "≤", 2)
-    yield from _growth(scales(results))
 
 
-def _against_peers(what: str, found: dict[str, Any], bound: float) -> Iterator[Target]:
-    if peers := [figures["rate"] for name, figures in found.items() if is_peer(name)]:
-        yield Target(f"{what} / best peer", found["featcache"]["rate"] / max(peers), "≥", bound)
+def _ratios(what: str, by_workload: dict[str, Any], ours: str, theirs: str, bound: float) -> Iterator[Target]:
+    for name, found in by_workload.items():
+        if theirs in found:
+            yield Target(what, found[ours]["rate"] / found[theirs]["rate"], "≥", bound, name)
 
 
-def _growth(by_rows: dict[int, Any]) -> Iterator[Target]:
+def growth_targets(results: dict[str, Any]) -> Iterator[Target]:
+    by_rows = scales(results)
     for few, many in itertools.pairwise(by_rows):
         n_log_n = round(many * math.log(many) / (few * math.log(few)), 1)
         for step, what in (STEPS | FIRST_BATCHES).items():

@@ -18,7 +18,7 @@ run.main()
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The benchmarks read /proc.")
 def test_the_benchmarks_run_and_find_the_stored_values(tmp_path):
-    sections = ["warm", "cold", "loaders", "writing", "pushdown", "row", "scale"]
+    sections = ["warm", "cold", "beyond", "slow", "loaders", "busy", "packing", "writing", "pushdown", "row", "scale"]
     options = [
         "--size=0.0001",
         "--rounds=1",
@@ -36,4 +36,4 @@ def test_the_benchmarks_run_and_find_the_stored_values(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert set(sections) <= json.loads((tmp_path / "results-0.0001.json").read_text()).keys()
-    assert "| Warm patches / memmap |" in done.stdout
+    assert "| Warm, full shuffle / memmap | ≥ 1.1 |" in done.stdout
