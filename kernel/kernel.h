@@ -76,6 +76,7 @@ typedef struct {
     size_t source;
 } Failure;
 
+int64_t now(void); /* nanoseconds */
 /* With `hashing`, each move writes the 16 bytes of its digest in place of its bytes. */
 Failure carry_out(Route *route, const Move *moves, size_t count, bool hashing);
 
@@ -97,6 +98,12 @@ int pool_setup(void);
 void pool_start(Job *job, unsigned threads);
 /* Return once no thread works on the job. The caller helps, unless it `cancel`s what has not begun. */
 void pool_finish(Job *job, bool cancel);
+
+/* indexes.c. The arrays hold 64-bit integers. */
+/* For each value, the position of the last of the ascending bounds that is not above it, or -1. */
+void last_not_above(uint8_t *out, const uint8_t *bounds, size_t bound_count, const uint8_t *values, size_t count);
+/* False if an index is not below `size`. */
+bool permute(uint8_t *out, const uint8_t *index, size_t count, uint64_t size, uint64_t width, uint64_t key);
 
 /* xxh3.c */
 void xxh3_128(uint8_t digest[16], const uint8_t *data, size_t size);

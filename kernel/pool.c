@@ -3,10 +3,12 @@
 #include "kernel.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <time.h>
 
 #define IDLE_SECONDS 2
+#define SPIN_NANOSECONDS 60000    /* Falling asleep and being woken takes about this long. */
 #define WAITING_THREADS 64        /* They sleep in reads, so they are not counted against the CPUs. */
 #define PIECE_BYTES (128 << 10)
 #define RING_PIECE_BYTES (4 << 20)
@@ -22,7 +24,22 @@ static struct {
     unsigned limit[KINDS], busy[KINDS];
     unsigned idle, coming; /* threads that sleep, and that were called but have not yet looked for work */
     unsigned generation;   /* counts forks */
+    atomic_bool stirred;   /* A job has come since a thread began to spin. */
 } pool;
+
+/* The lock is held for a moment only, so it is worth trying for before sleeping on it. */
+static void take_lock(void) {
+    for (int tries = 0; tries < 200; tries++)
+        if (!pthread_mutex_trylock(&lock)) return;
+    pthread_mutex_lock(&lock);
+}
+
+/* Let go of the lock until `flag` is set, or for a short while. */
+static void spin_until(atomic_bool *flag) {
+    pthread_mutex_unlock(&lock);
+    for (int64_t end = now() + SPIN_NANOSECONDS; !*flag && now() < end;) {}
+    take_lock();
+}
 
 static Kind kind_of(const Job *job) {
     return !job->route->reads ? COMPUTES : job->route->ring ? RINGS : job->route->slow ? WAITS : COMPUTES;
@@ -82,7 +99,7 @@ static void do_piece(Job *job, Kind kind) {
     call_for_help();
     pthread_mutex_unlock(&lock);
     Failure failure = carry_out(job->route, moves, count, job->hashing);
-    pthread_mutex_lock(&lock);
+    take_lock();
     if (failure.error && !job->failure.error) {
         job->failure = failure;
         dequeue(job);
@@ -96,6 +113,8 @@ static void do_piece(Job *job, Kind kind) {
 static void *serve(void *unused) {
 #ifdef __linux__
     pthread_setname_np(pthread_self(), "featcache-copy");
+    /* So that waking does not push aside the thread that woke it, which is usually the trainer. */
+    if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
 #endif
     pthread_mutex_lock(&lock);
     for (bool waited_in_vain = false;;) {
@@ -107,6 +126,12 @@ static void *serve(void *unused) {
             pool.busy[kind]--;
         }
         if (waited_in_vain) break;
+        if (!pool.coming && !pool.busy[COMPUTES] && !pool.busy[WAITS]) {
+            pool.coming = 1, pool.stirred = false;
+            spin_until(&pool.stirred);
+            pool.coming = 0;
+            if (next_job()) continue;
+        }
         struct timespec until;
         clock_gettime(CLOCK_REALTIME, &until);
         until.tv_sec += IDLE_SECONDS;
@@ -123,11 +148,12 @@ static void enqueue(Job *job) {
     while (*link) link = &(*link)->next;
     job->taken = job->running = 0, job->generation = pool.generation, job->next = NULL;
     *link = job;
+    pool.stirred = true;
 }
 
 void pool_start(Job *job, unsigned threads) {
     if ((job->done = !job->count)) return;
-    pthread_mutex_lock(&lock);
+    take_lock();
     pool.limit[COMPUTES] = threads, pool.limit[RINGS] = threads + 1, pool.limit[WAITS] = WAITING_THREADS;
     enqueue(job);
     /* Waking a thread takes longer than a small copy does. */
@@ -138,17 +164,18 @@ void pool_start(Job *job, unsigned threads) {
 }
 
 void pool_finish(Job *job, bool cancel) {
-    pthread_mutex_lock(&lock);
+    take_lock();
     /* The threads that had begun it stayed in the parent process. Doing a move twice does no harm. */
     if (!job->done && job->generation != pool.generation) enqueue(job);
     if (cancel && !job->done) {
         dequeue(job);
         job->done = !job->running;
     }
-    while (!job->done) {
+    for (bool spun = false; !job->done;) {
         /* Rather than sleep while others end its last pieces, go on with the next job, if that cannot block. */
         Job *next = job->taken < job->count ? job : pool.queue;
         if (next == job || (next && !cancel && kind_of(next) == COMPUTES)) do_piece(next, kind_of(next));
+        else if (!spun) spin_until(&job->done), spun = true;
         else pthread_cond_wait(&job_ended, &lock);
     }
     pthread_mutex_unlock(&lock);

@@ -9,11 +9,14 @@ import importlib
 import os
 from typing import Any
 
+import numpy as np
+
 from featcache.format.errors import CacheError
 from featcache.format.memory import numpy_kernel
 from featcache.format.memory.limits import usable_cpus
+from featcache.format.memory.rows import Ints
 
-INTERFACE = 1
+INTERFACE = 2
 """Raised here and in kernel/module.c when what they say to each other changes. A checkout can hold an old build."""
 MOST_THREADS = 8
 """More copy no faster, since memory is then the limit."""
@@ -50,6 +53,15 @@ def active() -> Any:
 def threads() -> int:
     """How many threads copy in the background. The one that waits for them copies too, so it counts as well."""
     return max(1, min(MOST_THREADS, usable_cpus()) - 1)
+
+
+def intervals_of(bounds: Ints, values: Ints) -> Ints:
+    """For each value, the position of the last of the ascending `bounds` that is not above it, or -1."""
+    if compiled is None:
+        return np.searchsorted(bounds, values, "right") - 1
+    out = np.empty(len(values), np.int64)
+    compiled.last_not_above(out, np.ascontiguousarray(bounds, np.int64), np.ascontiguousarray(values, np.int64))
+    return out
 
 
 def kernel_in_use() -> str:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import zstandard
 
+from featcache.format.memory.kernel import intervals_of
 from featcache.format.memory.rows import (
     SMALL_VALUE,
     Flags,
@@ -74,7 +75,7 @@ class Column:
 
     def locate(self, addresses: Ints, span: Span, access: Access, *, as_stored: bool = False) -> LocatedValues:
         """Where the steps of `span` lie, for the value at each address."""
-        groups = self.open_files.groups_of(addresses)
+        groups = intervals_of(self.open_files.bounds, addresses)
         offsets, stored, shapes = self._lay_out(addresses, groups)
         valid, itemsize = stored >= 0, DTYPES[self.tensor.dtype].itemsize
         whole_sizes = stored if self._layout is None else stored_bytes(self.tensor, shapes) * valid

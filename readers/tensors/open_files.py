@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
-from featcache.format.memory.rows import Buffer, Ints, bounds_of, ints_of, one_array
+from featcache.format.memory.rows import Buffer, bounds_of, ints_of, one_array
 from featcache.format.parquet.file_reader import FileReader
 from featcache.readers.lru import LruCache
 from featcache.readers.tensors.copier import LocalFile
@@ -43,10 +43,6 @@ class OpenFiles:
     @cached_property
     def mappable(self) -> bool:
         return self.header.store.mappable()
-
-    def groups_of(self, addresses: Ints) -> Ints:
-        """The row group that holds each address."""
-        return np.searchsorted(self.bounds, addresses, "right") - 1
 
     def reader(self, file: int) -> FileReader:
         return self._readers.get(

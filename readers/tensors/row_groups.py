@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.format.manifests.lists import ListReader
+from featcache.format.memory.kernel import intervals_of
 from featcache.format.memory.mapped_table import MappedTable, pickling_for_workers
 from featcache.format.memory.rows import Flags, Ints, bounds_of, places_of
 from featcache.format.storage.store import Store
@@ -73,7 +74,7 @@ class RowGroupTable:
             return held.table.take(index)
         if not len(index):
             return self.schema.empty_table()
-        groups = np.searchsorted(self.bounds, index, "right") - 1
+        groups = intervals_of(self.bounds, index)
         if held is not None and held.groups[groups].all():
             return held.table.take(index - held.shifts[groups])
         places = list(places_of(groups if held is None else np.where(held.groups[groups], -1, groups)))
