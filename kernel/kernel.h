@@ -1,4 +1,4 @@
-/* What the kernel's files share. Only module.c knows Python; it checks every bound before it makes a Move. */
+/* What the kernel's files share. Only module.c and functions.c know Python, and they check every bound. */
 #ifndef FEATCACHE_KERNEL_H
 #define FEATCACHE_KERNEL_H
 
@@ -110,5 +110,6 @@ void xxh3_128(uint8_t digest[16], const uint8_t *data, size_t size);
 
 /* int8.c. dtype: 0 float32, 1 float16, 2 bfloat16. */
 void decode_int8(uint8_t *out, const uint8_t *stored, size_t lines, size_t width, int dtype);
+void encode_int8(uint8_t *stored, const uint8_t *in, size_t lines, size_t width, int dtype);
 
 #endif

@@ -1,23 +1,15 @@
 /* featcache.format.memory._kernel: the Python types File, Copier and Job. format/memory/numpy_kernel.py describes them.
    Every offset and size is checked here, on the kernel's own copy of it, before any thread sees it. */
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
-
-#include "kernel.h"
+#include "module.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#define INTERFACE 2                    /* as in format/memory/kernel.py */
+#define INTERFACE 3                    /* as in format/memory/kernel.py */
 #define MOVE_BYTES ((size_t)512 << 10) /* A longer range is shared between threads. */
 #define MOST_BYTES ((int64_t)1 << 56)  /* Sums and decoded sizes below this cannot overflow. */
 
 static PyTypeObject *FileType, *JobType;
-
-static void *refuse(const char *reason) {
-    PyErr_SetString(PyExc_ValueError, reason);
-    return NULL;
-}
 
 static void *allocate(size_t count, size_t size) {
     void *memory = calloc(count ? count : 1, size);
@@ -112,12 +104,6 @@ static bool hold_sources(Copier *self, PyObject *sources) {
         }
     }
     return true;
-}
-
-static int64_t item(const Py_buffer *view, size_t at) {
-    int64_t value;
-    memcpy(&value, (const char *)view->buf + 8 * at, 8);
-    return value;
 }
 
 /* `given` holds which, offsets, sizes and bounds. */
@@ -292,43 +278,9 @@ static PyObject *copier_hash(Copier *self, PyObject *out) {
 
 /* The module */
 
-static PyObject *has_io_uring(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    return PyBool_FromLong(rings_allowed());
-}
-
-/* The next two keep the GIL. They take a millisecond at most for a run of batches, and getting it back can take five. */
-
-static PyObject *released(Py_buffer *views, int count, bool fine) {
-    while (count--) PyBuffer_Release(&views[count]);
-    return fine ? Py_NewRef(Py_None) : refuse("the arrays do not match, or hold a number that is out of range");
-}
-
-static PyObject *call_last_not_above(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    Py_buffer views[3], *out = views, *bounds = views + 1, *values = views + 2;
-    if (!PyArg_ParseTuple(arguments, "w*y*y*", out, bounds, values)) return NULL;
-    bool fine = out->len == values->len;
-    if (fine) last_not_above(out->buf, bounds->buf, (size_t)bounds->len / 8, values->buf, (size_t)values->len / 8);
-    return released(views, 3, fine);
-}
-
-static PyObject *call_permute(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    Py_buffer views[2], *out = views, *index = views + 1;
-    long long size, width;
-    unsigned long long key;
-    if (!PyArg_ParseTuple(arguments, "w*y*LLK", out, index, &size, &width, &key)) return NULL;
-    /* The rectangle is about square, so that both its sides fit 32 bits and little of it lies outside `size`. */
-    bool fine = out->len == index->len && 0 < width && width <= size && width <= 1LL << 32 && size / width <= 2 * width
-        && permute(out->buf, index->buf, (size_t)index->len / 8, (uint64_t)size, (uint64_t)width, key);
-    return released(views, 2, fine);
-}
-
 static PyMethodDef copier_methods[] = {
     {"start", (PyCFunction)copier_start, METH_VARARGS, NULL}, {"hash", (PyCFunction)copier_hash, METH_O, NULL}, {0}};
 static PyMethodDef job_methods[] = {{"wait", (PyCFunction)job_wait, METH_NOARGS, NULL}, {0}};
-static PyMethodDef functions[] = {{"has_io_uring", has_io_uring, METH_NOARGS, NULL},
-                                  {"last_not_above", call_last_not_above, METH_VARARGS, NULL},
-                                  {"permute", call_permute, METH_VARARGS, NULL},
-                                  {0}};
 static PyType_Slot file_slots[] = {{Py_tp_new, file_new}, {Py_tp_dealloc, file_free}, {0}};
 static PyType_Slot copier_slots[] = {{Py_tp_new, copier_new}, {Py_tp_dealloc, copier_free}, {Py_tp_methods, copier_methods}, {0}};
 static PyType_Slot job_slots[] = {{Py_tp_dealloc, job_free}, {Py_tp_methods, job_methods}, {0}};

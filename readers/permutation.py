@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from featcache.format.memory import kernel
 from featcache.format.memory.rows import Ints
 
 Words = npt.NDArray[np.uint64]
@@ -32,6 +33,12 @@ def permute(index: Ints, size: int | Ints, key: Words) -> Ints:
     """
     sizes = np.atleast_1d(size).astype(np.uint64)
     width = np.sqrt(sizes - 1).astype(np.uint64) + 1
+    if kernel.compiled and len(sizes) == len(key) == 1 and len(index):
+        places = np.empty(len(index), np.int64)
+        kernel.compiled.permute(
+            places, np.ascontiguousarray(index, np.int64), int(sizes[0]), int(width[0]), int(key[0])
+        )
+        return places
     height = (sizes + width - 1) // width
     result = _once(index.astype(np.uint64), width, height, key)
     outside = np.flatnonzero(result >= sizes)

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from xxhash import xxh3_128_digest
 
-from featcache.format.memory.rows import Array, Ints, Rows, Values, bounds_of, ints_of, one_array, shapes_of
+from featcache.format.memory import kernel
+from featcache.format.memory.rows import (
+    Array,
+    Buffer,
+    Flags,
+    Ints,
+    Rows,
+    Values,
+    bounds_of,
+    ints_of,
+    one_array,
+    shapes_of,
+)
 from featcache.format.scalars import is_binary, is_list, is_text
 from featcache.format.schema import Schema
 
@@ -20,25 +32,41 @@ NULL = pa.scalar(b"\0", RECORD)
 
 def digests(schema: Schema, parts: Sequence[Rows]) -> pa.Array:
     """The `_digest` of every row of `parts`. Tensors are hashed where they lie."""
-    scalars = pa.concat_tables([part.scalars for part in parts])
-    fields = []
+    tensors = {name: _hashed([part.tensors[name] for part in parts]) for name in schema.tensors}
+    return digests_of_hashed(schema, pa.concat_tables([part.scalars for part in parts]), tensors)
+
+
+def digests_of_hashed(
+    schema: Schema, scalars: pa.Table, tensors: Mapping[str, tuple[Buffer, Flags]]
+) -> pa.Array:
+    """The same, given for each tensor the hashes of its values, and which of them are not null."""
+    fields: list[pa.Array | list[Array]] = []
     for name in schema.columns:
-        if name in schema.scalars:
-            fields.append(records(one_array(scalars[name])))
-            continue
-        values = [part.tensors[name] for part in parts]
-        hashes = np.frombuffer(b"".join(map(_hashes, values)), np.uint8).reshape(len(scalars), 16)
-        present = _present(np.hstack([shapes_of(schema.tensors[name], scalars).view(np.uint8), hashes]))
-        valid = np.concatenate([part.valid for part in values])
-        fields.append(present if valid.all() else pc.if_else(valid, present, NULL))
-    hashed = b"".join(map(xxh3_128_digest, _join(fields).to_numpy(zero_copy_only=False)))
-    return pa.Array.from_buffers(pa.binary(16), len(scalars), [None, pa.py_buffer(hashed)])
+        if name in schema.tensors:
+            hashes, valid = tensors[name]
+            payload = [shapes_of(schema.tensors[name], scalars).view(np.uint8), hashes]
+            fields.append(payload if valid.all() else pc.if_else(valid, _present(np.hstack(payload)), NULL))
+        else:
+            array = one_array(scalars[name])
+            plain = len(array) and pa.types.is_primitive(array.type) and not array.null_count
+            fields.append([fixed_bytes_of(array)] if plain else records(array))
+    # Neighbours of a fixed width are laid side by side, which is several times quicker than joining them.
+    joined: list[pa.Array] = []
+    for fixed, group in itertools.groupby(fields, lambda field: isinstance(field, list)):
+        some = list(group)
+        joined += [_side_by_side(some)] if fixed else some
+    rows = _join(joined) if len(joined) > 1 else joined[0]
+    edges = np.frombuffer(rows.buffers()[1], np.int64, len(rows) + 1, 8 * rows.offset)
+    hashed = kernel.hashes([rows.buffers()[2]], np.zeros(len(rows), np.int64), edges[:-1], np.diff(edges))
+    return pa.Array.from_buffers(pa.binary(16), len(rows), [None, pa.py_buffer(hashed)])
 
 
-def _hashes(values: Values) -> bytes:
-    matrix = values.matrix()
-    rows = values.views() if matrix is None else matrix.view(f"V{matrix.shape[1]}").ravel().tolist()
-    return b"".join(map(xxh3_128_digest, rows))
+def _hashed(parts: Sequence[Values]) -> tuple[Buffer, Flags]:
+    which = np.repeat(np.arange(len(parts)), [len(part.sizes) for part in parts])
+    starts, sizes, valid = (
+        np.concatenate([getattr(one, name) for one in parts]) for name in ("starts", "sizes", "valid")
+    )
+    return kernel.hashes([part.data for part in parts], which, starts, sizes), valid
 
 
 def records(array: pa.Array) -> pa.Array:
@@ -70,10 +98,20 @@ def fixed_bytes_of(array: pa.Array) -> Array:
 
 def _present(values: Array | Ints) -> pa.Array:
     """The byte 1, then the bytes of each row of `values`."""
-    rows = len(values)
-    payload = np.ascontiguousarray(values).reshape(rows, values.size // rows).view(np.uint8)
-    data = np.ones((rows, 1 + payload.shape[1]), np.uint8)
-    data[:, 1:] = payload
+    return _side_by_side(
+        [[np.ascontiguousarray(values).reshape(len(values), values.size // len(values)).view(np.uint8)]]
+    )
+
+
+def _side_by_side(fields: Sequence[Sequence[Array]]) -> pa.Array:
+    """For each field the byte 1, then a row of each of its matrices of bytes."""
+    rows, at = len(fields[0][0]), 0
+    data = np.ones((rows, sum(1 + sum(part.shape[1] for part in field) for field in fields)), np.uint8)
+    for field in fields:
+        at += 1
+        for part in field:
+            if width := part.shape[1]:
+                data[:, at : (at := at + width)].view(f"V{width}")[:] = part.view(f"V{width}")
     offsets = np.arange(rows + 1) * data.shape[1]
     return pa.Array.from_buffers(RECORD, rows, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,9 @@ import numpy as np
 from featcache.format.errors import CacheError
 from featcache.format.memory import numpy_kernel
 from featcache.format.memory.limits import usable_cpus
-from featcache.format.memory.rows import Ints
+from featcache.format.memory.rows import Buffer, Ints
 
-INTERFACE = 2
+INTERFACE = 3
 """Raised here and in kernel/module.c when what they say to each other changes. A checkout can hold an old build."""
 MOST_THREADS = 8
 """More copy no faster, since memory is then the limit."""
@@ -62,6 +63,16 @@ def intervals_of(bounds: Ints, values: Ints) -> Ints:
     out = np.empty(len(values), np.int64)
     compiled.last_not_above(out, np.ascontiguousarray(bounds, np.int64), np.ascontiguousarray(values, np.int64))
     return out
+
+
+def hashes(sources: Sequence[Any], which: Ints, offsets: Ints, sizes: Ints) -> Buffer:
+    """A row of 16 bytes for each range of these buffers: its XXH3-128."""
+    out, columns = np.empty(16 * len(sizes), np.uint8), (which, offsets, sizes, np.zeros(1))
+    ranges = (np.ascontiguousarray(column, np.int64) for column in columns)
+    copier = active().Copier(tuple(sources), *ranges, b"\0", False, False, 0, 0, threads())
+    if failure := copier.hash(out).wait():
+        raise OSError(failure[1], os.strerror(failure[1]))
+    return out.reshape(-1, 16)
 
 
 def kernel_in_use() -> str:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from featcache.format.memory.int8 import decode
+from featcache.format.memory.numpy_int8 import decode
 from featcache.format.memory.rows import Buffer, Ints, bounds_of
 from featcache.format.storage.local import move_all
 from featcache.format.tensor import DTYPES, line_bytes
@@ -116,15 +116,16 @@ class Copier:
         """Fill `out` with the XXH3-128 of each range's stored bytes."""
 
         def work() -> Failure | None:
-            target, scratch = (
-                np.frombuffer(out, np.uint8).data,
-                bytearray(int(self._ranges[:, 2].max(initial=0))),
-            )
-            for at, (source, offset, size) in enumerate(self._ranges.tolist()):
-                view = memoryview(scratch)[:size]
-                if size and (failure := self._read(source, offset, view)):
-                    return failure
-                target[16 * at : 16 * at + 16] = xxh3_128_digest(view)
+            found = []
+            for source, offset, size in self._ranges.tolist():
+                if size and isinstance(memory := self._sources[source], memoryview):
+                    view = memory[offset : offset + size]
+                else:
+                    view = np.empty(size, np.uint8).data
+                    if size and (failure := self._read(source, offset, view)):
+                        return failure
+                found.append(xxh3_128_digest(view))
+            np.frombuffer(out, np.uint8).data[:] = b"".join(found)
             return None
 
         return Job(work)

@@ -18,17 +18,20 @@ from featcache.format.manifests.lists import ListReader
 from featcache.format.manifests.skips import read_skips
 from featcache.format.manifests.state import REINDEX
 from featcache.format.manifests.versions import SnapshotRecord, head_number, index_fields
-from featcache.format.memory.digest import digests
+from featcache.format.memory.digest import digests, digests_of_hashed
+from featcache.format.memory.kernel import intervals_of
 from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
-from featcache.format.memory.rows import Flags, Ints, Rows, pieces_of
+from featcache.format.memory.rows import Flags, Ints, Rows, one_array, pieces_of
 from featcache.format.parquet.file_reader import REPAIR
 from featcache.format.schema import DIGEST, ORIGIN
-from featcache.format.tensor import DTYPES
-from featcache.readers.tensors.column import Column
+from featcache.format.tensor import DTYPES, is_regular
+from featcache.readers.tensors.column import Access, Column
+from featcache.readers.tensors.copier import Jobs, finish
 from featcache.readers.tensors.open_files import OpenFiles
 from featcache.readers.tensors.row_groups import RowGroupTable
 
 PIECE_BYTES = 16 << 20
+CHECKED_BYTES = 64 << 20
 PIECE_ROWS = 65_536
 
 
@@ -122,29 +125,57 @@ class SnapshotReader:
         """Whole rows in pieces of bounded size: their addresses, the rows, and which match their digests."""
         schema = self.header.schema
         fields = pa.schema([*schema.plain, *ORIGIN, DIGEST])
-        step = min(PIECE_ROWS, max(1, 4 * PIECE_BYTES // self.files.row_bytes))
-        for first in range(0, len(addresses), step):
-            some = addresses[first : first + step]
-            scalars, weights = self.scalars(fields.names).take(some).cast(fields), np.ones(len(some), np.int64)
-            for name, tensor in schema.tensors.items():
-                weights += self.column(name).shapes(some)[0].prod(axis=1) * DTYPES[tensor.dtype].itemsize
-            for start, stop in pieces_of(weights, PIECE_BYTES, PIECE_ROWS):
-                tensors = {name: self.column(name).values(some[start:stop]) for name in schema.tensors}
-                rows = Rows(scalars.slice(start, stop - start), tensors)
-                sound = pc.equal(digests(schema, [rows]), rows.scalars["_digest"])
-                yield some[start:stop], rows, sound.to_numpy(zero_copy_only=False)
+        for some in self._pieces(addresses, PIECE_BYTES):
+            scalars = self.scalars(fields.names).take(some).cast(fields)
+            rows = Rows(scalars, {name: self.column(name).values(some) for name in schema.tensors})
+            yield (
+                some,
+                rows,
+                pc.equal(digests(schema, [rows]), scalars["_digest"]).to_numpy(zero_copy_only=False),
+            )
 
     def verified_rows(self, addresses: Ints) -> Iterator[Rows]:
         """Whole rows in pieces of bounded size. One that does not match its digest raises `CorruptError`."""
         for some, rows, sound in self.rows(addresses):
             if not sound.all():
-                file = int(np.searchsorted(self.files.starts, some[sound.argmin()], "right")) - 1
-                keys = rows.scalars.select(self.header.schema.key).filter(pa.array(~sound))
-                raise CorruptError(
-                    f"{self.header.url}/{self.open_files.paths[file]} is damaged: the digest is wrong in "
-                    f"{count(len(keys), 'row')} ({some_rows(keys)}). {REPAIR}"
-                )
+                raise self._damaged(some[~sound])
             yield rows
+
+    def check_rows(self, addresses: Ints, access: Access) -> None:
+        """Raise `CorruptError` if a row does not match its digest. Tensors are hashed where they lie, and not kept."""
+        schema = self.header.schema
+        names, addresses = [*schema.plain.names, DIGEST.name], np.sort(addresses)
+        addresses = addresses[np.diff(addresses, prepend=-1) > 0]
+        for some in self._pieces(addresses, CHECKED_BYTES):
+            jobs: Jobs = []
+            tensors = {name: self.column(name).hashes(some, access, jobs) for name in schema.tensors}
+            scalars = self.scalars(names).take(some)
+            finish(jobs)
+            found, recorded = digests_of_hashed(schema, scalars, tensors), one_array(scalars[DIGEST.name])
+            if not found.equals(recorded):
+                raise self._damaged(
+                    some[~pc.equal(found, recorded).fill_null(False).to_numpy(zero_copy_only=False)]
+                )
+
+    def _pieces(self, addresses: Ints, most: int) -> Iterator[Ints]:
+        """The addresses in runs whose tensors have about `most` bytes at most."""
+        step = min(PIECE_ROWS, max(1, 4 * most // self.files.row_bytes))
+        for first in range(0, len(addresses), step):
+            some = addresses[first : first + step]
+            weights = np.ones(len(some), np.int64)
+            for name, tensor in self.header.schema.tensors.items():
+                shapes = self.column(name).shapes(some[:1] if is_regular(tensor) else some)[0]
+                weights += shapes.prod(axis=1) * DTYPES[tensor.dtype].itemsize
+            yield from (some[start:stop] for start, stop in pieces_of(weights, most, PIECE_ROWS))
+
+    def _damaged(self, addresses: Ints) -> CorruptError:
+        """The error for the first file among those that hold these rows."""
+        files = intervals_of(self.files.starts, addresses)
+        keys = self.keys(addresses[files == files[0]])
+        return CorruptError(
+            f"{self.header.url}/{self.open_files.paths[files[0]]} is damaged: the digest is wrong in "
+            f"{count(len(keys), 'row')} ({some_rows(keys)}). {REPAIR}"
+        )
 
 
 def _chunk_of(table: MappedTable, group: int) -> pa.Table:

@@ -13,6 +13,7 @@ import zstandard
 from featcache.format.memory.kernel import intervals_of
 from featcache.format.memory.rows import (
     SMALL_VALUE,
+    Buffer,
     Flags,
     Ints,
     Values,
@@ -30,7 +31,7 @@ from featcache.format.tensor import (
     prefix_bytes,
     stored_bytes,
 )
-from featcache.readers.tensors.copier import Lines, Ranges
+from featcache.readers.tensors.copier import Copier, Jobs, Lines, Ranges
 from featcache.readers.tensors.int8_steps import Int8Steps
 from featcache.readers.tensors.located_values import LocatedValues
 from featcache.readers.tensors.open_files import OpenFiles
@@ -72,6 +73,11 @@ class Column:
         if isinstance(ranges, InFiles) and len(addresses) and ranges.sizes.mean() < SMALL_VALUE:
             ranges = ranges.staged()
         return Values.packed(ranges.read(), ranges.sizes, found.valid)
+
+    def hashes(self, addresses: Ints, access: Access, jobs: Jobs) -> tuple[Buffer, Flags]:
+        """The hashes of whole values, once `jobs` have finished, and which values are not null."""
+        found = self.locate(addresses, Span(), access, as_stored=True)
+        return Copier(found.ready(), found.bounds[:1]).hashes(jobs), found.valid
 
     def locate(self, addresses: Ints, span: Span, access: Access, *, as_stored: bool = False) -> LocatedValues:
         """Where the steps of `span` lie, for the value at each address."""

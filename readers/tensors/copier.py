@@ -125,9 +125,9 @@ class Copier:
         finish([job]) if jobs is None else jobs.append(job)
         return out
 
-    def hashes(self) -> Buffer:
-        """The XXH3-128 of each range, as a row of 16 bytes."""
+    def hashes(self, jobs: Jobs) -> Buffer:
+        """The XXH3-128 of each range, as a row of 16 bytes, once the job that is added to `jobs` has finished."""
         finish(self._filling)
         out = np.empty(16 * self._count, np.uint8)
-        finish([(self._copier.hash(out), self._sources)])
+        jobs.append((self._copier.hash(out), self._sources))
         return out.reshape(-1, 16)

@@ -18,7 +18,19 @@ run.main()
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The benchmarks read /proc.")
 def test_the_benchmarks_run_and_find_the_stored_values(tmp_path):
-    sections = ["warm", "cold", "beyond", "slow", "loaders", "busy", "packing", "writing", "pushdown", "row", "scale"]
+    sections = [
+        "warm",
+        "cold",
+        "beyond",
+        "slow",
+        "loaders",
+        "busy",
+        "packing",
+        "writing",
+        "pushdown",
+        "row",
+        "scale",
+    ]
     options = [
         "--size=0.0001",
         "--rounds=1",

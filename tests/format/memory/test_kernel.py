@@ -18,6 +18,7 @@ from featcache.format.memory import kernel, numpy_kernel
 from featcache.format.memory.int8 import decode
 from featcache.format.memory.numpy_kernel import CUT_SHORT, DECODED_DTYPES
 from featcache.format.tensor import DTYPES, line_bytes
+from featcache.readers.permutation import key_of, permute
 
 ROOT = Path(__file__).parents[3]
 needs_compiled = pytest.mark.skipif(kernel.compiled is None, reason="the C extension is not in use")
@@ -285,3 +286,22 @@ def test_the_sanitizers_find_nothing_on_sound_damaged_and_truncated_files(tmp_pa
         text=True,
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+
+
+@needs_compiled
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 16, 1000])
+def test_intervals_are_those_of_searchsorted(count):
+    rng = np.random.default_rng(count)
+    bounds, values = np.sort(rng.integers(-50, 500, count)), np.array([*range(-60, 511), -(2**63), 2**63 - 1])
+    assert (kernel.intervals_of(bounds, values) == np.searchsorted(bounds, values, "right") - 1).all()
+
+
+@needs_compiled
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 17, 1000, 65_537, 10**9 + 7, 2**62])
+def test_both_kernels_shuffle_alike(monkeypatch, size):
+    index, key = np.random.default_rng(0).integers(size, size=1001), key_of(size % 1000, 7)
+    found = permute(index, size, key)
+    with pytest.raises(ValueError, match="out of range"):
+        kernel.compiled.permute(np.empty(1, np.int64), np.array([size]), size, int(size**0.5), 0)
+    monkeypatch.setattr(kernel, "compiled", None)
+    assert (found == permute(index, size, key)).all()

@@ -1,0 +1,70 @@
+/* The module's plain functions. Each checks its buffers against each other, and fills the first. */
+#include "module.h"
+
+static PyObject *has_io_uring(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    return PyBool_FromLong(rings_allowed());
+}
+
+/* The next two keep the GIL. They take a millisecond at most for a run of batches, and getting it back can take five. */
+
+static PyObject *released(Py_buffer *views, int count, bool fine) {
+    while (count--) PyBuffer_Release(&views[count]);
+    return fine ? Py_NewRef(Py_None) : refuse("the arrays do not match, or hold a number that is out of range");
+}
+
+static PyObject *call_last_not_above(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer views[3], *out = views, *bounds = views + 1, *values = views + 2;
+    if (!PyArg_ParseTuple(arguments, "w*y*y*", out, bounds, values)) return NULL;
+    bool fine = out->len == values->len;
+    if (fine) last_not_above(out->buf, bounds->buf, (size_t)bounds->len / 8, values->buf, (size_t)values->len / 8);
+    return released(views, 3, fine);
+}
+
+static PyObject *call_permute(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer views[2], *out = views, *index = views + 1;
+    long long size, width;
+    unsigned long long key;
+    if (!PyArg_ParseTuple(arguments, "w*y*LLK", out, index, &size, &width, &key)) return NULL;
+    /* The rectangle is about square, so that both its sides fit 32 bits and little of it lies outside `size`. */
+    bool fine = out->len == index->len && 0 < width && width <= size && width <= 1LL << 32 && size / width <= 2 * width
+        && permute(out->buf, index->buf, (size_t)index->len / 8, (uint64_t)size, (uint64_t)width, key);
+    return released(views, 2, fine);
+}
+
+/* `runs` holds pairs of int64: a number of lines, and their width. False unless they fill both buffers exactly. */
+static bool recode_runs(const Py_buffer *numbers, const Py_buffer *stored, const Py_buffer *runs, int dtype, bool decoding) {
+    int64_t size = dtype ? 2 : 4, number = 0, byte = 0;
+    for (size_t at = 0; at < (size_t)runs->len / 16; at++) {
+        int64_t lines = item(runs, 2 * at), width = item(runs, 2 * at + 1);
+        if (!lines || !width) continue;
+        if (lines < 0 || width < 0 || width > (numbers->len - number) / size / lines) return false;
+        int64_t bytes = lines * (width + 2 * ((width + 31) / 32));
+        if (bytes > stored->len - byte) return false;
+        uint8_t *plain = (uint8_t *)numbers->buf + number, *blocks = (uint8_t *)stored->buf + byte;
+        if (decoding) decode_int8(plain, blocks, (size_t)lines, (size_t)width, dtype);
+        else encode_int8(blocks, plain, (size_t)lines, (size_t)width, dtype);
+        number += lines * width * size, byte += bytes;
+    }
+    return number == numbers->len && byte == stored->len;
+}
+
+/* For `encode` and `decode` in format/memory/int8.py. */
+static PyObject *recode_int8(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer out, given, runs;
+    int dtype, decoding;
+    if (!PyArg_ParseTuple(arguments, "w*y*y*ip", &out, &given, &runs, &dtype, &decoding)) return NULL;
+    bool done = dtype >= 0 && dtype <= 2;
+    Py_BEGIN_ALLOW_THREADS
+    done = done && recode_runs(decoding ? &out : &given, decoding ? &given : &out, &runs, dtype, decoding);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&out), PyBuffer_Release(&given), PyBuffer_Release(&runs);
+    return done ? Py_NewRef(Py_None) : refuse("the runs do not fit the buffers, or the dtype is unknown");
+}
+
+PyMethodDef functions[] = {
+    {"has_io_uring", has_io_uring, METH_NOARGS, NULL},
+    {"last_not_above", call_last_not_above, METH_VARARGS, NULL},
+    {"permute", call_permute, METH_VARARGS, NULL},
+    {"recode_int8", recode_int8, METH_VARARGS, NULL},
+    {0},
+};
