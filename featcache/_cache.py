@@ -28,6 +28,7 @@ from featcache.writers.intake.int8_errors import Int8Errors
 from featcache.writers.intake.work_list import Stamp, given_keys, read_work_list, sample_of
 from featcache.writers.intake.writer import Writer
 from featcache.writers.upkeep import wanted_keys
+from featcache.writers.upkeep.absorb import absorb
 from featcache.writers.upkeep.compact import compact
 from featcache.writers.upkeep.gc import Garbage, collect
 from featcache.writers.upkeep.merge import keep_open, merge
@@ -263,6 +264,20 @@ class Cache:
     def merge(self, *, on_conflict: Literal["error", "first", "last"] = "error") -> Snapshot:
         """Make a snapshot of what is committed, or say which keys are missing, unexpected or in conflict."""
         return self._at(merge(self._header, one_of(on_conflict, "on_conflict", ("error", "first", "last"))))
+
+    def absorb(
+        self, other: Cache | Location, *, on_conflict: Literal["error", "first", "last"] = "error"
+    ) -> Snapshot | None:
+        """Take in the wanted keys, rows and skips of `other`, a cache or its path, and merge. `other` is only read.
+
+        The two must have the same columns and identity. A row that both have counts once. If they have different
+        rows for a key, `on_conflict` decides: "error" raises `ConflictError`, "first" keeps this cache's row, and
+        "last" takes the other's. Returns the new snapshot, or None if some keys have a row in neither cache.
+        """
+        theirs = other if isinstance(other, Cache) else Cache(other)
+        choice = one_of(on_conflict, "on_conflict", ("error", "first", "last"))
+        version = absorb(self._header, theirs._header, choice)
+        return self._at(version) if version else None
 
     def status(self) -> Status:
         """Keys done, missing and failed by partition, and rates by writer. It reads keys, but no tensors."""

@@ -14,7 +14,6 @@ import numpy as np
 
 from featcache.format.errors import CacheError, count, log, some_rows
 from featcache.format.manifests.commits import Failure, publish_commit
-from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.state import file_rows
 from featcache.format.memory.rows import Ints
 from featcache.format.parquet.data_file import DataFile
@@ -24,7 +23,7 @@ from featcache.writers.intake.batch import key_values
 from featcache.writers.intake.output import PartitionWriter
 from featcache.writers.intake.work_list import WorkList, stamps_of
 from featcache.writers.upkeep.fold import fold_if_due
-from featcache.writers.upkeep.merge import rewritten
+from featcache.writers.upkeep.rewrite import without_rows
 
 COMMIT_BYTES = 1 << 30
 QUEUED_BYTES = 256 << 20
@@ -151,10 +150,10 @@ class Committer:
     def _without(self, files: list[DataFile], keys: set[Any]) -> list[DataFile]:
         header, kept = self._work.header, list[DataFile]()
         for file, table in zip(files, file_rows(header, files), strict=True):
-            sound = np.flatnonzero([key not in keys for key in key_values(table.select(header.schema.key))])
-            if len(sound) == file.rows:
+            stale = np.flatnonzero([key in keys for key in key_values(table.select(header.schema.key))])
+            if not len(stale):
                 kept.append(file)
                 continue
-            kept += [piece for _, piece in rewritten(header, FileList.of([file]), [sound])]
+            kept += without_rows(header, file, stale)
             header.store.delete(file.path)
         return kept
