@@ -193,15 +193,39 @@ def test_the_reader_tells_the_missing_keys_in_every_state(cache, monkeypatch):
     check([1, 2])
 
 
-def test_the_reader_gets_the_examples_of_a_saved_plan(tmp_path):
-    snapshots = {}
+@pytest.fixture(scope="module")
+def snapshots(tmp_path_factory):
+    """Two with different dtypes, whose rows have 0 to 3 steps or are null."""
+    found, folder = {}, tmp_path_factory.mktemp("sources")
     for name, dtype in {"a": "bfloat16", "b": "float32"}.items():
-        columns = {"id": int, "x": fc.Tensor(dtype, ["T", 2], nullable=True)}
-        cache = fc.Cache(tmp_path / name, key="id", columns=columns)
+        columns = {
+            "id": int,
+            "x": fc.Tensor(dtype, ["T", 2], nullable=True),
+            "label": fc.Tensor("int16", ["T"], nullable=True),
+            "whole": fc.Tensor("int8", [2]),
+        }
+        cache = fc.Cache(folder / name, key="id", columns=columns)
         joining(cache).commit([row_of(columns, key) for key in range(11, -1, -1)], group_rows=5)
-        snapshots[name] = cache.merge()
-    sql = """SELECT id, T // 2 AS start, T AS stop, nullif(id, 3) AS other,
-                    CASE WHEN id = 0 THEN NULL ELSE [id, NULL, 11 - id][:id % 4] END AS ids FROM c"""
+        found[name] = cache.merge()
+    return found
+
+
+def assert_read_alike(plan, folder, names):
+    """Returns the saved manifest."""
+    plan.save(folder)
+    found = reader.Plan(folder)
+    examples = list(found)
+    assert set(examples[0]) >= set(names)
+    assert plain(examples) == plain([{name: example[name] for name in examples[0]} for example in plan])
+    return found.manifest
+
+
+SPANS = """SELECT id, T // 2 AS start, T AS stop, nullif(id, 3) AS other, id % 5 - 3 AS early, id % 7 + 1 AS late,
+                  CASE WHEN T > 0 THEN id END AS filled,
+                  CASE WHEN id = 0 THEN NULL ELSE [id, NULL, 11 - id][:id % 4] END AS ids FROM c"""
+
+
+def test_the_reader_gets_the_examples_of_a_saved_plan(snapshots, tmp_path):
     fetches = {
         "cut": {"span": ("start", "stop")},
         "strided": {"on": "other", "stride": 2},
@@ -209,14 +233,51 @@ def test_the_reader_gets_the_examples_of_a_saved_plan(tmp_path):
         "joined": {"on": "ids", "concat": True},
     }
     fetch = {name: fc.Fetch("c", "x", dtype="float32", **options) for name, options in fetches.items()}
-    plans = {
-        name: (fc.plan(sql, tables={"c": snapshot}, fetch=fetch), 1) for name, snapshot in snapshots.items()
+    plans = {name: (fc.plan(SPANS, tables={"c": each}, fetch=fetch), 1) for name, each in snapshots.items()}
+    manifest = assert_read_alike(fc.mix(plans, rows=24), tmp_path, ["id", "_source", *fetches])
+    assert manifest["features"] == []
+
+
+@pytest.mark.parametrize("source", ["a", "b"])
+def test_the_reader_follows_spans_over_an_edge(snapshots, tmp_path, source):
+    span = ("early", "late")
+    fetch = {
+        "repeated": fc.Fetch("c", "x", on="filled", span=span, edge="repeat"),
+        "strided": fc.Fetch("c", "x", on="filled", span=span, edge="repeat", stride=2),
+        "before": fc.Fetch("c", "whole", span=(-3, -1), edge="repeat"),
+        "padded": fc.Fetch("c", "x", span=span, edge="pad", pad=0.3, stride=3),
+        "labels": fc.Fetch("c", "label", span=span, edge="pad", pad=-100_000, dtype="int64"),
+        "listed": fc.Fetch("c", "x", on="ids", span=(-1, 2), edge="pad", pad=np.nan),
+        "joined": fc.Fetch("c", "x", on="ids", span=(1, 4), edge="pad", pad=-np.inf, concat=True),
     }
-    plan = fc.mix(plans, rows=24)
-    plan.save(tmp_path / "plan")
-    found = list(reader.Plan(tmp_path / "plan"))
-    assert set(found[0]) >= {"id", "_source", *fetches}
-    assert plain(found) == plain([{name: example[name] for name in found[0]} for example in plan])
+    plan = fc.plan(SPANS, tables={"c": snapshots[source]}, fetch=fetch)
+    # In a mixture, a fetch of whole rows takes the edge of the other plan's, and has no stop.
+    whole = fc.plan(SPANS, tables={"c": snapshots[source]}, fetch=fetch | {"before": fc.Fetch("c", "whole")})
+    mixed = fc.mix({"cut": (plan, 1), "whole": (whole, 1)}, rows=24)
+    assert assert_read_alike(mixed, tmp_path, [f"{name}_valid" for name in fetch])["features"] == ["edge"]
+
+
+@pytest.mark.parametrize(
+    ("made", "counted"),
+    [
+        (lambda a, b: a, True),
+        (lambda a, b: fc.stages({"a": a, "picked": a.select([3, 0, 3]), "b": b}), True),
+        (lambda a, b: a.select([4, 1, 1]), False),
+        (lambda a, b: fc.mix({"a": (a, 1), "b": (b, 1)}, rows=12), False),
+    ],
+)
+def test_the_reader_gets_the_steps_of_an_unnested_plan(snapshots, tmp_path, made, counted):
+    def unnested(source, **cut):
+        fetch = {
+            "x": fc.Fetch("c", "x", dtype="float32", **cut),
+            "label": fc.Fetch("c", "label", on="other", **cut),
+        }
+        sql = "SELECT id, whole, nullif(id, 3) AS other, T // 3 AS start, T FROM c"
+        return fc.plan(sql, tables={"c": snapshots[source]}, fetch=fetch).unnest("x")
+
+    plan = made(unnested("a", stride=2), unnested("b", span=("start", "T")))
+    manifest = assert_read_alike(plan, tmp_path, ["_index", "x", "label", "whole"])
+    assert (manifest["features"], manifest.get("counted", False)) == (["unnest"], counted)
 
 
 @pytest.mark.filterwarnings("ignore:Short steps")
