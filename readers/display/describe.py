@@ -47,8 +47,22 @@ def describe_schema(schema: Schema) -> list[dict[str, Any]]:
     return columns + [{"name": axis, "type": "int64", "traits": ["axis"]} for axis in schema.axes]
 
 
+def summarize(state: State) -> dict[str, Any]:
+    """How complete and how large a cache is, from its manifests. The sizes are those of the newest snapshot."""
+    head, files = state.head, state.merged
+    return {
+        "version": head.version,
+        "complete": head.complete,
+        "snapshot": head.snapshot.version if head.snapshot else None,
+        "rows": files.rows,
+        "files": len(files),
+        "bytes": files.size,
+        "unmerged_rows": sum(file.rows for file in state.unmerged),
+    }
+
+
 def describe_cache(header: CacheHeader, version: int | None, most_versions: int | None) -> dict[str, Any]:
-    """From the manifests, but for `int8`. `rows`, `files` and `bytes` are those of the newest snapshot."""
+    """Everything that `featcache info` shows. Only the sizes of int8 tensors need a look into data files."""
     state = read_state(header) if version is None else State(header, read_version(header, version), [], [], {})
     head = state.head
     if version is not None and head.complete and head.snapshot:
@@ -63,11 +77,7 @@ def describe_cache(header: CacheHeader, version: int | None, most_versions: int 
         "kind": "cache",
         "path": header.url,
         "uuid": header.uuid,
-        "version": head.version,
-        "complete": head.complete,
-        "snapshot": head.snapshot.version if head.snapshot else None,
-        **{name: sum(each[name] for each in partitions.values()) for name in ("rows", "files", "bytes")},
-        "unmerged_rows": sum(file.rows for file in state.unmerged),
+        **summarize(state),
         "key": list(header.schema.key),
         "partition_by": list(header.schema.partition_by),
         "columns": describe_schema(header.schema),

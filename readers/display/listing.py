@@ -8,8 +8,9 @@ from typing import Any
 from featcache.format.errors import CacheError
 from featcache.format.manifests.header import HEADER, read_header
 from featcache.format.manifests.plan_file import MANIFEST, read_plan
+from featcache.format.manifests.state import read_state
 from featcache.format.storage.store import Store
-from featcache.readers.display.describe import describe_cache
+from featcache.readers.display.describe import summarize
 
 
 def list_stored(store: Store, depth: int) -> list[dict[str, Any]]:
@@ -42,11 +43,15 @@ def _visit(root: Store, folder: str) -> tuple[dict[str, Any] | None, list[str]]:
 
 
 def _cache(store: Store) -> dict[str, Any]:
-    found = describe_cache(read_header(store), None, 0)
+    header = read_header(store)
+    found = summarize(read_state(header))
     state = "complete" if found["complete"] else "incomplete"
     if found["complete"] and found["unmerged_rows"]:
         state = "unmerged"
-    return {name: found[name] for name in ("rows", "bytes", "version", "identity")} | {"state": state}
+    return {name: found[name] for name in ("rows", "bytes", "version")} | {
+        "identity": header.identity,
+        "state": state,
+    }
 
 
 def _plan(store: Store) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from typing import Any
 import pyarrow as pa
 
 from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.state import read_state
 from featcache.format.memory.json_values import json_values
 from featcache.readers.display import html
-from featcache.readers.display.describe import describe_cache, describe_schema, first_examples, type_name
+from featcache.readers.display.describe import describe_schema, first_examples, summarize, type_name
 from featcache.readers.display.text import cache_state, counted, fields, figure, size
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.snapshot.reader import SnapshotReader
@@ -20,7 +21,7 @@ FIRST_ROWS = 5
 
 def cache_html(header: CacheHeader, first: PlanExamples | None) -> str:
     """`first` holds the rows of the newest snapshot, if the cache has one."""
-    state = " ".join(cache_state(describe_cache(header, None, 0)))
+    state = " ".join(cache_state(summarize(read_state(header))))
     return html.page(f"Cache {header.url}", state, _declaration(header), _first(first) if first else "")
 
 

@@ -68,7 +68,7 @@ def fields(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def cache_state(found: Mapping[str, Any]) -> list[str]:
-    """Sentences on how complete and how large a cache is, from what `describe_cache` found."""
+    """Sentences on how complete and how large a cache is, from what `summarize` found."""
     held = f"{counted(found['rows'], 'row')}, {size(found['bytes'])} in {counted(found['files'], 'file')}"
     older = f"; version {found['snapshot']} was, with {held}" if found["snapshot"] else ""
     state = f"complete: {held}" if found["complete"] else f"not complete{older}"

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from support import run, run_json
+from support import counting_reads, run, run_json
 from varied import rounded
 
 import featcache as fc
@@ -80,6 +80,16 @@ def test_info_reports_the_size_saved(tmp_path, files):
     for path in snapshot.files:
         os.remove(path)
     assert run_json("info", cache.path)["int8"] == [pooled]
+
+
+def test_ls_opens_no_data_file_for_the_sizes(cache, tmp_path, monkeypatch):
+    with cache.writer() as writer:
+        writer.add(row(1))
+    cache.merge()
+    for command, folder in ("ls", tmp_path), ("info", cache.path):
+        with counting_reads(monkeypatch) as read:
+            run(command, folder)
+        assert any(path.startswith("data/") for path in read) == (command == "info")
 
 
 @pytest.mark.parametrize("dtype", INT8_DTYPES)
