@@ -42,6 +42,21 @@ def with_leaves(type: pa.DataType, leaf: Callable[[pa.DataType], pa.DataType]) -
     return leaf(type)
 
 
+def in_unit(type: pa.DataType, unit: str) -> pa.DataType:
+    """`type` with all its timestamps in `unit`."""
+    return with_leaves(type, lambda leaf: pa.timestamp(unit, leaf.tz) if pa.types.is_timestamp(leaf) else leaf)
+
+
+def fits_nanoseconds(values: pa.Array) -> bool:
+    """Whether all timestamps in `values` lie between 1677 and 2262, which 64 bits of nanoseconds can reach."""
+    try:
+        if (finest := in_unit(values.type, "ns")) != in_unit(values.type, "us"):
+            values.cast(finest)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
 def scalar_type(declared: Any) -> pa.DataType:
     """The stored type for a Python, NumPy or Arrow type."""
     if isinstance(declared, pa.DataType):

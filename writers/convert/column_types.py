@@ -13,9 +13,17 @@ import pyarrow.compute as pc
 
 from featcache.format.errors import SchemaError, brief
 from featcache.format.memory.rows import Array, ints_of
-from featcache.format.scalars import SIMPLE, dtype_of, is_list, scalar_type, with_leaves
+from featcache.format.scalars import (
+    SIMPLE,
+    dtype_of,
+    fits_nanoseconds,
+    in_unit,
+    is_list,
+    scalar_type,
+    with_leaves,
+)
 from featcache.format.tensor import MOST_AXES, Tensor
-from featcache.writers.tables.casts import REFUSALS, cast, to_array
+from featcache.writers.tables.casts import REFUSALS, cast, strict_array, to_array
 
 Where = Callable[[int], str]
 """Names the file and row of a position in a batch."""
@@ -41,6 +49,12 @@ class ColumnType:
     mixed: bool = False
     huge: tuple[int, str] = (0, "")
     """The whole number of the greatest magnitude, and where it is, if a float64 might not hold it."""
+    far: bool = False
+    """Whether a timestamp lies beyond the years that nanoseconds reach."""
+    fine: str = ""
+    """Where there is a timestamp that only nanoseconds hold."""
+    decimals_fit: bool = True
+    """Whether every decimal comes back from an int64, or from the shortest text of a float64."""
 
     def add(self, values: Any, where: Where) -> None:
         if isinstance(values, np.ndarray):
@@ -59,7 +73,7 @@ class ColumnType:
                 self.present += value is not None
             if not self.arrays and not self.mixed:
                 try:
-                    self._add_arrow(_strict_array(values, self.name), where)
+                    self._add_arrow(strict_array(values, self.name), where)
                 except (SchemaError, ValueError):
                     self.mixed = True
             if self.mixed:
@@ -103,6 +117,9 @@ class ColumnType:
         except REFUSALS:
             raise self._differs(where(0), str(given), str(known)) from None
         self._add_numbers(values, where)
+        self._add_times(values, where)
+        if self.decimals_fit and _decimals_as(given, _number) != given:
+            self.decimals_fit = _decimals_fit(values.cast(given))
         level, owners, axis = values.drop_null(), None, 0
         while self.blocks and is_list(level.type) and len(level):
             lengths = ints_of(pc.list_value_length(level))
@@ -133,6 +150,39 @@ class ColumnType:
                 "would change it. Give the column one type."
             )
 
+    def _add_times(self, values: pa.Array, where: Where) -> None:
+        """Files with different units share the finest that holds every value."""
+        if in_unit(self.type, "ns") == in_unit(self.type, "us"):
+            return
+        self.far |= not fits_nanoseconds(values)
+        try:
+            values.cast(
+                in_unit(values.type, "us")
+                if in_unit(values.type, "ns") == _unsized(values.type)
+                else values.type
+            )
+        except pa.ArrowInvalid:
+            self.fine = self.fine or where(0)
+        if self.far and self.fine:
+            raise SchemaError(
+                f"Column {brief(self.name)} has nanoseconds in {self.fine}, and elsewhere times before 1677 or after "
+                "2262. No timestamp holds both: round them to microseconds."
+            )
+        if self.far and in_unit(self.type, "ns") == self.type:
+            self.type = in_unit(self.type, "us")
+
+    def notes(self, name: str) -> list[str]:
+        """How the column `name` will differ from the source."""
+        if self.mixed:
+            return [f"Column {brief(name)} has no one type and is kept as JSON text."]
+        if (stored := self._without_decimals()) != self.type:
+            reason = "which keeps all their digits" if self.decimals_fit else "since numbers would round some"
+            return [f"Column {brief(name)} holds decimals. It is stored as {stored}, {reason}."]
+        return []
+
+    def _without_decimals(self) -> pa.DataType:
+        return _decimals_as(self.type, _number if self.decimals_fit else _text)
+
     def _as_json(self, values: list[Any], where: Where) -> pa.Array:
         texts = []
         for row, value in enumerate(values):
@@ -160,7 +210,7 @@ class ColumnType:
                 sizes = [self.sizes.get(axis, (0, 0)) for axis in range(rank)]
                 shape = [low if 0 < low == high else axis_name(at) for at, (low, high) in enumerate(sizes)]
                 return Tensor(dtype, shape, nullable=self.present < rows, finite=False)
-            return pa.string() if self.mixed else scalar_type(_storable(self.type))
+            return pa.string() if self.mixed else scalar_type(_storable(self._without_decimals()))
         except SchemaError as error:
             if self.loose and not self.arrays:
                 self.mixed = True
@@ -189,6 +239,10 @@ class ColumnType:
             return f"Column {brief(self.name)} of {where(row)}"
 
         if not isinstance(kind, Tensor):
+            if self._without_decimals() != self.type:
+                # By way of text, since Arrow's direct cast to a float is not correctly rounded.
+                values = cast(values.cast(_unsized(values.type)), self.type, place)
+                values = values.cast(_decimals_as(self.type, _text)).cast(self._without_decimals())
             return cast(values.cast(_unsized(values.type)) if _has_map(values.type) else values, kind, place)
         values = values if _unsized(values.type) == self.type else cast(values, self.type, place)
         if kind.shape:
@@ -205,18 +259,26 @@ def _leaf(type: pa.DataType) -> tuple[pa.DataType, int]:
     return type, rank
 
 
-def _strict_array(values: list[Any], name: str) -> pa.Array:
-    """Refuses what Arrow would change: it reads true as 1.0 in a list of floats, and text as bytes."""
-    array, level = to_array(values, name), values
-    while level:
-        classes = {value.__class__ for value in level} - {None.__class__}
-        if len(classes) > 1 and classes not in ({int, float}, {list, tuple}):
-            raise ValueError
-        if dict in classes:
-            for inner in {inner for value in level if value for inner in value}:
-                _strict_array([value.get(inner) for value in level if value], name)
-        level = [item for value in level if value for item in value] if classes & {list, tuple} else []
-    return array
+def _decimals_as(type: pa.DataType, other: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    return with_leaves(type, lambda leaf: other(leaf) if pa.types.is_decimal(leaf) else leaf)
+
+
+def _number(decimal: pa.DataType) -> pa.DataType:
+    return pa.float64() if decimal.scale else pa.int64()
+
+
+def _text(decimal: pa.DataType) -> pa.DataType:
+    return pa.string()
+
+
+def _decimals_fit(values: pa.Array) -> bool:
+    text, number = _decimals_as(values.type, _text), _decimals_as(values.type, _number)
+    try:
+        written = values.cast(text)
+        back = written.cast(number).cast(text).cast(values.type).cast(text)
+    except REFUSALS:
+        return False
+    return bool(back.equals(written)) or str(back.to_pylist()) == str(written.to_pylist())  # NaN beside them
 
 
 def _unsized(type: pa.DataType) -> pa.DataType:

@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from featcache.format.errors import CacheError, brief, choices, count, some
+from featcache.writers.convert.foreign import refuse_foreign, table_format_notes
+from featcache.writers.convert.shards import shard_notes
+from featcache.writers.importers import hdf5
 from featcache.writers.importers.arrow_files import ARROW, PARQUET
 from featcache.writers.importers.inputs import Input, beside
-from featcache.writers.importers.interface import Format, decoding
+from featcache.writers.importers.interface import Format, ReadOptions, decoding
 from featcache.writers.importers.megatron import MAGIC, MEGATRON, partner
-from featcache.writers.importers.npy import ARRAY
-from featcache.writers.importers.tensor_files import TENSORS
+from featcache.writers.importers.npy import ARRAY, RAW, RAW_REMEDY
+from featcache.writers.importers.tensor_files import DICT, TENSORS
 from featcache.writers.importers.text_files import CSV, JSON_LINES
 from featcache.writers.importers.webdataset import WEBDATASET
 
@@ -28,8 +31,20 @@ FORMATS = {
     "megatron": MEGATRON,
     "jsonl": JSON_LINES,
     "csv": CSV,
+    "hdf5": hdf5.GROUPS,
+    "dict": DICT,
+    "columns": hdf5.COLUMNS,
+    "raw": RAW,
 }
-_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "array"}
+_ONLY_BY_NAME = ("dict", "columns", "raw")
+"""The formats that are never detected."""
+_MAGIC = {
+    b"PAR1": "parquet",
+    b"ARROW1": "arrow",
+    b"\xff\xff\xff\xff": "arrow",
+    b"\x93NUMPY": "array",
+    b"\x89HDF": "hdf5",
+}
 _SAVED_DATASET = ("state.json", "dataset_info.json", "dataset_dict.json")
 
 
@@ -41,6 +56,8 @@ class SourceFiles:
     labels: list[dict[str, str | None]]
     """For each file, the columns that its path gives to all its rows."""
     left_out: list[str]
+    options: ReadOptions
+    notes: list[str]
 
     @property
     def format(self) -> Format:
@@ -51,15 +68,21 @@ class SourceFiles:
         return [self.files[number], *self.format.companions(self.files[number])]
 
 
-def detect(inputs: Sequence[Input], format: str | None) -> SourceFiles:
+def detect(inputs: Sequence[Input], format: str | None, options: ReadOptions) -> SourceFiles:
     if format is not None and format not in list(FORMATS):
         raise CacheError(f"{brief(format)} is not a format that can be imported. {choices(format, FORMATS)}")
-    _refuse_tables(inputs)
+    notes = table_format_notes(inputs)
+    format = format or ("raw" if options.dtype or options.shape else None)
+    if format is None:
+        refuse_foreign([file for file in inputs if not file.found])
     if format in (None, "megatron"):
         pairs = (partner(f) if not f.found and f.base.lower().endswith(".bin") else f for f in inputs)
         inputs = list({file.location: file for file in pairs}.values())
     saved = _saved_datasets(inputs) if format in (None, "arrow") else []
     name = "arrow" if saved else format or _format_of(inputs)
+    for option in options.given().keys() - FORMATS[name].options:
+        users = " and ".join(other for other in FORMATS if option in FORMATS[other].options)
+        raise CacheError(f"{option} is an option for {users} files, but the source is {name}. Leave it out.")
     files = saved or [file for file in inputs if not file.found or _fits(file, name)]
     if not files:
         raise CacheError(
@@ -69,7 +92,9 @@ def detect(inputs: Sequence[Input], format: str | None) -> SourceFiles:
     read = {each.location for file in files for each in (file, *FORMATS[name].companions(file))}
     others = [f for f in inputs if f.location not in read and not (saved and f.base in _SAVED_DATASET)]
     splits = bool(saved) and any(file.base == "dataset_dict.json" for file in inputs)
-    return SourceFiles(name, files, _labels(files, name, splits), [f.name for f in others if not _is_litter(f)])
+    notes += shard_notes(files, others, shards=name != "tensors")
+    left_out = [file.name for file in others if not _is_litter(file)]
+    return SourceFiles(name, files, _labels(files, name, splits), left_out, options, notes)
 
 
 def _is_litter(file: Input) -> bool:
@@ -86,17 +111,24 @@ def _format_of(inputs: Sequence[Input]) -> str:
     if len(inputs) == 1 and not inputs[0].found and _fits(inputs[0], "array"):
         return "array"
     found: dict[str, list[str]] = {}
+    usual = [name for name in FORMATS if name not in _ONLY_BY_NAME]
     for file in inputs:
         with decoding(file.location):
-            name = next((name for name in FORMATS if _fits(file, name)), None if file.found else "")
+            name = next((name for name in usual if _fits(file, name)), None if file.found else "")
             if name is not None:
                 found.setdefault(name or _sniff(file), []).append(file.name)
+    if len(found) > 1 and all(file.found for file in inputs if _fits(file, "hdf5")):
+        found.pop("hdf5", None)  # Beside other data, HDF5 files are left out with a note, as they always were.
     if len(found) == 1:
         return next(iter(found))
     if not found:
+        refuse_foreign(inputs)
+        raw = any(_fits(file, "raw") for file in inputs)
         raise CacheError(
             f"None of the source's files ({some([file.name for file in inputs])}) is of a kind that can be "
             f"imported. Name the files themselves, and give their format: {', '.join(FORMATS)}."
+            + f" {RAW_REMEDY}"
+            * raw
         )
     kinds = "; ".join(
         f"{name}: {count(len(files), 'file')}, {brief(files[0])}" for name, files in found.items()
@@ -112,20 +144,6 @@ def _sniff(file: Input) -> str:
         return "webdataset"
     text = "jsonl" if file.base.lower().endswith((".json", ".json.gz")) or head.lstrip()[:1] == b"{" else "csv"
     return next((name for magic, name in _MAGIC.items() if head.startswith(magic)), text)
-
-
-def _refuse_tables(inputs: Sequence[Input]) -> None:
-    """Their folders also hold files whose rows have been replaced or deleted."""
-    for file in inputs:
-        if file.found and file.base == "cache.json" and re.search(rb'"format": ?"featcache"', file.read(4096)):
-            raise CacheError(
-                f"{posixpath.dirname(file.location)} is a cache already. Open it, or copy its folder."
-            )
-        if file.found and re.search(r"(^|/)(_delta_log/|metadata/[^/]*\.metadata\.json$)", file.name):
-            raise CacheError(
-                f"{file.location} belongs to a Delta or Iceberg table, whose folder may hold deleted rows. "
-                "Write the table as plain Parquet first, or name its current files."
-            )
 
 
 def _saved_datasets(inputs: Sequence[Input]) -> list[Input]:

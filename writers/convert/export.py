@@ -25,6 +25,7 @@ from featcache.format.storage.store import Store
 from featcache.format.tensor import DTYPES, EXTENDED_DTYPES, Tensor, is_regular
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.writers.convert.names import KEY
+from featcache.writers.importers.arrow_tensors import nested_lists, spread
 from featcache.writers.importers.webdataset import DECODED
 from featcache.writers.progress import Progress
 
@@ -92,11 +93,7 @@ def _list_type(tensor: Tensor) -> pa.DataType:
 def _lists(rows: Rows, name: str, tensor: Tensor) -> pa.Array:
     valid, array = rows.tensors[name].valid, pa.array(_flat(rows, name, tensor))
     shapes = shapes_of(tensor, rows.scalars)[valid]
-    for axis in reversed(range(len(tensor.shape))):
-        lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
-        array = pa.LargeListArray.from_arrays(bounds_of(lengths), array)
-    array = array if valid.all() else array.take(pa.array(valid.cumsum() - 1, mask=~valid))
-    return array.cast(_list_type(tensor))
+    return spread(nested_lists(array, shapes), valid).cast(_list_type(tensor))
 
 
 def _parquet(schema: Schema, about: str) -> Write:

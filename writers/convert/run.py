@@ -16,12 +16,14 @@ from featcache.format.manifests.header import HEADER, CacheHeader, read_header
 from featcache.format.manifests.state import read_state
 from featcache.format.manifests.versions import Version, advance
 from featcache.format.memory.rows import Flags, ints_of
-from featcache.format.schema import Names, as_names
+from featcache.format.schema import Schema
 from featcache.format.storage.locations import Location, Options, open_store
 from featcache.readers.snapshot.fetches import hashed
 from featcache.readers.snapshot.reader import SnapshotReader as Stored
 from featcache.writers.build import status
 from featcache.writers.convert.detect import SourceFiles, detect
+from featcache.writers.convert.encodings import TensorEncoding
+from featcache.writers.convert.options import ImportOptions
 from featcache.writers.convert.scan import SourceScan, scan_source, stream
 from featcache.writers.identity.create import open_header
 from featcache.writers.importers.inputs import Input, find_inputs
@@ -36,36 +38,46 @@ from featcache.writers.upkeep.verify import noted
 
 COMMIT_SECONDS = 10
 READ_BYTES = 4 << 20
+Announce = Callable[[str, int, Schema], None]
 
 
 def convert(
     given: Location | Sequence[Location],
     destination: Location,
-    format: str | None,
-    key: Names,
-    options: Options,
-    announce: Callable[[SourceScan], None] = lambda found: None,
+    options: ImportOptions,
+    storage: Options,
+    announce: Announce = lambda format, rows, schema: None,
 ) -> Stored:
     """`announce` is shown what will be stored before any of it is, unless all of it is there already."""
-    store, names = open_store(destination, options), as_names(key)
-    source = detect(find_inputs(given, store.url, options), format)
+    store, names = open_store(destination, storage), options.key
+    encoding = options.tensor_encoding
+    source = detect(find_inputs(given, store.url, storage), options.format, options.reading)
     inputs = [file for number in range(len(source.files)) for file in source.inputs(number)]
     stamp = hashed([[file.location, file.name, file.size, file.modified] for file in inputs])
     header = read_header(store) if HEADER in store.names("") else None
     if header is None:
-        found, identity = _surveyed(source, names, checksum=True)
+        found, identity = _surveyed(source, names, encoding, checksum=True)
         record = {"stamp": stamp, "key": names, "rows": len(found.keys), "notes": found.notes}
+        record |= {"tensor_encoding": encoding} if encoding else {}
         metadata = found.request.metadata | {"import": record}
     else:
         identity, metadata = _same_identity(header, source, stamp), None
         state = read_state(header, strict=False)
         whole = merge.is_settled(state) and state.merged.rows == _recorded(header, "rows") and not noted(header)
-        if whole and _recorded(header, "key") == list(names):
+        if whole and (_recorded(header, "key"), _recorded(header, "tensor_encoding")) == (
+            list(names),
+            encoding,
+        ):
             return snapshot_at(header, state.head)
-        found, _ = _surveyed(source, names, checksum=False)
+        found, _ = _surveyed(source, names, encoding, checksum=False)
+        if len(found.keys) != _recorded(header, "rows"):
+            raise IdentityError(
+                f"{header.url} was begun by a release that found {count(_recorded(header, 'rows'), 'row')} in this "
+                f"source, which has {len(found.keys):,}. Import into a new folder."
+            )
     _check_unchanged(inputs)
     cache = open_header(store, found.schema.columns, found.schema.key, None, identity, metadata)
-    announce(found)
+    announce(source.name, len(found.keys), found.schema)
     for note in found.notes:
         log.warning("%s", note)
     versions: list[Version] = []
@@ -92,7 +104,10 @@ class _Identity:
 
     def result(self) -> dict[str, Any]:
         sizes = {"files": self._files, "bytes": self._bytes}
-        return {"source": {"format": self._source.name, **sizes, "checksum": self._digest.hexdigest()}}
+        options = {"options": given} if (given := self._source.options.given()) else {}
+        return {
+            "source": {"format": self._source.name, **sizes, "checksum": self._digest.hexdigest(), **options}
+        }
 
 
 def _progress(source: SourceFiles) -> Progress:
@@ -101,7 +116,7 @@ def _progress(source: SourceFiles) -> Progress:
 
 
 def _surveyed(
-    source: SourceFiles, key: tuple[str, ...], *, checksum: bool
+    source: SourceFiles, key: tuple[str, ...], encoding: TensorEncoding, *, checksum: bool
 ) -> tuple[SourceScan, dict[str, Any]]:
     """A file is hashed just before it is surveyed, which then finds it in the page cache."""
     identity = _Identity(source)
@@ -113,7 +128,7 @@ def _surveyed(
             else:
                 progress.advance(sum(file.size for file in source.inputs(number)))
 
-        return scan_source(source, key, begin), identity.result()
+        return scan_source(source, key, encoding, begin), identity.result()
 
 
 def _recorded(header: CacheHeader, name: str) -> Any:
@@ -128,6 +143,11 @@ def _same_identity(header: CacheHeader, source: SourceFiles, stamp: str) -> Any:
             f"{header.url} is a cache that was not made by an import. Import into a new folder."
         )
     before = header.identity["source"]
+    if before.get("options", {}) != source.options.given():
+        raise IdentityError(
+            f"{header.url} was imported with the options {before.get('options', {})}, not {source.options.given()}. "
+            "Give the same options, or import into a new folder."
+        )
     if _recorded(header, "stamp") == stamp and before["format"] == source.name:
         return header.identity
     identity = _Identity(source)

@@ -17,9 +17,13 @@ from featcache.format.schema import MOST_COLUMNS, Schema, declare
 from featcache.format.tensor import Tensor, named_axes
 from featcache.writers.convert.column_types import ColumnType, Where
 from featcache.writers.convert.detect import SourceFiles
+from featcache.writers.convert.encodings import TensorEncoding, encoded
 from featcache.writers.convert.keys import KeyColumn, first_repeat
 from featcache.writers.convert.names import INDEX, Names
+from featcache.writers.convert.row_shapes import folded_rows, other_readings
 from featcache.writers.importers.interface import NAME, Batch, Request, batched, decoding
+
+MOST_NOTES = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +41,11 @@ class SourceScan:
     """All that will differ from the source."""
 
 
-def scan_source(source: SourceFiles, key: tuple[str, ...], begin: Callable[[int], None]) -> SourceScan:
+def scan_source(
+    source: SourceFiles, key: tuple[str, ...], encoding: TensorEncoding, begin: Callable[[int], None]
+) -> SourceScan:
     """Check every file, keeping only the keys in memory. `begin` gets each file's number in turn."""
-    request, notes = Request(key or (INDEX,), left_out=[*source.left_out]), list[str]()
+    request, notes = Request(key or (INDEX,), source.options, left_out=[*source.left_out]), [*source.notes]
     names, seen, candidates = Names(source.format, notes), dict[str, ColumnType](), dict[str, KeyColumn]()
     total, sizes = 0, np.zeros(len(source.files), np.int64)
 
@@ -54,12 +60,16 @@ def scan_source(source: SourceFiles, key: tuple[str, ...], begin: Callable[[int]
                 seen[field] = ColumnType(field)
                 if field == NAME or request.names(field, field.replace("/", "."), names.wish(field)):
                     candidates[field] = KeyColumn(seen[field])
-            seen[field].add(values, where)
+            try:
+                seen[field].add(values, where)
+            except SchemaError as error:
+                raise SchemaError(f"{error}{other_readings(source.name) * (source.name == 'hdf5')}") from None
             if field in candidates:
                 candidates[field].add(total, values)
         if len(seen) >= MOST_COLUMNS:
             raise SchemaError(
                 f"With {where(batch.rows - 1)} the source has {MOST_COLUMNS:,} columns. Import fewer."
+                + other_readings(source.name)
             )
         total += batch.rows
         sizes[numbers] += batch.rows // len(numbers)
@@ -88,13 +98,17 @@ def scan_source(source: SourceFiles, key: tuple[str, ...], begin: Callable[[int]
             notes.append(
                 f"The rows are numbered in {keys.column_names[0]!r}, as the source uses {INDEX!r} otherwise."
             )
-    notes += [
-        f"Column {brief(n)} has no one type and is kept as JSON text." for n, e in fields.items() if e.mixed
-    ]
+    read = list(dict.fromkeys(request.notes))
+    notes += read[:MOST_NOTES] + [f"There are {len(read) - MOST_NOTES:,} more such notes."] * (
+        len(read) > MOST_NOTES
+    )
+    notes += folded_rows(source.name, seen, total)
+    notes += [note for name, evidence in fields.items() for note in evidence.notes(name)]
     if request.left_out:
         notes.append(
             f"Left out {count(len(request.left_out), 'file')} of other kinds: {some(request.left_out)}."
         )
+    columns = encoded(columns, encoding, notes)
     return SourceScan(source, request, declare(columns, keys.column_names), fields, starts, keys, notes)
 
 
@@ -122,6 +136,7 @@ def _keys(
         remedy = f"Name columns that identify a row as the key, or give the key {INDEX!r} to number the rows."
         if source.name == "webdataset" and key == (next(iter(columns)),) and len({*map(file_of, repeat)}) == 1:
             remedy = "The files of a sample must be neighbours: make the archive again with `tar --sort=name`."
+            remedy += other_readings(source.name)
         raise SchemaError(
             f"The key {some(key)} is {some_rows(keys.slice(repeat[0], 1))} in both {place(repeat[0])} and "
             f"{place(repeat[1])}. {remedy}"
@@ -133,7 +148,11 @@ def stream(found: SourceScan, wanted: Flags) -> Iterator[tuple[list[int], int, d
     """The `wanted` rows, as the numbers of their files, a count of rows, and columns for the writer."""
     starts = found.starts
     parts = (wanted[first:last] for first, last in itertools.pairwise(starts))
-    requests = ((number, Request(found.request.key, part)) for number, part in enumerate(parts) if part.any())
+    requests = (
+        (number, Request(found.request.key, found.source.options, part))
+        for number, part in enumerate(parts)
+        if part.any()
+    )
     for numbers, batch, where in _read(found.source, requests):
         positions = starts[numbers] + (batch.start + np.arange(batch.rows) if len(numbers) == 1 else 0)
         if not len(at := np.flatnonzero(wanted[positions])):
@@ -166,7 +185,7 @@ def _read(
     def where(numbers: list[int], batch: Batch, row: int) -> str:
         if source.name == "tensors":
             return source.files[numbers[row]].location
-        named = source.name == "webdataset"
+        named = source.name in ("webdataset", "hdf5", "dict")
         inside = f"sample {brief(batch.fields[NAME][row])}" if named else f"row {batch.start + row:,}"
         return f"{source.files[numbers[0]].location} ({inside})"
 

@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from featcache.format.errors import SchemaError, brief
-from featcache.format.memory.rows import one_array
+from featcache.format.errors import SchemaError, brief, some
+from featcache.writers.importers.arrow_tensors import plain
 from featcache.writers.importers.inputs import Input
 from featcache.writers.importers.interface import Batch, Format, Request, rows_per_batch
-from featcache.writers.tables.casts import plain_column
+from featcache.writers.tables.read import open_parquet
 
 READ_BUFFER = 1 << 20
 PROBE_ROWS = 4
+CLASS_NAMES = "class_names"
 
 
 def _open(source: Input) -> Any:
@@ -28,7 +28,7 @@ def _open(source: Input) -> Any:
 
 def _read_parquet(source: Input, request: Request) -> Iterator[Batch]:
     options = {"pre_buffer": False, "buffer_size": READ_BUFFER, "page_checksum_verification": True}
-    with _open(source) as stream, pq.ParquetFile(stream, **options) as file:
+    with _open(source) as stream, open_parquet(stream, **options) as file:
         _describe(file.schema_arrow, source, request)
         start, decoded = 0, 0.0
         for number in range(file.num_row_groups):
@@ -67,6 +67,27 @@ def _describe(schema: pa.Schema, source: Input, request: Request) -> None:
             request.metadata.setdefault(name.decode(), content.decode())
             if name == b"huggingface" and isinstance(request.metadata["huggingface"], str):
                 request.metadata["huggingface"] = json.loads(content, parse_constant=str)
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        for column, names in _class_names(features, ()):
+            if (first := request.metadata.setdefault(CLASS_NAMES, {}).setdefault(column, names)) != names:
+                raise SchemaError(
+                    f"Column {brief(column)} of {source.location} numbers the classes {some(names)}, but an earlier "
+                    f"file has {some(first)}. Give all files the same ClassLabel, or import them separately."
+                )
+
+
+def _class_names(feature: Any, path: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
+    """The names of each Hugging Face `ClassLabel`, also inside lists and structs, by its column's dotted path."""
+    if isinstance(feature, list):
+        yield from _class_names(feature[0], path)
+    elif not isinstance(feature.get("_type"), str):
+        for name, inner in feature.items():
+            yield from _class_names(inner, (*path, name))
+    elif feature["_type"] == "ClassLabel":
+        yield ".".join(path), feature["names"]
+    elif "feature" in feature:
+        yield from _class_names(feature["feature"], path)
 
 
 def _batches(batches: Any, start: int, source: Input) -> Iterator[Batch]:
@@ -76,32 +97,10 @@ def _batches(batches: Any, start: int, source: Input) -> Iterator[Batch]:
         for at in range(0, len(batch), step):
             part = batch.slice(at, step)
             columns = zip(part.schema, part.columns, strict=True)
-            yield Batch(start + at, len(part), {f.name: _plain(f, column, source) for f, column in columns})
-        start += len(batch)
-
-
-def _plain(field: pa.Field, column: pa.Array, source: Input) -> pa.Array:
-    """Without extension types. Those for tensors, Arrow's and Ray's, hold the shape, which is put back."""
-    shape, extension = None, (field.metadata or {})
-    if isinstance(field.type, pa.FixedShapeTensorType):
-        if (order := field.type.permutation) and order != sorted(order):
-            raise SchemaError(
-                f"Column {brief(field.name)} of {source.location} holds tensors with permuted axes. "
-                "Write them in C order."
+            yield Batch(
+                start + at, len(part), {f.name: plain(f, column, source.location) for f, column in columns}
             )
-        shape = field.type.shape
-    elif extension.get(b"ARROW:extension:name") in (b"ray.data.arrow_tensor", b"ray.data.arrow_tensor_v2"):
-        with contextlib.suppress(ValueError):  # Some releases of Ray pickle the shape.
-            shape = json.loads(extension[b"ARROW:extension:metadata"])
-    column = column.storage if isinstance(column, pa.ExtensionArray) else column
-    if shape and len(shape) > 1 and 0 not in shape:
-        mask, filled = column.is_null(), column.drop_null().flatten()
-        for size in reversed(shape[1:]):
-            filled = pa.FixedSizeListArray.from_arrays(filled, size)
-        present = pa.FixedSizeListArray.from_arrays(filled, shape[0])
-        valid = ~mask.to_numpy(zero_copy_only=False)
-        column = present.take(pa.array(valid.cumsum() - 1, mask=~valid)) if column.null_count else present
-    return one_array(plain_column(pa.chunked_array([column])))
+        start += len(batch)
 
 
 PARQUET = Format((".parquet", ".pq"), _read_parquet)

@@ -8,15 +8,16 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import pyarrow as pa
 import zstandard
 
-from featcache.format.errors import CorruptError, brief
+from featcache.format.errors import CorruptError, SchemaError, brief
 from featcache.format.memory.rows import Flags
 from featcache.writers.importers.inputs import Input
+from featcache.writers.tables.text_file import TextOptions
 
 BATCH_BYTES = 16 << 20
 BATCH_ROWS = 65_536
@@ -45,14 +46,30 @@ class Batch:
     fields: dict[str, Any]
 
 
+@dataclass(frozen=True, slots=True)
+class ReadOptions:
+    """What the user has said about the files, where they do not say it themselves."""
+
+    text: TextOptions = field(default_factory=TextOptions)
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+
+    def given(self) -> dict[str, Any]:
+        """Those that are set, as JSON values."""
+        named = asdict(self.text) | {"dtype": self.dtype, "shape": self.shape}
+        return {n: list(v) if isinstance(v, tuple) else v for n, v in named.items() if v is not None}
+
+
 @dataclass(slots=True)
 class Request:
     """What is asked of a reader, and what it has to say besides the rows."""
 
-    key: tuple[str, ...] = ()
+    key: tuple[str, ...]
+    options: ReadOptions
     wanted: Flags | None = None
     """The rows of the file that must be read. None asks for all, but of tensors only the dtype and shape."""
     left_out: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
 
     def names(self, *spellings: str) -> bool:
@@ -72,10 +89,18 @@ class Format:
     """The name that a field should get, unless another would get it too."""
     companions: Callable[[Input], list[Input]] = lambda file: []
     """The other files that `read` opens."""
+    options: tuple[str, ...] = ()
+    """Which of the `ReadOptions` it takes."""
 
 
 def rows_per_batch(row_bytes: float) -> int:
     return max(1, min(BATCH_ROWS, int(BATCH_BYTES / max(row_bytes, 1))))
+
+
+def named_row(name: Any, fields: dict[str, Any], place: str) -> dict[str, Any]:
+    if NAME in fields:
+        raise SchemaError(f"{place} has an entry called {NAME!r}, which is reserved. Rename it.")
+    return {NAME: name, **fields}
 
 
 def batched(samples: Iterable[dict[str, Any]]) -> Iterator[Batch]:

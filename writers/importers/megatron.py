@@ -13,7 +13,7 @@ from featcache.format.errors import CacheError
 from featcache.format.memory.rows import Array, bounds_of
 from featcache.writers.importers.inputs import Input, beside
 from featcache.writers.importers.interface import BATCH_BYTES, BATCH_ROWS, Batch, Format, Request
-from featcache.writers.importers.npy import check_size, fill
+from featcache.writers.importers.npy import RAW_REMEDY, check_size, fill
 
 MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
@@ -26,7 +26,9 @@ def partner(file: Input) -> Input:
     try:
         return beside(file, base)
     except FileNotFoundError:
-        raise CacheError(f"{file.location} needs {base} beside it. Put both files in one folder.") from None
+        raise CacheError(
+            f"{file.location} needs {base} beside it. Put both files in one folder. {RAW_REMEDY}"
+        ) from None
 
 
 def _part(file: IO[bytes], offset: int, dtype: Any, start: int, stop: int) -> Array:

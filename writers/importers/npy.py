@@ -1,4 +1,4 @@
-"""NumPy's .npy and .npz, read without pickle; and one large .npy with a row for each index."""
+"""NumPy's .npy and .npz, read without pickle; and one large .npy or raw array, with a row for each index."""
 
 from __future__ import annotations
 
@@ -17,6 +17,10 @@ from featcache.writers.importers.interface import VALUE, Batch, Format, Request,
 from featcache.writers.tables.casts import to_array
 
 PIECE = 16 << 20
+RAW_REMEDY = (
+    "For a raw array, give the dtype and shape of the whole file, with -1 for the number of rows: "
+    'dtype="uint16", shape=(-1, 1024), or --dtype uint16 --shape=-1,1024.'
+)
 _HEADERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
 
 
@@ -41,22 +45,22 @@ def read_npy(file: IO[bytes], size: int, place: str) -> Any:
     """The array in a .npy file of `size` bytes; text comes as Python strings."""
     with decoding(place):
         shape, fortran, dtype = _header(file, size, place)
-        _check_dtype(dtype, place, "US")
+        check_dtype(dtype, place, "US")
         check_size(math.prod(shape) * dtype.itemsize, place)
         array = fill(file, np.empty(shape[::-1] if fortran else shape, dtype))
-    return array.tolist() if dtype.kind in "US" else _native(array.T if fortran else array)
+    return array.tolist() if dtype.kind in "US" else native(array.T if fortran else array)
 
 
-def read_npz(file: IO[bytes], place: str) -> dict[str, Any]:
-    arrays = {}
+def npz_entries(file: IO[bytes], place: str) -> Iterator[tuple[str, Any]]:
+    seen = set[str]()
     with decoding(place), zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
             name = entry.filename.removesuffix(".npy")
-            if name in arrays or entry.flag_bits & 1:
-                raise ValueError(f"{brief(name)} {'occurs twice' if name in arrays else 'is encrypted'}")
+            if name in seen or entry.flag_bits & 1:
+                raise ValueError(f"{brief(name)} {'occurs twice' if name in seen else 'is encrypted'}")
+            seen.add(name)
             with archive.open(entry) as member:
-                arrays[name] = read_npy(member, entry.file_size, f"Column {brief(name)} of {place}")
-    return arrays
+                yield name, read_npy(member, entry.file_size, f"Column {brief(name)} of {place}")
 
 
 def _header(file: IO[bytes], size: int, place: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
@@ -78,7 +82,7 @@ def _header(file: IO[bytes], size: int, place: str) -> tuple[tuple[int, ...], bo
     return shape, fortran, dtype
 
 
-def _check_dtype(dtype: np.dtype[Any], place: str, kinds: str) -> None:
+def check_dtype(dtype: np.dtype[Any], place: str, kinds: str) -> None:
     if dtype.name not in DTYPES and dtype.kind not in kinds:
         remedy = (
             "NumPy does not record bfloat16 and float8: save those as .safetensors or .pt."
@@ -88,7 +92,7 @@ def _check_dtype(dtype: np.dtype[Any], place: str, kinds: str) -> None:
         raise SchemaError(f"{place} has the dtype {brief(str(dtype))}, which a cache cannot hold. {remedy}")
 
 
-def _native(array: Array) -> Array:
+def native(array: Array) -> Array:
     return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
 
 
@@ -99,33 +103,67 @@ def _read(source: Input, request: Request) -> Iterator[Batch]:
             raise SchemaError(
                 f'{source.location} holds one value and no rows. Import it with format="tensors".'
             )
-        places = {name: f"Column {brief(name)} of {source.location}" for name in dtype.names or [VALUE]}
-        for name, place in places.items():
-            _check_dtype(dtype[name].base if dtype.names else dtype, place, "USM")
-        first, values = file.tell(), math.prod(shape[1:])
-        check_size(values * dtype.itemsize, f"A row of {source.location}")
-        step = rows_per_batch(values * dtype.itemsize)
-        for start in range(0, shape[0], step):
-            rows = min(step, shape[0] - start)
-            if request.skips(start, rows):
-                continue
-            if request.wanted is None and len(shape) > 1 and dtype.name in DTYPES:
-                block = np.empty((rows, *shape[1:]), dtype.name)
-            elif fortran:
-                block = np.empty((values, rows), dtype)
-                for at, line in enumerate(block):
-                    file.seek(first + (at * shape[0] + start) * dtype.itemsize)
-                    fill(file, line)
-                block = block.reshape(*shape[:0:-1], rows).T
-            else:
-                file.seek(first + start * values * dtype.itemsize)
-                block = fill(file, np.empty((rows, *shape[1:]), dtype))
-            arrays = {name: _native(block[name] if dtype.names else block) for name in places}
-            yield Batch(
-                start,
-                rows,
-                {n: a if a.dtype.name in DTYPES else to_array(a, places[n]) for n, a in arrays.items()},
+        yield from _rows(file, source, request, shape, dtype, fortran)
+
+
+def _read_raw(source: Input, request: Request) -> Iterator[Batch]:
+    if request.options.dtype is None or request.options.shape is None:
+        raise SchemaError(f"{source.location} does not say what it holds. {RAW_REMEDY}")
+    dtype, (rows, *row) = DTYPES[request.options.dtype], request.options.shape
+    whole, left = divmod(source.size, math.prod(row) * dtype.itemsize)
+    # A stream of tokens seldom fills its last row. Any other array that does not has another shape, or is cut short.
+    short = left and rows < 0 and len(row) == 1 and dtype.kind in "iu" and not left % dtype.itemsize
+    if rows not in (whole, -1) or (left and not short):
+        raise SchemaError(
+            f"{source.location} has {source.size:,} bytes, which is not an array of {dtype.name} with the shape "
+            f"{request.options.shape}. Check the file. {RAW_REMEDY}"
+        )
+    with source.open() as file:
+        yield from _rows(file, source, request, (whole, *row), dtype, fortran=False)
+        if short:
+            file.seek(source.size - left)
+            last = fill(file, np.empty((1, left // dtype.itemsize), dtype))
+            request.notes.append(
+                f"The last row of {source.location} has only {last.size:,} of {row[0]:,} values."
             )
+            yield Batch(whole, 1, {VALUE: last})
+
+
+def _rows(
+    file: IO[bytes],
+    source: Input,
+    request: Request,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    fortran: bool,
+) -> Iterator[Batch]:
+    """The array that starts at the file's position."""
+    places = {name: f"Column {brief(name)} of {source.location}" for name in dtype.names or [VALUE]}
+    for name, place in places.items():
+        check_dtype(dtype[name].base if dtype.names else dtype, place, "USM")
+    first, values = file.tell(), math.prod(shape[1:])
+    check_size(values * dtype.itemsize, f"A row of {source.location}")
+    step = rows_per_batch(values * dtype.itemsize)
+    for start in range(0, shape[0], step):
+        rows = min(step, shape[0] - start)
+        if request.skips(start, rows):
+            continue
+        if request.wanted is None and len(shape) > 1 and dtype.name in DTYPES:
+            block = np.empty((rows, *shape[1:]), DTYPES[dtype.name])
+        elif fortran:
+            block = np.empty((values, rows), dtype)
+            for at, line in enumerate(block):
+                file.seek(first + (at * shape[0] + start) * dtype.itemsize)
+                fill(file, line)
+            block = block.reshape(*shape[:0:-1], rows).T
+        else:
+            file.seek(first + start * values * dtype.itemsize)
+            block = fill(file, np.empty((rows, *shape[1:]), dtype))
+        arrays = {name: native(block[name] if dtype.names else block) for name in places}
+        yield Batch(
+            start, rows, {n: a if a.dtype.name in DTYPES else to_array(a, places[n]) for n, a in arrays.items()}
+        )
 
 
 ARRAY = Format((".npy",), _read)
+RAW = Format((".bin", ".raw", ".dat", ".mmap", ".memmap"), _read_raw, options=("dtype", "shape"))

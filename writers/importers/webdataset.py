@@ -16,7 +16,7 @@ import zstandard
 from featcache.format.errors import SchemaError, brief
 from featcache.writers.importers.inputs import Input
 from featcache.writers.importers.interface import NAME, Batch, Format, Request, batched, decoding
-from featcache.writers.importers.npy import check_size, read_npy, read_npz
+from featcache.writers.importers.npy import check_size, npz_entries, read_npy
 from featcache.writers.tables.json_lines import STRICT
 
 TEXT = ("txt", "text", "transcript", "caption")
@@ -110,7 +110,7 @@ def _decode(field: str, content: bytes, place: str) -> dict[str, Any]:
     if suffix == "npy":
         value = read_npy(io.BytesIO(content), len(content), place)
     elif suffix == "npz":
-        value = read_npz(io.BytesIO(content), place)
+        value = dict(npz_entries(io.BytesIO(content), place))
     elif suffix == "json":
         value = STRICT.decode(content.decode("utf-8-sig"))
     elif suffix == "cls" and re.fullmatch(rb"\s*-?[0-9]{1,18}\s*", content):

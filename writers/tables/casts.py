@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,12 @@ from featcache.format.scalars import sort_of
 
 Types = Mapping[str, pa.DataType]
 REFUSALS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
+
+
+def spelled(types: Types, names: Collection[str]) -> Types:
+    """`types` under the `names` that a file has for them. As in SQL, a column ID stands for a key id."""
+    folded = {name.lower(): type for name, type in types.items()}
+    return {name: types.get(name) or folded[name.lower()] for name in names if name.lower() in folded}
 
 
 def to_array(values: Any, where: str, type: pa.DataType | None = None) -> pa.Array | pa.ChunkedArray:
@@ -60,6 +66,20 @@ def to_array(values: Any, where: str, type: pa.DataType | None = None) -> pa.Arr
             f"{where} does not fit one Arrow type ({brief(str(error), 160)}). "
             "Give all its values one plain type; whole numbers beyond 64 bits must be text."
         ) from None
+
+
+def strict_array(values: list[Any], name: str) -> pa.Array:
+    """As `to_array`, but what Arrow would change deep inside lists and dicts raises `ValueError`."""
+    array, level = to_array(values, name), values
+    while level:
+        classes = {value.__class__ for value in level} - {None.__class__}
+        if len(classes) > 1 and classes not in ({int, float}, {list, tuple}):
+            raise ValueError
+        if dict in classes:
+            for inner in {inner for value in level if value for inner in value}:
+                strict_array([value.get(inner) for value in level if value], name)
+        level = [item for value in level if value for item in value] if classes & {list, tuple} else []
+    return array
 
 
 def _in_nanoseconds(type: pa.DataType) -> pa.DataType:

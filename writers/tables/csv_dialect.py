@@ -1,79 +1,108 @@
-"""The separator and the header of a CSV file, found from its first lines."""
+"""The separator and the header of a CSV file: as given, or found from its first lines."""
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 from featcache.format.errors import SchemaError, brief
+from featcache.writers.tables.text_file import TextFile, give
 
+FORMULA = r"'*(?:\s*[-=+@]|[\t\r\n])"
+"""The start of text that a spreadsheet would run. Our CSV puts such text in quotes, after an apostrophe."""
+_GUARDED = re.compile(rf"""(?<![^,\r\n])"(?:'(?={FORMULA}))?((?:[^"]++|"")*+")""")
 _SEPARATORS = ",;\t|"
 _ROWS = 100
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_YEAR = re.compile(r"(19|20)\d\d")
+_NO_HEADER = f"If the file has no header, {give('header=False or a list of names')}."
 _Rows = list[tuple[int, int, list[str]]]
 
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
     separator: str
+    quote: str  # Empty if quotes are text.
     names: tuple[str, ...]  # Empty for a column that the header does not name.
-    header_line: int
+    header: str  # What messages call the source of the names.
     skip: int  # Lines above the first row.
     spaced: bool  # Whether a space follows every separator.
+    bare: bool  # Whether files like this are often written with no quoting at all.
+
+    @property
+    def quoted(self) -> str:
+        """The pattern of a value in quotes."""
+        return (
+            f"{self.quote}(?:[^{self.quote}]++|{self.quote}{self.quote})*+{self.quote}"
+            if self.quote
+            else "(?!)"
+        )
 
 
-def find_dialect(head: str, path: str, declared: Collection[str]) -> Dialect:
-    """The dialect of the file that starts with `head`. A `declared` column name shows where the header is."""
-    lines = io.StringIO(head, newline="").readlines()
+def unguarded(text: str, quote: str) -> str:
+    return _GUARDED.sub(r'"\1', text) if quote == '"' and "\"'" in text else text
+
+
+def find_dialect(text: TextFile, quote: str) -> Dialect:
+    """A declared column's name shows where the header is."""
+    path, header, declared = text.path, text.options.header, {name.lower() for name in text.types}
+    head = text.rewound().read(1 << 18) + text.file.readline(1 << 18)
+    lines = io.StringIO(unguarded(head.removeprefix("\ufeff"), quote), newline="").readlines()
     separators = "\t,;|" if path.lower().removesuffix(".gz").endswith((".tsv", ".tab")) else _SEPARATORS
     if lines and (hint := re.fullmatch(r'"?sep=([\t -~])"?[,;\t]*\s*', lines[0], re.IGNORECASE)):
         separators, lines[0] = hint[1], "\n"
-    parses = {separator: _rows(lines, separator) for separator in separators}
-    separator = max(separators, key=lambda s: _score(parses[s], declared))
-    rows = parses[separator]
-    if not rows:
+    parses = {separator: _rows(lines, separator, quote) for separator in text.options.delimiter or separators}
+    separator = max(parses, key=lambda s: _score(parses[s], declared))
+    if not (rows := parses[separator]):
         raise SchemaError(f"{path} is empty. Its first line must name the columns.")
-    first, last, cells = rows[_header(rows, lines, path, declared)]
-    if len(cells) == 1:
-        separator = separators[0]
-    names = [cell.strip() for cell in cells]
-    where = f"Line {first:,} of {path}"
-    if len(names) == 1 and names[0] not in declared and {*names[0].split()} & {*declared}:
-        raise SchemaError(f"{where} has no separator: {brief(names[0])}. Put commas or tabs between columns.")
-    if not {*names} & {*declared} and _is_data(names, [row[2] for row in rows if row[0] > first]):
-        raise SchemaError(f"{where} holds values, {brief(names)}. Add a first line that names the columns.")
+    headed = header is None or header is True
+    first, last, cells = rows[_header(rows, lines, path, declared) if headed else 0]
+    separator = separator if len(cells) > 1 else next(iter(parses))
+    names, line, where = [cell.strip() for cell in cells], lines[first - 1], f"Line {first:,} of {path}"
+    if not headed:
+        names = [*header] if isinstance(header, Sequence) else [f"column{n}" for n in range(len(cells))]
+    elif header is None and not _names(names, declared):
+        if len(names) == 1 and _names(names[0].split(), declared):
+            raise SchemaError(f"{where} has no separator: {brief(names[0])}. For spaces, {give('delimiter=')}.")
+        _doubt_header(names, [row[2] for row in rows if row[0] > first], where, text.notes)
+    source = f"the header on line {first:,}" if headed else "the header given" if header else f"line {first:,}"
     for name, times in Counter(names).items():
         if name and times > 1:
-            raise SchemaError(f"{where} has {times} columns named {brief(name)}. Rename or drop all but one.")
+            raise SchemaError(
+                f"{where} has {times} columns named {brief(name)}. Rename all but one. {_NO_HEADER}"
+            )
     if not names[0] and all(names[1:]) and "column0" not in names:
         names[0] = "column0"  # The row labels that pandas and R write.
-    header = lines[first - 1]
-    spaced = header.count(separator + " ") == header.count(separator) > 0
-    return Dialect(separator, tuple(names), first, last, spaced)
+    spaced = headed and line.count(separator + " ") == line.count(separator) > 0
+    bare = separator in "\t|" and not (headed and line.startswith('"'))
+    return Dialect(separator, quote, tuple(names), source, last if headed else first - 1, spaced, bare)
 
 
-def _rows(lines: list[str], separator: str) -> _Rows:
+def _names(cells: list[str], declared: Collection[str]) -> bool:
+    return any(cell.strip().lower() in declared for cell in cells)
+
+
+def _rows(lines: list[str], separator: str, quote: str) -> _Rows:
     """The first line, last line and cells of the first rows that are not blank."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
+    reader = csv.reader(lines, delimiter=separator, quotechar=quote or None, skipinitialspace=separator != " ")
     rows, done = [], 0
-    try:
+    with contextlib.suppress(csv.Error):  # A cell too long for this parser: the rows above it are enough.
         for cells in islice(reader, 10 * _ROWS):
             if "".join(cells).strip(" \r\n\xa0" + _SEPARATORS):
                 rows.append((done + 1, reader.line_num, cells))
             done = reader.line_num
-    except csv.Error:
-        pass  # A cell too long for this parser: the rows above it are enough.
     return rows[:_ROWS]
 
 
 def _score(rows: _Rows, declared: Collection[str]) -> tuple[bool, float, int]:
     """Best is the separator that uncovers a declared name, then the one that gives rows of one width."""
-    named = any(cell.strip() in declared for _, _, cells in rows[:20] for cell in cells)
+    named = any(_names(cells, declared) for _, _, cells in rows[:20])
     widths = Counter(len(cells) for _, _, cells in rows if len(cells) > 1)
     width, times = max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
     if rows and len(rows[0][2]) > 1:
@@ -85,28 +114,47 @@ def _header(rows: _Rows, lines: list[str], path: str, declared: Collection[str])
     """Which of `rows` is the header. Lines above it are skipped only where they cannot be one themselves."""
     filled = [sum(bool(cell.strip()) for cell in cells) for _, _, cells in rows]
     usual = Counter(filled[1:] or filled).most_common(1)[0][0]
-    if usual == 1 or filled[0] >= usual or any(cell.strip() in declared for cell in rows[0][2]):
+    if usual == 1 or filled[0] >= usual or _names(rows[0][2], declared):
         return 0
     for index, (first, _, cells) in enumerate(rows[:20]):
         if filled[index] < usual:
             continue
-        named = any(cell.strip() in declared for cell in cells)
         comments = all(row[2][0].startswith("#") for row in rows[:index])
         apart = first > rows[index - 1][1] + 1 and max(filled[:index]) == 1
-        if named or ((comments or apart) and not any(_NUMBER.fullmatch(cell.strip()) for cell in cells)):
+        if _names(cells, declared) or (
+            (comments or apart) and not any(_NUMBER.fullmatch(c.strip()) for c in cells)
+        ):
             return index
         break
     if filled[0] > 1 or [bool(cell) for cell in rows[0][2]] == [False, True]:
         return 0
     raise SchemaError(
         f"Line {rows[0][0]:,} of {path} is {brief(lines[rows[0][0] - 1].strip())}, but the rows below have "
-        f"{usual} values. If it is a title, delete it; if it names the only column, put the values in quotes."
+        f"{usual} values. If it is a title, delete it; if it names the only column, {give('delimiter=')}."
     )
 
 
-def _is_data(names: list[str], rows: list[list[str]]) -> bool:
-    """Whether a supposed header is a row like those below it: numbers above numbers, not 0, 1, 2, ..."""
-    numbers = [(index, name) for index, name in enumerate(names) if _NUMBER.fullmatch(name)]
-    if len(numbers) > 1 and [name for _, name in numbers] == [str(n) for n in range(len(numbers))]:
-        return False
-    return any(all(_NUMBER.fullmatch(row[i].strip()) for row in rows[:1] if i < len(row)) for i, _ in numbers)
+def _doubt_header(names: list[str], rows: list[list[str]], where: str, notes: list[str]) -> None:
+    """Refuses numbers above numbers unless they count up, and notes any name that is like the cells below it."""
+    numbers, alike = [], False
+    for name, *cells in zip(names, *(row for row in rows if len(row) == len(names)), strict=True):
+        below = [cell.strip() for cell in cells]
+        if _YEAR.fullmatch(name) and not any(map(_YEAR.fullmatch, below)):
+            continue
+        if _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, below[:1])):
+            numbers.append(float(name.replace(",", ".")))
+        like = [cell for cell in below if _signs(cell) == _signs(name) != set() and not _NUMBER.fullmatch(cell)]
+        alike |= name in filter(None, below) or 2 * len(like) > len(below)
+    rising = (
+        len(numbers) > 1 and numbers == sorted({*numbers}) and (len(numbers) < len(names) or not numbers[0])
+    )
+    remedy = f"{_NO_HEADER} If this line names the columns, give header=True."
+    if numbers and not rising:
+        raise SchemaError(f"{where} holds values, {brief(names)}. {remedy}")
+    if numbers or alike:
+        notes.append(f"{where} was taken for the header, but looks like a row: {brief(names)}. {remedy}")
+
+
+def _signs(cell: str) -> set[str]:
+    """What a file name, an id or a sentence has and a column's name seldom does: digits and punctuation."""
+    return {*re.sub(r"\d", "0", re.sub(r"[^\W\d]|[\s-]", "", cell))}

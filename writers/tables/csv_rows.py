@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,15 +17,17 @@ import pyarrow.csv
 
 from featcache.format.errors import SchemaError, brief, count
 from featcache.format.scalars import sort_of
-from featcache.writers.tables.casts import Types
+from featcache.writers.tables.casts import spelled
 from featcache.writers.tables.cells import CellTypes, parse, unit_among
-from featcache.writers.tables.csv_dialect import Dialect, find_dialect
+from featcache.writers.tables.csv_dialect import Dialect, find_dialect, unguarded
+from featcache.writers.tables.text_file import TextFile, give
 
 BLOCK = 1 << 22
 LONGEST_ROW = 1 << 27
-_QUOTED = r'"(?:[^"]++|"")*+"'
 _TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
 _BREAK = re.compile(r"\r\n?|\n")
+_GUARD = re.compile(r"""(?<![^,\r\n])(?:"(?:[^"]++|"")*+"|('[-=+@][^,\r\n]*))""")
+_AS_TEXT = give('quote=""')
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +46,9 @@ class _Block:
         """The offset and raw cells of each row that is not blank. Slow: it serves messages only."""
         separator = re.escape(self.dialect.separator)
         start, cells = 0, []
-        for cell in re.finditer(rf"({_QUOTED}|[^{separator}\r\n]*+)({separator}|\r\n?|\n)", self.text):
+        for cell in re.finditer(
+            rf"({self.dialect.quoted}|[^{separator}\r\n]*+)({separator}|\r\n?|\n)", self.text
+        ):
             cells.append(cell[1])
             if cell[2] != self.dialect.separator:
                 if any(value.strip() not in ("", '""') for value in cells):
@@ -54,15 +60,14 @@ class _Block:
         return f"{self.place(offset)}, column {brief(name)},"
 
 
-def stream_delimited(file: TextIO, path: str, types: Types) -> Iterator[pa.RecordBatch]:
-    """One or more batches with one schema. An empty cell is null. Reads the file twice."""
-    file.seek(0)
-    dialect = find_dialect(file.read(1 << 18) + file.readline(1 << 18), path, types)
-    # SQL ignores the case of names, so a column ID may well be joined to a key id.
-    texts = {name.lower(): type for name, type in types.items() if sort_of(type) == "text"}
-    types = {**{name: texts[name.lower()] for name in dialect.names if name.lower() in texts}, **types}
+def stream_delimited(text: TextFile) -> Iterator[pa.RecordBatch]:
+    """One or more batches with one schema. An empty cell is null."""
+    dialect = (
+        _settle_quotes(text) if text.options.quote is None else find_dialect(text, text.options.quote or "")
+    )
+    types = spelled(text.types, dialect.names)
     evidence = {name: CellTypes() for name in dialect.names if name}
-    for number, block in enumerate(_blocks(file, path, dialect)):
+    for number, block in enumerate(_blocks(text, dialect)):
         columns = _cells(block)
         if not number and (name := unit_among(columns, types)):
             raise SchemaError(
@@ -76,7 +81,7 @@ def stream_delimited(file: TextIO, path: str, types: Types) -> Iterator[pa.Recor
     numbers = {name: evidence[name] for name in found if sort_of(found[name]) == "number"}
     commas = _decimal_commas(numbers, dialect.separator)
     sums = dict.fromkeys(numbers, 0.0)
-    for block in _blocks(file, path, dialect):
+    for block in _blocks(text, dialect):
         batch = pa.record_batch(
             {
                 name: parse(cells, found[name], functools.partial(block.where, name), name in commas)
@@ -87,6 +92,36 @@ def stream_delimited(file: TextIO, path: str, types: Types) -> Iterator[pa.Recor
             sums[name] += pc.sum(batch[name].cast(pa.float64(), safe=False), min_count=0).as_py()
         _refuse_total(batch, sums, block)
         yield batch
+
+
+def _settle_quotes(text: TextFile) -> Dialect:
+    """Quotes enclose values, unless a file with tabs or bars makes sense only, or as well, with them as text."""
+
+    def holds(value: str) -> tuple[int, bool]:
+        return (dialect.separator in value) + ("\n" in value or "\r" in value), '"' in value[1:-1]
+
+    try:
+        dialect = find_dialect(text, '"')
+        cell = re.compile(rf'"(?<![^{re.escape(dialect.separator)}\r\n]")(?:[^"]++|"")*+"')
+        values = ((block, value) for block in _blocks(text, dialect) for value in cell.finditer(block.text))
+        if not (widest := max(values, key=lambda found: holds(found[1][0]), default=None)):
+            return dialect
+    except SchemaError:
+        with contextlib.suppress(SchemaError):
+            if (dialect := find_dialect(text, "")).bare:
+                return dialect
+        raise
+    (block, value), between = widest, len(dialect.names) - 1
+    borders, doubled = holds(value[0])
+    lines = filter(str.strip, itertools.islice(text.rewound(), dialect.skip, None))
+    even = borders and all(line.count(dialect.separator) == between for line in lines)
+    if (even and between) or (dialect.bare and (even or borders == 2 or not (borders or doubled))):
+        text.notes.append(
+            f"{block.place(value.start())} has {brief(value[0], 40)}, and its quotes may be text or enclose a value. "
+            f"They were taken {'as text' if dialect.bare and even else 'to enclose it'}. To settle that, {_AS_TEXT} "
+            """for text, or quote='"'."""
+        )
+    return find_dialect(text, "") if dialect.bare and even else dialect
 
 
 def _refuse_total(batch: pa.RecordBatch, sums: dict[str, float], block: _Block) -> None:
@@ -123,13 +158,13 @@ def _breaks(text: str) -> int:
     return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
 
 
-def _blocks(file: TextIO, path: str, dialect: Dialect) -> Iterator[_Block]:
+def _blocks(source: TextFile, dialect: Dialect) -> Iterator[_Block]:
     """At least one block. Quotes are checked here: pyarrow lets a stray one swallow the rows after it."""
-    separator = re.escape(dialect.separator)
+    separator, quote, quoted, path = re.escape(dialect.separator), dialect.quote, dialect.quoted, source.path
     inside = rf"(?<=[^{separator}\r\n])" + (rf"(?<![{separator}] )" if dialect.spaced else "")
-    piece = rf'[^"\r\n]++|{inside}"|{_QUOTED}(?=[{separator}\r\n])'
+    piece = rf"[^{quote}\r\n]++|{inside}{quote or quoted}|{quoted}(?=[{separator}\r\n])"
     pieces, rows = re.compile(f"(?:{piece})*+"), re.compile(rf"(?:(?:{piece})*+[\r\n])*+")
-    file.seek(0)
+    file = source.rewound()
     for _ in range(dialect.skip):
         file.readline()
     line, text, last = dialect.skip + 1, "", False
@@ -139,21 +174,25 @@ def _blocks(file: TextIO, path: str, dialect: Dialect) -> Iterator[_Block]:
         last = len(more) < BLOCK
         if last:
             text = text.removesuffix("\x1a") + "\n"
-        end = _end(rows, text, 0) if '"' in text else max(text.rfind("\n"), text.rfind("\r")) + 1
+        end = _end(rows, text, 0) if quote and quote in text else max(text.rfind("\n"), text.rfind("\r")) + 1
         stop, long = _end(pieces, text, end), len(text) - end > LONGEST_ROW
-        if stop < len(text) and (last or long or re.match(_QUOTED, text[stop:])):
+        if stop < len(text) and (last or long or re.match(quoted, text[stop:])):
             raise SchemaError(
                 f"{_Block(text, line, path, dialect).place(stop)} has a quote that does not close at the end "
                 f"of its value: {brief(_BREAK.split(text[stop : stop + 80])[0])}. "
-                'Put the whole value in quotes, and write each quote inside it twice ("").'
+                f"If quotes are just text, {_AS_TEXT}. Otherwise write each quote inside a value twice."
             )
         if long:
             raise SchemaError(f"{path} has a row of over {LONGEST_ROW:,} characters. Store it as Parquet.")
         whole, text = text[:end], text[end:]
         if dialect.spaced:
-            whole = re.sub(rf"((?<![^{separator} \r\n]){_QUOTED})|(?<={separator}) +", r"\1", whole)
+            whole = re.sub(rf"((?<![^{separator} \r\n]){quoted})|(?<={separator}) +", r"\1", whole)
+        if "'" in whole and (guard := next((found for found in _GUARD.finditer(whole) if found[1]), None)):
+            source.notes.append(
+                f"{path} holds {brief(guard[1])}. The apostrophe was kept. Delete it if it only hides a formula."
+            )
         if whole:
-            yield _Block(whole, line, path, dialect)
+            yield _Block(unguarded(whole, quote), line, path, dialect)
         line += _breaks(whole)
 
 
@@ -175,7 +214,10 @@ def _cells(block: _Block) -> dict[str, pa.Array]:
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(column_names=numbers, use_threads=False, block_size=len(data) + 1),
             pyarrow.csv.ParseOptions(
-                delimiter=separator, newlines_in_values=True, invalid_row_handler=skip_blank
+                delimiter=separator,
+                quote_char=block.dialect.quote or False,
+                newlines_in_values=True,
+                invalid_row_handler=skip_blank,
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(numbers, pa.string()), null_values=[""], strings_can_be_null=True
@@ -186,9 +228,9 @@ def _cells(block: _Block) -> dict[str, pa.Array]:
             if len(cells) != len(names):
                 raise SchemaError(
                     f"{block.place(offset)} has {count(len(cells), 'value')}, {brief(separator.join(cells))}, "
-                    f"but the header on line {block.dialect.header_line} has {len(names)}. Give each row one "
-                    f"value for each column, put quotes round values that hold {separator!r}, and delete "
-                    "titles and notes."
+                    f"but {block.dialect.header} has {len(names)}. Give each row one value for each column, put "
+                    f"quotes round values that hold {separator!r}, and delete titles and notes. If the file was "
+                    f"misread, {give('delimiter= or quote=')}."
                 ) from None
         raise SchemaError(f"{block.path} is not a CSV file ({brief(str(error), 160)}).") from None
     columns = [column.combine_chunks() for column in table.columns]
@@ -199,9 +241,8 @@ def _cells(block: _Block) -> dict[str, pa.Array]:
     for number, name in enumerate(names):
         if not name and (row := pc.index(filled[number], True).as_py()) >= 0:
             raise SchemaError(
-                f"{block.where(f'#{number + 1}', row)} holds {brief(columns[number][row].as_py())}, but line "
-                f"{block.dialect.header_line} has no name for that column. Name it, or delete the line if it "
-                "is a title."
+                f"{block.where(f'#{number + 1}', row)} holds {brief(columns[number][row].as_py())}, but "
+                f"{block.dialect.header} has no name for that column. Name it, or delete the line if it is a title."
             )
     named = {name: column for name, column in zip(names, columns, strict=True) if name}
     if len(named) > 1:

@@ -12,11 +12,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from featcache.format.errors import SchemaError, brief, count
+from featcache.format.errors import SchemaError, brief, count, log
+from featcache.format.scalars import fits_nanoseconds
 from featcache.format.storage.locations import downloaded, is_url
 from featcache.format.storage.store import Store
 from featcache.writers.tables.casts import REFUSALS, Types, cast, plain_column, to_array
 from featcache.writers.tables.text import stream_text
+from featcache.writers.tables.text_file import TextOptions
 
 _FORMS = (
     "Give a pyarrow, Polars, pandas or DuckDB table, a list of dicts, a dict of columns, "
@@ -25,7 +27,12 @@ _FORMS = (
 
 
 def read_table(
-    source: Any, types: Types | None = None, *, what: str = "the table", near: Iterable[Store] = ()
+    source: Any,
+    types: Types | None = None,
+    *,
+    what: str = "the table",
+    near: Iterable[Store] = (),
+    options: TextOptions | None = None,
 ) -> pa.Table:
     """All of `source`, in memory, with plain column types. Messages call it `what`.
 
@@ -33,15 +40,10 @@ def read_table(
     value changes. A name in `types` that the table lacks is ignored. A URL is reached as the stores `near` it are.
     """
     types = types or {}
-    if isinstance(source, str | os.PathLike) and is_url(source):
-        with downloaded(url := os.fsdecode(source), near) as copy:
-            try:
-                return read_table(copy, types)
-            except SchemaError as error:
-                raise SchemaError(str(error).replace(copy, url)) from None
     if isinstance(source, str | os.PathLike):
         what = os.path.expanduser(os.fsdecode(source))
-        table = _from_file(what, types)
+        with downloaded(what, near) if is_url(what) else contextlib.nullcontext(what) as path:
+            table = _from_file(path, types, options or TextOptions(), what)
     else:
         table = _from_object(source, types, what)
     columns = {}
@@ -74,14 +76,29 @@ def _typed(column: pa.ChunkedArray, type: pa.DataType | None, where: str) -> Any
     return cast(column, type, lambda row: f"{where}, at row {row:,},")
 
 
-def _from_file(path: str, types: Types) -> pa.Table:
+def _from_file(path: str, types: Types, options: TextOptions, name: str) -> pa.Table:
     if _is_parquet(path):
         try:
-            with pq.ParquetFile(pa.OSFile(path)) as reader:
-                return reader.read()
+            with pa.OSFile(path) as file:
+                return open_parquet(file).read()
         except (OSError, pa.ArrowInvalid) as error:
-            raise SchemaError(f"{path} cannot be read ({error}). Check the file, or write it again.") from None
-    return pa.Table.from_batches(stream_text(path, types))
+            raise SchemaError(f"{name} cannot be read ({error}). Check the file, or write it again.") from None
+    notes: list[str] = []
+    try:
+        return pa.Table.from_batches(stream_text(path, types, options, notes, name))
+    finally:
+        for note in dict.fromkeys(notes):
+            log.warning("%s", note)
+
+
+def open_parquet(file: Any, **options: int) -> pq.ParquetFile:
+    """Spark's old INT96 timestamps are read as nanoseconds, unless some lie where those would wrap round."""
+    coarse = pq.ParquetFile(file, coerce_int96_timestamp_unit="us", **options)
+    old = [column.path for column in coarse.schema if column.physical_type == "INT96"]
+    far = old and not all(
+        fits_nanoseconds(part) for batch in coarse.iter_batches(columns=old) for part in batch
+    )
+    return coarse if far else pq.ParquetFile(file, metadata=coarse.metadata, **options)
 
 
 def _from_object(source: Any, types: Types, what: str) -> pa.Table:

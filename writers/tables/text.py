@@ -1,111 +1,87 @@
-"""CSV and JSON Lines files as people save them: compression, encoding, and which of the two a file is."""
+"""CSV and JSON files as people save them: compression, encoding, and which of the two a file is."""
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import os
 import re
 import zlib
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any
 
+import charset_normalizer
 import pyarrow as pa
 
 from featcache.format.errors import SchemaError, brief
 from featcache.writers.tables.casts import Types
 from featcache.writers.tables.csv_rows import stream_delimited
-from featcache.writers.tables.json_lines import stream_json_lines
+from featcache.writers.tables.json_lines import stream_json
+from featcache.writers.tables.text_file import TextFile, TextOptions, give
 
-_BLOCK = 1 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_BLOCK = 1 << 18
 _NOT_TEXT = {
-    b"PK\x03\x04": "an Excel workbook or another zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-    b"ARROW1\0": "an Arrow file",
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "an Excel workbook or another archive",
+    (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): "compressed with zstd, xz or bzip2",
+    (b"ARROW1\0", b"\x93NUMPY", b"\x89PNG"): "an Arrow, NumPy or PNG file",
 }
-_SAVE = "Save it as CSV or JSON Lines in UTF-8."
-# In Western text accented letters come singly or in pairs, and these signs never stand before a letter.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc0-\xff]{3}|[\x81\x8d\x8f\x90\x9d]|[\x82-\x89\xb1\xb3\xb9][a-z]")
-_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-_UTF8 = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}")
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+# Text has no NUL in its first line, and a line break, space or comma somewhere.
+_TEXT = re.compile(r'[\s -~]*\Z|(?=.*[\s,;"])\s*+[^\0\r\n]++(?!\0)', re.DOTALL | re.ASCII)
 
 
-def stream_text(path: str | os.PathLike[str], types: Types | None = None) -> Iterator[pa.RecordBatch]:
-    """The rows of a CSV, TSV or JSON Lines file, gzipped or not, as one or more batches with one schema.
+def encoding_of(sample: bytes | bytearray, path: str, notes: list[str]) -> str:
+    """The first of our encodings in which `sample` is text. The library's own ranking misreads short files."""
+    found = charset_normalizer.from_bytes(
+        sample, threshold=1e9, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    readings = {match.encoding: str(match) for match in found if _TEXT.match(str(match))}
+    if not readings:
+        raise SchemaError(f"{path} is not a text file in Unicode. Save it in UTF-8, or {give('encoding=')}.")
+    encoding = min(readings, key=_ENCODINGS.index)
+    if encoding == "cp1252" and (shown := re.search(r"\w{,20}[^\0-\x7f].{,20}", readings[encoding])):
+        notes.append(
+            f"{path} is not UTF-8, so its encoding was guessed: cp1252 (Windows-1252), which gives "
+            f"{brief(shown[0])}. To confirm or correct that, {give('encoding=')}."
+        )
+    return "utf_8_sig" if encoding == "utf_8" else encoding
 
-    Memory is bounded. The file is read through before the first batch, so that every row has its say in the
-    inferred types. Columns named in `types` are parsed as that type.
+
+def stream_text(
+    path: str, types: Types, options: TextOptions, notes: list[str], name: str = ""
+) -> Iterator[pa.RecordBatch]:
+    """The rows of a CSV, TSV or JSON file, gzipped or not, as one or more batches with one schema.
+
+    The file is read through before the first batch, so that every row has its say in the inferred types. Columns
+    named in `types` are parsed as that type. Guesses are added to `notes`. Messages call the file `name`.
     """
-    name = os.path.expanduser(os.fsdecode(path))
-    if not os.path.isfile(name):
-        problem = "is not a regular file" if os.path.exists(name) else "does not exist"
+    name = name or path
+    if not os.path.isfile(path):
+        problem = "is not a regular file" if os.path.exists(path) else "does not exist"
         raise SchemaError(f"{brief(name, 300)} {problem}. Give the path of a Parquet, CSV or JSON Lines file.")
     try:
-        encoding = _encoding(name)
-        with io.TextIOWrapper(_open(name), encoding, newline="") as file:
-            stream = stream_json_lines if _is_json(name, file) else stream_delimited
-            yield from stream(file, name, types or {})
+        with open(path, "rb") as raw:
+            file: Any = gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
+            if what := next((what for magic, what in _NOT_TEXT.items() if file.peek(8).startswith(magic)), ""):
+                raise SchemaError(f"{name} is {what}, not a text file. Save it as CSV or JSON Lines.")
+            encoding = options.encoding or encoding_of(_sample(file), name, notes)
+            text = TextFile(io.TextIOWrapper(file, encoding, newline=""), name, types, options, notes)
+            named = re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name.lower())
+            seen = not options.delimiter and re.match(r'\s*(\[\s*)?\{\s*"', text.rewound().read(4096))
+            yield from stream_json(text) if named or seen else stream_delimited(text)
     except UnicodeError as error:
-        raise SchemaError(f"{name} is not valid text ({error}). {_SAVE}") from None
+        raise SchemaError(
+            f"{name} is not valid text ({error}). Save it in UTF-8, or {give('encoding=')}."
+        ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise SchemaError(f"{name} cannot be read ({error}). Check the file, or write it again.") from None
 
 
-def _open(path: str) -> Any:
-    with open(path, "rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if zipped else open(path, "rb")
-
-
-def _is_json(path: str, file: TextIO) -> bool:
-    suffix = os.path.splitext(path.lower().removesuffix(".gz"))[1]
-    head = file.read(4096)
-    return suffix in (".jsonl", ".ndjson", ".json") or bool(re.match(r'\s*(\[\s*)?\{\s*"', head))
-
-
-def _encoding(path: str) -> str:
-    with _open(path) as file:
-        head = file.read(4096)
-        for magic, what in _NOT_TEXT.items():
-            if head.startswith(magic):
-                raise SchemaError(f"{path} is {what}, not text. {_SAVE}")
-        for mark, encoding in _MARKS.items():
-            if head.startswith(mark):
-                return encoding
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > len(head) / 8 > 8 * min(even, odd):
-            return "utf-16-be" if even > odd else "utf-16-le"
-        # Scraped text may hold a stray NUL, but a header does not.
-        if re.match(rb"[^\r\n]*\0", head) or (even + odd and len(_CONTROL.findall(head)) > 4 + len(head) / 16):
-            raise SchemaError(f"{path} is not a text file. {_SAVE}")
-        file.seek(0)
-        try:
-            for _ in codecs.iterdecode(iter(lambda: file.read(_BLOCK), b""), "utf-8"):
-                pass
-        except UnicodeDecodeError:
-            file.seek(0)
-            _check_western(path, file)
-            return "cp1252"
-    return "utf-8"
-
-
-def _check_western(path: str, file: Any) -> None:
-    """Refuse a file that Windows-1252 would garble: another legacy encoding, or UTF-8 in part."""
-    for number, line in enumerate(file, 1):
-        if not line.isascii() and (found := _UTF8.search(line) or _NOT_WESTERN.search(line)):
-            sample = line[max(0, found.start() - 10) : found.end() + 10]
-            raise SchemaError(
-                f"{path} is not all UTF-8, and line {number:,} does not look like Windows-1252 either "
-                f"({brief(sample)}). {_SAVE}"
-            )
+def _sample(file: Any) -> bytearray:
+    """The first block and the first that is not ASCII, up to the end of a character. A file may exceed memory."""
+    sample = bytearray(file.read(_BLOCK))
+    if sample.isascii():
+        sample += next((block for block in iter(lambda: file.read(_BLOCK), b"") if not block.isascii()), b"")
+    while not sample[-2:].isascii() and (more := file.read(4)):
+        sample += more
+    return sample

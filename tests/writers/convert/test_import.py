@@ -1,6 +1,5 @@
 import contextlib
 import datetime
-import decimal
 import gzip
 import io
 import json
@@ -355,7 +354,6 @@ REFUSED = [
     ({"a.tar": tar(("a.cls", b"1"), ("a.cls", b"2"))}, {}, "'a.cls' in .*a.tar occurs twice"),
     ({"a.tar": tar(("a.json", b"{"))}, {}, "'a.json' in .*a.tar cannot be read"),
     ({"a.tar": tar(("a.txt", b"\xff"))}, {}, "'a.txt' in .*a.tar cannot be read"),
-    ({"a.parquet": parquet(price=[decimal.Decimal("1.5")])}, {}, "'price' of .*a.parquet.*decimal"),
     ({"1.parquet": parquet(x=[1]), "2.parquet": parquet(x=["1"])}, {}, "'x' is string in .*2.parquet"),
     (
         {"1.parquet": parquet(x=[2**60 + 1]), "2.parquet": parquet(x=[0.5])},

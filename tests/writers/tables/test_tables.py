@@ -19,6 +19,7 @@ from featcache.format.errors import SchemaError
 from featcache.writers.tables import csv_rows, json_lines
 from featcache.writers.tables.read import read_table
 from featcache.writers.tables.text import stream_text
+from featcache.writers.tables.text_file import TextOptions
 
 TABLE = pa.table({"id": ["007", "1.10"], "n": [1, None], "x": [0.5, 12.25], "note": ["café", "NA"]})
 CLEAN = "id,n,x,note\n007,1,0.5,café\n1.10,,12.25,NA\n"
@@ -177,10 +178,10 @@ def test_inference_never_changes_an_identifier(saved, cells, values):
         ('{"a": "n/a"}\n{"a": 2}\n', "Line 2 .*line 1 has 'n/a'"),
         ("a,b\nx,#DIV/0!\ny,2\n", "Line 2 .*'#DIV/0!' among numbers"),
         ("a;b\n0,5;1.234\n", "Line 2 .*'1.234'.* decimals or thousands"),
-        ("a,b\nx,привет\n".encode("cp1251"), "line 2 .* UTF-8"),
-        ("a,b\nx,é\n".encode() + b"y,\xe9\n", "not all UTF-8"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot be read"),
-        ('[{"a": 1}]', "Line 1 .* JSON array"),
+        ('[{"a": 1},\n{"a": 2}', "not a JSON array after line 2"),
+        ('[{"a": 1}]\n[{"a": 2}]', "not a JSON array"),
+        ('[{"a": 1}, 2]', "Line 1 .* bare value"),
         ('{"a": 1}\n{"a": 2', "Line 2 .* not a JSON object"),
         ('{"a": 1, "a": 2}', "'a' occurs twice"),
         ('{"a": 1}\n{"a": 2}\n{"a": "x"}', "Line 3 .* 'x' for 'a'"),
@@ -221,7 +222,7 @@ def test_the_last_row_has_its_say_in_the_schema_of_the_first_batch(saved, monkey
         "a,b,c\n" + "1,2,\n" * 50 + "0.5,007,3\n",
         '{"a": 1, "b": "2"}\n' * 50 + '{"a": 0.5, "b": "007", "c": 3}',
     ):
-        batches = list(stream_text(saved(content)))
+        batches = list(stream_text(str(saved(content)), {}, TextOptions(), []))
         assert len(batches) > 3
         assert {tuple(batch.schema.types) for batch in batches} == {(pa.float64(), pa.string(), pa.int64())}
         assert pa.Table.from_batches(batches).to_pylist()[-1] == {"a": 0.5, "b": "007", "c": 3}

@@ -1,0 +1,145 @@
+"""The ways in which people have kept features before: dicts, HDF5 files and raw arrays."""
+
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+from test_import import column, here, npz, same, small_batches, write  # noqa: F401
+
+import featcache as fc
+
+FEATURES = {
+    "spk1/a.wav": np.ones((2, 4), "f2"),
+    "spk1/b.wav": np.zeros((3, 4), "f2"),
+    "spk2/c": np.ones((1, 4), "f2"),
+}
+
+
+def hdf5(path="in/a.h5", **datasets):
+    with pytest.importorskip("h5py").File(path, "a") as file:
+        file.update(datasets)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["npz", "safetensors", "pt", "old.pt", "h5"])
+def test_a_dict_gives_a_row_for_each_entry(suffix, caplog, small_batches):  # noqa: F811
+    path = f"in/a.{suffix}"
+    if suffix == "npz":
+        write(path, npz(**FEATURES))
+    elif suffix == "safetensors":
+        pytest.importorskip("safetensors.numpy").save_file(FEATURES, path, {"model": "m"})
+    elif suffix == "h5":
+        hdf5(**FEATURES)
+    else:
+        torch = pytest.importorskip("torch")
+        saved = {key: torch.from_numpy(value) for key, value in FEATURES.items()}
+        torch.save(saved, path, _use_new_zipfile_serialization=suffix == "pt")
+    snapshot = fc.convert(path, "out", format="dict")
+    assert len(snapshot) == 3 and not caplog.text
+    for key, value in FEATURES.items():
+        same(snapshot.get(key)["value"], value)
+    assert len(fc.convert(path, "unsaid")) < 3 and 'format="dict"' in caplog.text
+
+
+def test_a_dict_of_dicts_gives_columns_and_may_have_whole_numbers_for_keys():
+    torch = pytest.importorskip("torch")
+    torch.save({n: {"x": torch.full((2,), n), "label": "ab"[n % 2]} for n in (7, 2)}, "in/a.pt")
+    row = fc.convert("in", "out", format="dict").get(7)
+    assert (row["x"].tolist(), row["label"]) == ([7, 7], "b")
+    torch.save(torch.ones(2), "in/b.pt")
+    with pytest.raises(fc.SchemaError, match="b.pt does not hold a dict"):
+        fc.convert("in", "other", format="dict")
+
+
+def test_hdf5_gives_a_row_for_each_dataset_at_the_top(caplog):
+    snapshot = fc.convert(hdf5(a=np.ones((2, 3), ">f4"), b=np.zeros((0, 3), "f4")), "out")
+    same(snapshot.get("a")["value"], np.ones((2, 3), "f4"))
+    assert column(snapshot, "value_len") == [2, 0] and not caplog.text
+
+
+def test_hdf5_gives_a_row_for_each_group_with_its_attributes(caplog):
+    with pytest.importorskip("h5py").File("in/a.hdf5", "w") as file:
+        file.attrs["model"] = "vit"
+        for n, key in enumerate(["db/1.jpg", "2.jpg"]):
+            group = file.create_group(key)
+            group.create_dataset("x", data=np.full((n + 1, 2), n, "f2"), compression="gzip")
+            group.update({"text": "é", "obs/n": n})
+            group.attrs.update({"score": 0.5, "tags": ["a", "b"], "fixed": np.bytes_(b"z")})
+    snapshot = fc.convert("in", "out")
+    row = snapshot.get("2.jpg")
+    same(row.pop("x"), np.ones((2, 2), "f2"))
+    assert row.items() >= {"text": "é", "obs.n": 1, "score": 0.5, "fixed": "z"}.items() and row["tags"] == [
+        "a",
+        "b",
+    ]
+    assert snapshot.get("db/1.jpg")["obs.n"] == 0 and snapshot.metadata["hdf5"] == {"model": "vit"}
+    assert not caplog.text
+
+
+def test_hdf5_datasets_may_be_columns(small_batches):  # noqa: F811
+    h5py = pytest.importorskip("h5py")
+    x, tokens = np.arange(40, dtype="f4").reshape(5, 8), np.empty(5, h5py.vlen_dtype("i2"))
+    tokens[:] = [np.arange(n, dtype="i2") for n in range(5)]
+    path = hdf5(x=x, y=np.arange(5), id=np.array(list("abcde"), "S1"), tokens=tokens)
+    with pytest.raises(fc.SchemaError, match='format="columns"'):
+        fc.convert(path, "out")
+    row = fc.convert(path, "out", format="columns", key="id").get("d")
+    same(row["x"], x[3]), same(row["tokens"], tokens[3])
+    assert row["y"] == 3
+    with pytest.raises(fc.SchemaError, match="do not share a first axis"):
+        fc.convert(hdf5(z=np.ones(4)), "other", format="columns")
+
+
+def test_hdf5_that_reaches_outside_or_is_cut_short_is_refused():
+    h5py = pytest.importorskip("h5py")
+    with pytest.raises(fc.SchemaError, match="'b' in .* lies in another file"):
+        fc.convert(hdf5(b=h5py.ExternalLink("other.h5", "/x")), "out")
+    os.truncate(hdf5("in/b.h5", a=np.ones(9000)), 9000)
+    with pytest.raises(fc.CorruptError, match="b.h5 cannot be read"):
+        fc.convert("in/b.h5", "out")
+    assert not os.path.exists("out")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.uint16])
+def test_a_raw_array_is_cut_by_its_shape(dtype, small_batches):  # noqa: F811
+    array = np.arange(120).reshape(10, 3, 4).astype(dtype)
+    path = write("in/a.bin", array.tobytes())
+    for rows in 10, -1:
+        same(fc.convert(path, f"out{rows}", dtype=dtype, shape=(rows, 3, 4)).take(range(10))["value"], array)
+    for options in {"shape": (9, 3, 4)}, {"shape": (-1, 7, 4)}, {"shape": (12,)}, {}:
+        with pytest.raises(fc.SchemaError, match="shape=.-1, 1024."):
+            fc.convert(path, "wrong", dtype=dtype, **options)
+
+
+def test_a_stream_of_tokens_keeps_its_last_short_row(caplog):
+    path = write("in/train.bin", np.arange(10, dtype="u2").tobytes())
+    for source in path, "in":
+        with pytest.raises(fc.CacheError, match='dtype="uint16"'):
+            fc.convert(source, "out")
+    snapshot = fc.convert(path, "out", dtype="uint16", shape=[-1, 4])
+    assert [snapshot.get(n)["value"].tolist() for n in range(3)] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+    assert "only 2 of 4" in caplog.text
+    with pytest.raises(fc.IdentityError, match="options"):
+        fc.convert(path, "out", dtype="int16", shape=[-1, 4])
+
+
+@pytest.mark.parametrize(
+    ("format", "files", "opened"),
+    [
+        ("Kaldi", ["feats.ark", "feats.scp"], "in/feats.scp"),
+        ("TFRecord", ["a.tfrecord-00000-of-00001"], "in/a.tfrecord-00000-of-00001"),
+        ("MDS", ["index.json", "shard.00000.mds.zstd"], "in"),
+        ("LitData", ["chunk-0-0.bin", "index.json"], "in"),
+        ("Zarr", ["x/.zarray", "x/0.0", ".zgroup"], "in"),
+        ("Zarr", ["zarr.json", "c/0/0"], "in"),
+    ],
+)
+def test_a_format_with_a_reader_of_its_own_is_named_with_a_program(format, files, opened):
+    paths = [write(f"in/{name}", "{}") for name in files]
+    for source in "in", paths:
+        with pytest.raises(fc.CacheError, match=f"{format} format") as caught:
+            fc.convert(source, "out")
+        program = str(caught.value).partition("\n\n")[2]
+        assert "fc.cached(" in program and repr(os.path.abspath(opened)) in program
+        compile(f"if True:\n{program}", format, "exec")

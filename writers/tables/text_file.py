@@ -1,0 +1,55 @@
+"""An open text file, with what the user has said about how it is written."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TextIO
+
+from featcache.format.errors import SchemaError, brief
+from featcache.writers.tables.casts import Types
+
+
+@dataclass(frozen=True, slots=True)
+class TextOptions:
+    """The options of `fc.read_table`. What is None is found from the file."""
+
+    delimiter: str | None = None
+    quote: str | Literal[False] | None = None
+    header: bool | Sequence[str] | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        def refuse(name: str, wanted: str) -> SchemaError:
+            return SchemaError(f"{name} cannot be {brief(getattr(self, name))}. Give {wanted}.")
+
+        if self.delimiter not in [None, *{*string.punctuation, *" \t\x01\x1f"} - {self.quote or '"'}]:
+            raise refuse("delimiter", 'the one sign that stands between columns, such as ";" or "\\t"')
+        if self.quote not in (None, False, "", '"', "'"):
+            raise refuse("quote", """'"' or "'", or "" if quotes are just text""")
+        names = isinstance(self.header, list | tuple) and {type(name) for name in self.header} == {str}
+        if not names and not isinstance(self.header, bool | None):
+            raise refuse("header", "True, False, or a list of names for a file that has none")
+        try:
+            "".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, TypeError):
+            raise refuse("encoding", 'the encoding of the text, such as "utf-8" or "cp1251"') from None
+
+
+@dataclass(frozen=True, slots=True)
+class TextFile:
+    file: TextIO
+    path: str
+    types: Types
+    options: TextOptions
+    notes: list[str]  # Where the reader says what it has guessed.
+
+    def rewound(self) -> TextIO:
+        self.file.seek(0)
+        return self.file
+
+
+def give(option: str) -> str:
+    """How a message names the option that settles a doubt. Work lists and side tables take no options."""
+    return f"give {option} to fc.read_table or fc.convert (--{option.partition('=')[0]} to featcache import)"
