@@ -24,6 +24,10 @@ from featcache.writers.intake.batch import scalar_column
 from featcache.writers.intake.work_list import WorkList
 from featcache.writers.upkeep.open_snapshot import open_snapshot, snapshot_at
 
+UNCHECKED = (
+    "It was stored before, and was being encoded again as a check. recheck=0 uses the stored rows unchecked."
+)
+
 
 def recheck(work: WorkList, settings: Settings, caller: Caller) -> None:
     """Raises `IdentityError` for the first row that differs. Nothing is written."""
@@ -50,7 +54,8 @@ def recheck(work: WorkList, settings: Settings, caller: Caller) -> None:
 
     failed, compared = list[Failed](), 0
     for start, stop in caller.sizes.spans(positions, groups):
-        for result in caller.results(caller.batch(positions[start:stop], groups[start:stop]), differences):
+        batch = caller.batch(positions[start:stop], groups[start:stop])
+        for result in caller.results(batch, differences, UNCHECKED):
             if not isinstance(result, Failed):
                 compared += 1
                 if result.value:

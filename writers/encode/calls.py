@@ -20,6 +20,7 @@ from featcache.writers.intake.work_list import WorkList
 
 T = TypeVar("T")
 LONGEST_MESSAGE = 1_000
+GO_ON = 'What was finished is committed. With on_error="skip" a build notes the items that fail, and goes on.'
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "resource_exhausted", "_alloc_failed")
 """torch on a CPU or on Apple's GPUs, cuBLAS and JAX have no class for it, and raise a RuntimeError that says so."""
 
@@ -67,14 +68,17 @@ class Caller:
         items = self._loader.start(self._work.table.take(positions).to_pylist())
         return Batch(positions, positions if groups is None else groups, items)
 
-    def results(self, batch: Batch, convert: Callable[[Any, Ints], T]) -> Iterator[Encoded[T] | Failed]:
+    def results(
+        self, batch: Batch, convert: Callable[[Any, Ints], T], advice: str = GO_ON
+    ) -> Iterator[Encoded[T] | Failed]:
         """Encode the groups that loaded: together, in halves if memory runs out, and one by one after an error.
 
-        `convert` gets each result with its positions, and may refuse it. With on_error="raise", errors are raised.
+        `convert` gets each result with its positions, and may refuse it. With on_error="raise", errors are raised,
+        with a note of their keys and the `advice`.
         """
         failed: list[int] = []
         for place, error in batch.items.errors().items():
-            yield (found := self._failed(batch, np.array([place]), error, "load"))
+            yield (found := self._failed(batch, np.array([place]), error, "load", advice))
             failed.append(found.group)
         sound = np.flatnonzero(~np.isin(batch.groups, failed)) if failed else np.arange(len(batch.groups))
         tries, fitted, reason = deque(self._cut(batch, sound)), self.sizes.fits, None
@@ -97,7 +101,7 @@ class Caller:
                     # An item that does not fit even alone says nothing about the size of other batches.
                     self.sizes.fits = fitted if full else self.sizes.fits
                     failed.append(int(groups[0]))
-                    yield self._failed(batch, places, error, "encode")
+                    yield self._failed(batch, places, error, "encode", advice)
             else:
                 self.sizes.count_success()
                 yield Encoded(positions, groups, value, not tries)
@@ -127,15 +131,12 @@ class Caller:
     def _goes_on(self, error: Exception) -> bool:
         return isinstance(error, Skip) or (self._settings.tolerant and not isinstance(error, ColumnMismatch))
 
-    def _failed(self, batch: Batch, places: Ints, error: Exception, step: str) -> Failed:
+    def _failed(self, batch: Batch, places: Ints, error: Exception, step: str, advice: str) -> Failed:
         positions = batch.positions[places]
         if not self._goes_on(error):
             keys, url = some_rows(self._work.keys(positions)), self._work.header.url
-            remedy = ' With on_error="skip" a build notes the items that fail, and goes on without them.'
-            error.add_note(
-                f"This happened in {step}, for {keys} of {url}. What was finished is committed."
-                + remedy * (not isinstance(error, ColumnMismatch))
-            )
+            advice = "" if isinstance(error, ColumnMismatch) else f" {advice}"
+            error.add_note(f"This happened in {step}, for {keys} of {url}.{advice}")
             raise error
         return Failed(positions, int(batch.groups[places[0]]), reason_of(error), isinstance(error, Skip))
 

@@ -582,3 +582,42 @@ def test_metadata_that_cannot_be_stored_is_refused_before_anything_is_written(tm
     with pytest.raises(fc.SchemaError, match="metadata.*lock"):
         fc.Cache(tmp_path / "cache", key="id", columns=COLUMNS, metadata={"lock": threading.Lock()})
     assert not (tmp_path / "cache").exists()
+
+
+# The storage's limits
+
+
+def test_no_two_builds_write_the_same_probe(cache):
+    """Some object stores allow one write a second to a name."""
+    probes = []
+
+    class Counting(LocalStore):
+        def put(self, path, content):
+            probes.extend([path] * ("probe" in path))
+            super().put(path, content)
+
+    for keys in (1, 2, 3):
+        fc.Cache(Counting(cache.path)).build(todo(keys), encode)
+    assert len(probes) == len(set(probes)) == 2
+
+
+@pytest.mark.parametrize("deletes", [True, False])
+def test_after_a_full_disk_the_next_build_does_not_wait_for_the_last(cache, monkeypatch, deletes):
+    full = threading.Event()
+
+    def unless_full(method):
+        def write(store, path, *arguments, **options):
+            if full.is_set():
+                raise StorageError(f"Cannot write {path}: No space left on device.")
+            return method(store, path, *arguments, **options)
+
+        return write
+
+    for name in ("create", "put", "upload", *["delete"] * (not deletes)):
+        monkeypatch.setattr(LocalStore, name, unless_full(getattr(LocalStore, name)))
+    with pytest.raises(StorageError, match="No space"):
+        cache.build(todo(4), lambda items: full.set() or encode(items))
+    assert not any(writer["active"] for writer in cache.status().writers)
+    assert bool(list(Path(cache.path).glob("work/*/*/members/*.json"))) != deletes
+    full.clear()
+    assert cache.build(todo(4), encode).encoded == 4

@@ -1,0 +1,172 @@
+"""Stale rows that no identity or stamp shows: `recheck`, and a column that was edited in the work list."""
+
+import shutil
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import counting_reads, encode, row, todo
+
+import featcache as fc
+from featcache.writers.encode.difference import scalar_difference, tensor_difference
+
+
+def salted(items):
+    return [row(item["id"], 50) for item in items]
+
+
+def files(cache):
+    return {path: path.read_bytes() for path in Path(cache.path).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_changed_encoder_is_caught_with_its_key_and_column_and_nothing_changes(cache, finished):
+    cache.build(
+        todo(8), lambda items: encode(items[: finished or items[0]["id"] < 5]), batch_size=1, on_error="record"
+    )
+    before = files(cache)
+    message = r"key 0 is encoded again, the column 'pooled' differs by 99.\d+%.*dropout.*recheck=0"
+    with pytest.raises(fc.IdentityError, match=message):
+        cache.build(todo(9), salted, recheck=2)
+    assert files(cache) == before
+    assert len(cache.build(todo(9), encode, recheck=99).snapshot) == 9
+
+
+def test_rows_that_are_about_to_be_replaced_are_not_rechecked(cache):
+    def build(encoder, edited=0, **options):
+        items = [item | {"v": edited} for item in todo(4)]
+        return cache.build(items, encoder, recheck=4, stamp="v", **options).encoded
+
+    assert [build(encode), build(salted, 1), build(encode, 1, force=True), build(salted, 1, force="a")] == [
+        4
+    ] * 4
+    with pytest.raises(fc.IdentityError):
+        build(encode, 1, force="a")
+
+
+def test_a_group_is_rechecked_whole_and_in_order(cache):
+    items, seen = [item | {"group": item["id"] % 3} for item in todo(9)], []
+    cache.build(items, encode, keep_together="group")
+    cache.build(items, lambda items: seen.append(items) or encode(items), keep_together="group", recheck=1)
+    assert [[item["id"] for item in batch] for batch in seen] == [[2, 5, 8]]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda found: found | {"frames": found["frames"][1:]},
+            r"has the shape \[0, 3\], but was stored with \[1, 3\]",
+        ),
+        (lambda found: found | {"domain": "other"}, "is 'other', but was stored as 'read'"),
+        (lambda found: found | {"more": 1}, "the column 'more', which the cache does not have"),
+        (lambda found: {"frames": found["frames"]}, "'pooled' is no longer returned"),
+    ],
+)
+def test_other_changes_than_of_numbers_are_named(cache, change, message):
+    cache.build(todo(1), encode)
+    with pytest.raises(fc.IdentityError, match=message):
+        cache.build(todo(1), lambda items: list(map(change, encode(items))), recheck=1)
+
+
+def test_a_source_that_is_gone_keeps_its_row_but_a_dead_mount_is_an_error(cache, caplog):
+    cache.build(todo(4), encode)
+    options = {"recheck": 4, "on_error": "skip"}
+    assert cache.build(todo(4), encode, load=lambda item: item | {"x": 1 / item["id"]}, **options).reused == 4
+    assert "could not recheck the stored keys 0" in caplog.text
+    with pytest.raises(fc.CacheError, match="ZeroDivisionError.*recheck=0"):
+        cache.build(todo(4), encode, load=lambda item: 1 / 0, **options)
+    with pytest.raises(ZeroDivisionError, match="recheck=0"):
+        cache.build(todo(4), encode, load=lambda item: 1 / 0, recheck=1)
+
+
+def test_damage_is_repaired_and_not_blamed_on_the_encoder(cache):
+    (file,) = map(Path, cache.build(todo([3]), encode).snapshot.files)
+    file.write_bytes(file.read_bytes().replace(np.float32(301).tobytes(), np.float32(9e9).tobytes()))
+    assert cache.build(todo([3]), encode, recheck=1).encoded == 1
+
+
+@pytest.mark.parametrize(
+    ("computed", "stored", "noise", "change"),
+    [
+        (np.float32, np.float32, 0.002, 0.01),
+        (np.float16, np.float16, 0.005, 0.02),
+        (ml_dtypes.bfloat16, ml_dtypes.bfloat16, 0.02, 0.08),
+        (ml_dtypes.bfloat16, np.float32, 0.02, 0.08),
+        (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fn, 0.05, 0.3),
+    ],
+)
+@pytest.mark.parametrize("scale", [0.1, 50])
+def test_the_tolerance_follows_the_precision_that_the_values_were_computed_in(
+    computed, stored, noise, change, scale
+):
+    values, other = scale * np.random.default_rng(0).normal(size=(2, 512))
+    old, near, far = ((values + size * other).astype(computed).astype(stored) for size in (0, noise, change))
+    tensor = fc.Tensor(stored, [512])
+    assert not tensor_difference(tensor, old, near, False) and "differs by" in tensor_difference(
+        tensor, old, far, False
+    )
+
+
+def test_small_changes_that_are_no_rounding_are_seen():
+    tensor, ones = fc.Tensor("float32", ["T"]), np.ones(1_000_000, np.float32)
+    assert tensor_difference(tensor, 100 * ones[:64], 101 * ones[:64], False)
+    assert tensor_difference(tensor, ones, np.append(ones[1:], 2), False)
+    assert tensor_difference(tensor, ones[:2], [1, np.nan], False)
+    codes, tensor = np.arange(200), fc.Tensor("int64", ["T"])
+    assert not tensor_difference(tensor, codes, np.maximum(codes, 1), False)
+    assert tensor_difference(tensor, codes, np.maximum(codes, 3), False) == "differs in 3 of its 200 values"
+    found = scalar_difference([3.1, 1e-4, 2.1, np.nan, [1.1], None], [3.101, -1e-4, 2.2, np.nan, [1.1001], 0.0])
+    assert list(map(bool, found)) == [False, False, True, False, False, True]
+
+
+# Edits
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    columns = {"id": int, "label": str, "score": float, "box": fc.Tensor("int32", ["N"])}
+    return fc.Cache(tmp_path / "labelled", key="id", columns=columns)
+
+
+def items(keys=6, **edits):
+    usual = {"label": "Cat", "score": np.nan, "box": [1, 2]}
+    return [{"id": key} | usual | (edits if key in (2, 4) else {}) for key in range(keys)]
+
+
+@pytest.mark.parametrize("encoder", [lambda rows: {}, lambda rows: rows])
+@pytest.mark.parametrize(("name", "value"), [("label", "Dog"), ("score", 1.0), ("box", [1, 3])])
+def test_an_edited_column_is_pointed_out_until_its_rows_are_encoded_again(
+    labelled, caplog, encoder, name, value
+):
+    labelled.build(items(), encoder)
+    for keys in (6, 7):
+        caplog.clear()
+        labelled.build(items(keys, **{name: value})[::-1], encoder)
+        (message,) = caplog.messages
+        assert f"keeps the old {name!r} of 2 keys (4, 2)" in message and f"stamp={name!r}" in message
+    caplog.clear()
+    labelled.build(items(7, **{name: value}), encoder, stamp=name)
+    labelled.build(items(7), encoder, stamp=name)
+    assert not caplog.text
+
+
+def test_a_column_that_the_encoder_rewrites_raises_no_alarm(labelled, caplog):
+    for keys in (2, 6, 6):
+        labelled.build(
+            items(keys, label="DOG"), lambda rows: {"label": [each["label"].title() for each in rows]}
+        )
+    shutil.rmtree(f"{labelled.path}/notes")
+    labelled.build(items(label="DOG"), pytest.fail)
+    assert not caplog.text
+    labelled.build(items(label="DOG", score=1.0), pytest.fail)
+    assert ["'score'" in message for message in caplog.messages] == [True]
+
+
+def test_a_build_with_nothing_to_do_reads_no_data_file(labelled, monkeypatch):
+    labelled.build(items(3), lambda rows: {})
+    labelled.build(items(), lambda rows: {})
+    with counting_reads(monkeypatch) as seen:
+        labelled.build(items()[::-1], pytest.fail)
+    assert seen and not [path for path in seen if path.startswith("data/")]
