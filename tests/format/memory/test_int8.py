@@ -7,10 +7,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from varied import array, int8_edges, rounded, writer
 
-from featcache.format.memory import int8
+from featcache.format.memory import int8, kernel, numpy_int8
 from featcache.format.tensor import DTYPES, INT8_DTYPES
 
 each_dtype = pytest.mark.parametrize("dtype", INT8_DTYPES)
+
+
+@pytest.fixture(autouse=True, scope="module", params=["compiled", "numpy"])
+def both_kernels(request):
+    if request.param == "compiled" and kernel.compiled is None:
+        pytest.skip("The C extension is not built.")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernel, "compiled", kernel.compiled if request.param == "compiled" else None)
+        yield
 
 
 def through(values):
@@ -49,7 +58,7 @@ def test_any_shapes_give_the_bytes_and_values_of_the_spec(dtype, shapes, seed):
         int8_edges(dtype, *shape, seed=seed) if seed % 3 else array(dtype, shape, seed) for shape in shapes
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(int8, "PIECE_BLOCKS", 5)
+        patch.setattr(numpy_int8, "PIECE_BLOCKS", 5)
         stored, back = through(values)
     assert stored.tobytes() == b"".join(writer.int8_bytes(dtype, value) for value in values)
     assert back.tobytes() == b"".join(rounded(value).tobytes() for value in values)
@@ -62,6 +71,24 @@ def test_numbers_of_any_size_stay_finite_and_within_a_step_and_zeros_stay_zeros(
     assert np.isfinite(back).all() and not back[exact == 0].any() and (back * exact >= 0).all()
     steps = np.maximum(abs(exact).max(axis=1, keepdims=True) / 127, 2.0**-125)
     assert (abs(back - exact) <= 1.01 * steps).all()
+
+
+@each_dtype
+@pytest.mark.parametrize("both_kernels", ["compiled"], indirect=True)
+def test_every_scale_and_level_gives_the_bits_that_numpy_gives(dtype):
+    values = blocks(dtype)
+    assert np.array_equal(
+        through([values])[0], numpy_int8.encode(values.ravel(), np.array([32]), np.array([values.size]))
+    )
+    scales = np.arange(numpy_int8.LEAST_SCALE, numpy_int8.GREATEST_SCALE[dtype] + 1, dtype="<u2")
+    stored = np.empty((len(scales), 8, 34), np.uint8)
+    stored[..., :2], stored[..., 2:] = scales.view(np.uint8).reshape(-1, 1, 2), np.arange(256).reshape(8, 32)
+    # Whole blocks take other instructions than short ones.
+    for width in 32, 31:
+        run = stored[:, :, : width + 2].ravel(), np.array([width])
+        counts = run[0].size // (width + 2) * run[1]
+        found = int8.decode(*run, counts, DTYPES[dtype])
+        assert found.tobytes() == numpy_int8.decode(*run, counts, DTYPES[dtype]).tobytes()
 
 
 @each_dtype
@@ -79,3 +106,10 @@ def test_flushing_subnormal_numbers_changes_nothing(dtype):
         assert [part.tobytes() for part in through([values])] == expected
     finally:
         torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize("both_kernels", ["compiled"], indirect=True)
+@pytest.mark.parametrize(("width", "count"), [(32, 64), (8, 32), (1, 32), (16, 16)])
+def test_the_kernel_refuses_runs_that_are_not_the_size_of_their_bytes(width, count):
+    with pytest.raises(ValueError, match="do not fit"):
+        int8.decode(np.zeros(34, np.uint8), np.array([width]), np.array([count]), DTYPES["float16"])
