@@ -120,7 +120,7 @@ def test_a_saved_plan_gives_its_examples_and_epochs(name, copy):
         plain([{field: example[field] for field in case["examples"][0]} for example in plan])
         == case["examples"]
     )
-    for epoch in case["epochs"]:
+    for epoch in case.get("epochs", []):
         options = {field: epoch[field] for field in ("batch_size", "seed", "rank")}
         assert list(found.epoch(**options, epoch=epoch["epoch"], ranks=epoch["ranks"])) == epoch["steps"]
         with pytest.warns(UserWarning, match="repeat"):
@@ -183,6 +183,9 @@ REASONS = {
     "11.2": "made from",
     "11.3": "outside",
     "11.6": "stages",
+    "11.7": "The span 4 to 3|none to repeat",
+    "11.8": "not single steps",
+    "11.9": "steps do not add up",
     "14.2": "Upgrade",
 }
 
