@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from featcache._cache import Report as Report
     from featcache._cached import cached as cached
     from featcache._convert import convert as convert
+    from featcache._convert import read_table as read_table
     from featcache._fetch import Fetch as Fetch
     from featcache._mixing import mix as mix
     from featcache._mixing import stages as stages
@@ -46,7 +47,7 @@ _NAMES = {
     "_batches": "batches",
     "_cache": "Cache Report",
     "_cached": "cached",
-    "_convert": "convert",
+    "_convert": "convert read_table",
     "_fetch": "Fetch",
     "_mixing": "mix stages",
     "_plan": "Plan",

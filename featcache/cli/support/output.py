@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import csv
 import functools
-import io
+import itertools
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 FORMATS = ("table", "csv", "json", "jsonl", "parquet")
 WIDEST = 60
-FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +32,8 @@ class Output:
     def write(self, rows: pa.Table) -> None:
         from featcache.cli.support import paths
 
+        if self.path and self.format in ("csv", "json", "jsonl"):
+            _warn_of_losses(rows, self.path, self.format)
         if self.format != "parquet":
             self.write_values(rows.column_names, paths.rows_of(rows))
         elif self.path:
@@ -81,19 +82,34 @@ def output_options(command: Callable[..., None]) -> Callable[..., None]:
     return parsed
 
 
-def _csv(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
-    def field(value: Any) -> Any:
-        # A spreadsheet would run such text as a formula.
-        if isinstance(value, str):
-            return f"'{value}" if value.startswith(FORMULA) or value.lstrip().startswith(FORMULA) else value
-        return to_json(value) if isinstance(value, list | dict | bool) else value
+def _warn_of_losses(rows: pa.Table, path: str, format: str) -> None:
+    """A file of keys is often read back as a work list, where a changed value would be another key."""
+    import pyarrow.compute as pc
 
-    writer = csv.writer(line := io.StringIO())
-    for block in [names], rows:
-        for row in block:
-            line.truncate(line.seek(0))
-            writer.writerow(map(field, row))
-            yield line.getvalue().removesuffix("\r\n")
+    from featcache.format.errors import brief, log
+    from featcache.format.scalars import is_binary, is_text
+
+    for name, column in zip(rows.column_names, rows.columns, strict=True):
+        if is_binary(column.type) and column.null_count < len(column):
+            loss = "bytes, which are written as hexadecimal text"
+        elif format == "csv" and is_text(column.type) and pc.any(pc.equal(column, "")).as_py():
+            loss = "empty text, which CSV cannot tell from null"
+        else:
+            continue
+        log.warning("Column %s of %s holds %s. To read it back, write Parquet.", brief(name), path, loss)
+
+
+def _csv(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
+    from featcache.writers.tables.csv_dialect import FORMULA
+
+    def field(value: Any) -> str:
+        text = "" if value is None else to_json(value) if isinstance(value, list | dict | bool) else str(value)
+        # The apostrophe keeps a spreadsheet from running the text, and the quotes tell our reader to drop it.
+        guard = "'" if isinstance(value, str) and re.match(FORMULA, value) else ""
+        return '"' + guard + text.replace('"', '""') + '"' if guard or re.search(r'[,"\r\n]', text) else text
+
+    for row in itertools.chain([names], rows):
+        yield ",".join(map(field, row)) or '""'
 
 
 def _json(names: Sequence[str], rows: Iterable[Sequence[Any]], array: bool) -> Iterator[str]:
