@@ -25,6 +25,7 @@ from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.snapshot.take import take_rows
 from featcache.sql.plans.selections import Ordering
 from featcache.writers.intake.work_list import given_keys
+from featcache.writers.share.copy import copy_snapshot
 from featcache.writers.upkeep.open_snapshot import open_snapshot
 
 if TYPE_CHECKING:
@@ -174,6 +175,31 @@ class Snapshot:
         Only the columns named are read, and only from the files and row groups that can match.
         """
         return Plan(plan_of_snapshot(self._source, columns, where, order_by, params, allow_partial))
+
+    def copy(
+        self,
+        dest: Location,
+        *,
+        columns: Names = None,
+        where: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        storage_options: Options = None,
+    ) -> Snapshot:
+        """Write these rows as a new, complete cache with a README card, and return its snapshot.
+
+        The copy holds no replaced or deleted rows, so any tool can glob its `data/`. Stamps, groups and skips are
+        kept, so a build on it has nothing to do. Every file is read back and checked. After a kill or an error, the
+        same call goes on where it stopped.
+
+        Args:
+            dest: A new or empty folder, as a path or a bucket's URL.
+            columns: The columns to keep besides the key. By default all are kept.
+            where: A SQL condition that chooses the rows. By default all are copied.
+            params: Values for the `$names` in `where`.
+            storage_options: Settings for the bucket of `dest`. By default they are this snapshot's, if its URL has
+                the same scheme.
+        """
+        return Snapshot(copy_snapshot(self._source, dest, columns, where, params, storage_options))
 
     def to_polars(self) -> pl.LazyFrame:
         """The declared columns and the axes, scanned lazily. Tensors are flat lists, or bytes."""
