@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 import featcache as fc
-from featcache.cli import check, convert, head_diff, info, ls, plot, query, status, upkeep
+from featcache.cli import check, convert, copy, head_diff, info, ls, plot, query, status, upkeep
 from featcache.cli.support.options import BROKEN_PIPE, DAMAGED, FAILED, INCOMPLETE, INTERRUPTED
 from featcache.cli.support.printing import say
 
@@ -21,7 +21,7 @@ SECTIONS = {
     "Look": [ls.ls, info.info, status.status, head_diff.head, head_diff.diff, plot.plot],
     "Query": [query.sql, query.view, query.plan, check.check],
     "Keep up": [upkeep.merge, upkeep.verify, upkeep.repair, upkeep.delete, upkeep.compact, upkeep.gc],
-    "Convert": [convert.import_, convert.export],
+    "Share and convert": [copy.copy, convert.import_, convert.export],
 }
 
 
