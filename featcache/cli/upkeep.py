@@ -1,4 +1,4 @@
-"""`featcache merge`, `verify`, `repair`, `delete`, `compact` and `gc`."""
+"""`featcache merge`, `absorb`, `verify`, `repair`, `delete`, `compact` and `gc`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import featcache as fc
-from featcache.cli.support.options import DAMAGED, command, json_option
+from featcache.cli.support.options import DAMAGED, Decorator, command, json_option
 from featcache.cli.support.printing import say, say_json
 from featcache.readers.display.text import counted, size, some_keys
 
@@ -20,6 +20,12 @@ def _cache(path: str) -> fc.Cache:
     from featcache.cli.support import paths
 
     return paths.open_cache(path)
+
+
+def _on_conflict(help: str) -> Decorator:
+    return click.option(
+        "--on-conflict", type=click.Choice(["error", "first", "last"]), default="error", help=help
+    )
 
 
 def show_snapshot(path: str, snapshot: fc.Snapshot, as_json: bool, **more: Any) -> None:
@@ -34,12 +40,7 @@ def show_snapshot(path: str, snapshot: fc.Snapshot, as_json: bool, **more: Any) 
 
 @command("merge", "caches/speech", "caches/speech --on-conflict last")
 @click.argument("cache")
-@click.option(
-    "--on-conflict",
-    type=click.Choice(["error", "first", "last"]),
-    default="error",
-    help="Which row to keep when two commits differ for a key; by default neither.",
-)
+@_on_conflict("Which row to keep when two commits differ for a key; by default neither.")
 @json_option
 def merge(cache: str, on_conflict: Any, as_json: bool) -> None:
     """Make a snapshot of what is committed.
@@ -48,6 +49,31 @@ def merge(cache: str, on_conflict: Any, as_json: bool) -> None:
     """
     opened = _cache(cache)
     show_snapshot(opened.path, opened.merge(on_conflict=on_conflict), as_json)
+
+
+@command("absorb", "caches/speech s3://other-cluster/speech", "caches/speech caches/redone --on-conflict last")
+@click.argument("cache")
+@click.argument("other")
+@_on_conflict("Where both have a key with differing rows, first keeps CACHE's row, and last takes OTHER's.")
+@json_option
+def absorb(cache: str, other: str, on_conflict: Any, as_json: bool) -> None:
+    """Take in the keys and rows of another cache.
+
+    The two must have the same columns and identity. OTHER is only read.
+    """
+    opened, theirs = _cache(cache), _cache(other)
+    opened.absorb(theirs, on_conflict=on_conflict)
+    _show_change(opened, f"Absorbed {theirs.path}.", as_json, absorbed=theirs.path)
+
+
+def _show_change(cache: fc.Cache, done: str, as_json: bool, **more: Any) -> None:
+    now = cache.status()
+    if as_json:
+        facts = {name: getattr(now, name) for name in ("version", "complete", "done", "missing")}
+        say_json({"path": cache.path, **more, **facts})
+    else:
+        lacks = f" and lacks {now.missing:,}: build it again" * bool(now.missing)
+        say(f"{done} Version {now.version} has {counted(now.done, 'key')}{lacks}.")
 
 
 @command("verify", "caches/speech", "caches/speech --deep --json")
@@ -109,13 +135,7 @@ def delete(cache: str, named: tuple[str, ...], keys: str | None, as_json: bool) 
     opened = _cache(cache)
     table = paths.keys_of(opened, keys or named)
     opened.delete(table)
-    now = opened.status()
-    if as_json:
-        facts = {name: getattr(now, name) for name in ("version", "complete", "done", "missing")}
-        say_json({"path": opened.path, "deleted": len(table), **facts})
-    else:
-        lacks = f" and lacks {now.missing:,}: build it again" * bool(now.missing)
-        say(f"Deleted {some_keys(table)}. Version {now.version} has {counted(now.done, 'key')}{lacks}.")
+    _show_change(opened, f"Deleted {some_keys(table)}.", as_json, deleted=len(table))
 
 
 @command("compact", "caches/speech", 'caches/speech --order-by "rand(0, clip)"')

@@ -16,8 +16,11 @@ SELECT offered.*, _wanted, keys._stamp AS _our_stamp, keys._group AS _our_group,
 FROM offered LEFT JOIN keys USING ({key})
 LEFT JOIN (SELECT {key}, list(_digest) AS _digests FROM live SEMI JOIN offered USING ({key}) GROUP BY ALL) USING ({key});
 
--- name: restamped
-SELECT {key} FROM compared WHERE _news AND _restamped ORDER BY {key};
+-- name: disputed
+SELECT {key} FROM compared WHERE _news AND (_held OR _restamped) ORDER BY {key};
+
+-- name: count_news
+SELECT count(*) AS rows FROM compared WHERE _news AND ($prefer = 'last' OR NOT (_held OR _restamped));
 
 -- name: give_offered
 -- A new stamp ends the rows that a key has, so theirs is taken only where that loses nothing or was asked for.

@@ -8,7 +8,16 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from featcache.format.errors import SHOWN, ConflictError, IdentityError, SchemaError, count, log, some_rows
+from featcache.format.errors import (
+    SHOWN,
+    CacheError,
+    ConflictError,
+    IdentityError,
+    SchemaError,
+    count,
+    log,
+    some_rows,
+)
 from featcache.format.manifests.commits import publish_commit
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.skips import publish_skips
@@ -32,12 +41,15 @@ from featcache.writers.upkeep.wanted_keys import settled
 
 def absorb(header: CacheHeader, other: CacheHeader, on_conflict: str) -> Version | None:
     """Returns the complete version that results, or None if some keys have a row in neither cache."""
+    if header.url == other.url:
+        raise CacheError(f"{header.url} cannot absorb itself. Give the path of the other cache.")
     _check_alike(header, other)
     with open_ledger(read_state(other)) as theirs:
         theirs.check_accounted_for()
         missing = theirs.find_missing()
         choose(theirs, on_conflict, "chosen_in_whole_groups")
         state = read_state(header)
+        _check_possible(state, theirs, on_conflict)
         if state.head.closed or theirs.state.head.closed or missing:
             if not state.head.closed and state.unmerged:
                 # The first declaration adopts only the rows that are merged.
@@ -83,16 +95,27 @@ def _comparing(state: State, theirs: Ledger) -> Iterator[Ledger]:
         yield ledger
 
 
+def _check_possible(state: State, theirs: Ledger, on_conflict: str) -> None:
+    """Before anything is changed, so that a refusal leaves the cache as usable as it was."""
+    with _comparing(state, theirs) as ledger:
+        ledger.check_accounted_for()
+        if on_conflict == "error" and len(keys := ledger.keys("disputed")):
+            raise ConflictError(
+                f"{state.header.url} and {theirs.header.url} have differing rows or stamps for "
+                f"{count(len(keys), 'key')} ({some_rows(keys)}). Absorb with on_conflict='first' to keep this "
+                "cache's, or 'last' to take the other's. Nothing was changed."
+            )
+        rows = ledger.row("count_news", prefer=on_conflict)["rows"]
+    if rows:
+        announce(
+            state.header, f"take in {count(rows, 'row')} of {theirs.header.url}", rows * theirs.files.row_bytes
+        )
+
+
 def _declared(state: State, theirs: Ledger, on_conflict: str) -> Version:
     """The version that also wants their keys."""
     head = state.head
     with _comparing(state, theirs) as ledger:
-        if on_conflict == "error" and len(keys := ledger.keys("restamped")):
-            raise ConflictError(
-                f"{state.header.url} and {theirs.header.url} disagree about the source of {count(len(keys), 'key')} "
-                f"({some_rows(keys)}): their stamps differ, and they have no equal row. Absorb with "
-                "on_conflict='first' to keep this cache's, or 'last' to take the other's. Nothing was changed."
-            )
         ledger.run("give_offered", prefer=on_conflict)
         ledger.run("known", adopt=not head.closed)
         ledger.run("declare", prune=False, floor=0, next=head.version + 1)
@@ -114,8 +137,6 @@ def _take(state: State, theirs: Ledger, on_conflict: str) -> None:
         addresses = MappedTable.of(ADDRESSES, found).ints("_address")
         skips = ledger.skips("skips_to_take", base=head.version)
     if len(addresses):
-        task = f"take in {count(len(addresses), 'row')} of {theirs.header.url}"
-        announce(header, task, len(addresses) * theirs.files.row_bytes)
         _copy(header, SnapshotReader(theirs.header, theirs.files), addresses, head.version, writer)
     if len(skips):
         publish_skips(header, writer, skips)

@@ -1,0 +1,170 @@
+"""One cache takes in another, which is only read."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import COLUMNS, assert_holds, encode, row, run, run_json, todo, write
+
+import featcache as fc
+from featcache.format.errors import StorageError
+from featcache.format.storage.local import LocalStore
+
+
+@pytest.fixture
+def other(tmp_path):
+    return fc.Cache(tmp_path / "other", key="id", columns=COLUMNS, partition_by="domain")
+
+
+def contents(cache):
+    return {path: path.read_bytes() for path in Path(cache.path).rglob("*") if path.is_file()}
+
+
+def salted(salt):
+    return lambda items: [row(item["id"], salt) for item in items]
+
+
+def salts(snapshot):
+    return {example["id"]: int(example["pooled"][2]) for example in snapshot.plan()}
+
+
+def fill(cache, keys, declared, salt=0):
+    if declared:
+        cache.build(todo(keys), salted(salt))
+    else:
+        write(cache, keys, salt)
+
+
+@pytest.mark.parametrize("ours_declared", [True, False])
+@pytest.mark.parametrize("theirs_declared", [True, False])
+def test_each_key_of_either_cache_has_one_row(cache, other, ours_declared, theirs_declared):
+    fill(cache, range(6), ours_declared)
+    fill(other, range(4, 9), theirs_declared)
+    before = contents(other)
+    snapshot = cache.absorb(other.path)
+    assert_holds(snapshot, range(9))
+    assert contents(other) == before and cache.verify(deep=True).ok
+    assert cache.absorb(other).version == snapshot.version
+
+
+def test_absorbed_rows_are_reused_and_replaced_like_any_others(cache, other):
+    for _ in range(2):
+        other.build(todo(4), encode, force=True, stamp="domain")
+    other.delete([3])
+    cache.absorb(other)
+    assert cache.build(todo(3), encode, stamp="domain").encoded == 0
+    assert salts(cache.build(todo([1]), salted(7), force=True).snapshot) == {0: 0, 1: 7, 2: 0}
+
+
+def test_keys_that_neither_has_stay_missing_until_a_third_brings_them(cache, other, tmp_path, caplog):
+    third = fc.Cache(tmp_path / "third", key="id", columns=COLUMNS, partition_by="domain")
+    for at, part in enumerate([cache, other, third]):
+        part.expect(todo(6))
+        write(part, [2 * at, 2 * at + 1])
+    assert cache.absorb(other) is None and "still lacks 2 keys" in caplog.text
+    assert cache.missing()["id"].to_pylist() == [4, 5]
+    assert_holds(cache.absorb(third), range(6))
+
+
+@pytest.mark.parametrize(("keep", "declared"), [("first", True), ("last", True), ("last", False)])
+def test_differing_rows_change_nothing_until_one_is_chosen(cache, other, keep, declared):
+    fill(cache, [0, 1], declared)
+    fill(other, [1, 2], declared, salt=5)
+    before = contents(cache)
+    with pytest.raises(fc.ConflictError, match=r"differing rows or stamps for 1 key \(1\)"):
+        cache.absorb(other)
+    assert contents(cache) == before
+    assert salts(cache.absorb(other, on_conflict=keep)) == {0: 0, 1: 5 * (keep == "last"), 2: 5}
+
+
+@pytest.mark.parametrize(("keep", "missing"), [("first", [0]), ("last", [])])
+def test_a_row_of_another_stamp_does_not_pass_for_the_one_that_is_wanted(cache, other, keep, missing):
+    with pytest.raises(ZeroDivisionError):
+        cache.build(todo(1), lambda items: 1 / 0, stamp=lambda item: "new")
+    other.build(todo(1), encode, stamp=lambda item: "old")
+    with pytest.raises(fc.ConflictError):
+        cache.absorb(other)
+    cache.absorb(other, on_conflict=keep)
+    assert cache.missing()["id"].to_pylist() == missing
+
+
+def test_a_group_is_taken_whole_or_not_at_all(cache, other):
+    other.expect([item | {"pair": item["id"] // 2} for item in todo(4)], keep_together="pair")
+    write(other, [0, 1, 2])
+    cache.absorb(other)
+    assert cache.missing()["id"].to_pylist() == [2, 3]
+    cache.delete([0, 2, 3])
+    assert cache.missing()["id"].to_pylist() == [1]
+
+
+def test_a_skip_is_taken_unless_there_is_a_row(cache, other):
+    def skipping(*keys):
+        def encode_some(items):
+            if any(item["id"] in keys for item in items):
+                raise fc.Skip("too short")
+            return encode(items)
+
+        return encode_some
+
+    cache.build(todo(3), skipping(0))
+    other.build(todo(4), skipping(1, 3))
+    snapshot = cache.absorb(other)
+    assert_holds(snapshot, range(3))
+    assert snapshot.skipped.to_pylist() == [{"id": 3, "_reason": "too short"}]
+
+
+@pytest.mark.parametrize("encoding", ["zstd", "int8"])
+def test_stored_values_are_not_encoded_again(tmp_path, encoding):
+    columns = {"name": str, "x": fc.Tensor("float32", [40], encoding=encoding)}
+    ours, theirs = (fc.Cache(tmp_path / name, key="name", columns=columns) for name in ("ours", "theirs"))
+    values = np.random.default_rng(0).normal(size=(2, 40)).astype(np.float32)
+    expected = theirs.build({"name": ["a", "é"]}, lambda items: {"x": values}).snapshot.get("é")["x"]
+    np.testing.assert_array_equal(ours.absorb(theirs).get("é")["x"], expected)
+    assert ours.verify(deep=True).ok
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "named"),
+    [
+        ({"identity": {"model": 2}}, fc.IdentityError, "model"),
+        ({"columns": COLUMNS | {"more": int}}, fc.SchemaError, "more"),
+        ({"columns": dict(reversed(COLUMNS.items()))}, fc.SchemaError, "different orders"),
+        ({"partition_by": None}, fc.SchemaError, "partition_by"),
+    ],
+)
+def test_a_cache_of_another_kind_is_refused(cache, tmp_path, change, error, named):
+    unlike = fc.Cache(
+        tmp_path / "unlike", **{"key": "id", "columns": COLUMNS, "partition_by": "domain"} | change
+    )
+    with pytest.raises(error, match=named):
+        cache.absorb(unlike)
+
+
+def test_a_cache_cannot_absorb_itself(cache):
+    with pytest.raises(fc.CacheError, match="itself"):
+        cache.absorb(cache.path)
+
+
+def test_a_lack_of_room_is_found_before_any_change(cache, other, monkeypatch):
+    fill(cache, [0], True), fill(other, [1], True)
+    before = contents(cache)
+    monkeypatch.setattr(LocalStore, "free_bytes", lambda self: 10)
+    with pytest.raises(StorageError, match="to take in 1 row"):
+        cache.absorb(other)
+    assert contents(cache) == before
+
+
+def test_a_damaged_row_is_not_taken(cache, other):
+    path, frames = Path(other.build(todo(1), encode).snapshot.files[0]), row(0)["frames"].tobytes()
+    path.write_bytes(path.read_bytes().replace(frames, b"\1" + frames[1:]))
+    with pytest.raises(fc.CorruptError, match=path.name):
+        cache.absorb(other)
+    assert cache.status().done == 0
+
+
+def test_the_command_mirrors_the_method(cache, other):
+    fill(cache, [0, 1], True), fill(other, [1, 2], True, salt=5)
+    assert "differing rows" in run("absorb", cache.path, other.path, code=1).output
+    found = run_json("absorb --on-conflict last", cache.path, other.path)
+    assert (found["absorbed"], found["complete"], found["done"]) == (other.path, True, 3)
+    assert "has 3 keys" in run("absorb", cache.path, other.path).output
