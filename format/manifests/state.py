@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +16,10 @@ from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import ListReader, read_list
 from featcache.format.manifests.skips import as_failures, read_skips
+from featcache.format.manifests.snapshot_lists import REINDEX as REINDEX
+from featcache.format.manifests.snapshot_lists import read_files
 from featcache.format.manifests.versions import (
+    SnapshotRecord,
     Version,
     head_number,
     index_fields,
@@ -26,8 +29,6 @@ from featcache.format.manifests.versions import (
 )
 from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.file_reader import FileReader
-
-REINDEX = "Run `featcache repair` on the cache, which rebuilds the index from the data files."
 
 
 class HeadMoved(CorruptError):
@@ -45,7 +46,7 @@ class State:
 
     @cached_property
     def merged(self) -> FileList:
-        return FileList.read(self.header.store, self.head.snapshot.files if self.head.snapshot else None)
+        return read_files(self.header, self.head.snapshot)
 
     @cached_property
     def unmerged(self) -> list[DataFile]:
@@ -97,6 +98,13 @@ class State:
         """The unmerged files of the commits that have lost none: a commit counts whole or not at all."""
         commits = {file.commit for file in self.void}
         return [file for file in self.unmerged if file.commit not in commits]
+
+
+def is_intact(header: CacheHeader, head: Version, snapshot: SnapshotRecord) -> bool:
+    """Whether the version after `head` may name this snapshot: all that it needs is there, and is not condemned."""
+    present = {f"lists/{name}" for name in header.store.names("lists")} - read_names(header, head.condemned)
+    state = State(header, replace(head, snapshot=snapshot), [], [], {})
+    return {file.path for file in snapshot.lists()} <= present and not state.lost(state.merged)
 
 
 def state_at(header: CacheHeader, head: Version, *, strict: bool = True) -> State:

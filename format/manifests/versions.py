@@ -19,6 +19,7 @@ from featcache.format.schema import DIGEST, Schema
 
 LISTS = ("keys", "pending", "absorbed", "failures", "condemned")
 NAME_LIST = pa.schema([("name", pa.string())])
+UNTRIMMED_VERSIONS = 32
 DAMAGED = "Restore it from a copy. If it is the newest, moving it away goes back to the version before."
 
 
@@ -37,6 +38,12 @@ class SnapshotRecord:
     """A hash of where each key is in storage order."""
     skipped: ListFile | None = None
     """The wanted keys that it is complete without."""
+    extends: int | None = None
+    """The version of the earliest snapshot since which files have only been added at the end."""
+
+    def includes(self, earlier: SnapshotRecord) -> bool:
+        """Whether its files begin with all those of an earlier snapshot, or it is that snapshot."""
+        return (self.extends or self.version) <= earlier.version
 
     def lists(self) -> list[ListFile]:
         return [self.files, self.index, *filter(None, [self.skipped])]
@@ -149,7 +156,10 @@ def _merged(document: Any) -> SnapshotRecord:
     files, index = ListFile.from_json(document["files"]), ListFile.from_json(document["index"])
     hashes = typed(document["content"], str), typed(document["order"], str)
     skipped = None if document.get("skipped") is None else ListFile.from_json(document["skipped"])
-    return SnapshotRecord(typed(document["version"], int), files, index, document["keys"], *hashes, skipped)
+    extends = None if document.get("extends") is None else typed(document["extends"], int)
+    return SnapshotRecord(
+        typed(document["version"], int), files, index, document["keys"], *hashes, skipped, extends
+    )
 
 
 def publish_version(header: CacheHeader, version: Version) -> bool:
@@ -158,8 +168,9 @@ def publish_version(header: CacheHeader, version: Version) -> bool:
     if version.snapshot and version.snapshot.skipped:
         # A reader that does not know skips would take this snapshot to have a row for every wanted key.
         document["features"] = [documents.SKIPS]
-    elif version.snapshot:
-        del document["snapshot"]["skipped"]
+    for name in ("skipped", "extends"):
+        if version.snapshot and document["snapshot"][name] is None:
+            del document["snapshot"][name]
     return header.store.publish(
         version_path(version.version), documents.dump(document.pop("unknown") | document)
     )
@@ -183,7 +194,9 @@ def advance(header: CacheHeader, change: Callable[[Version], Version]) -> Versio
             if head_number(header) == head.version:
                 raise
             continue
-        if following is head or publish_version(header, following):
+        if following is head:
+            return head
+        if publish_version(header, following):
             return following
 
 

@@ -13,7 +13,7 @@ from featcache.format.errors import IncompleteError, count
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import ListFile
-from featcache.format.manifests.state import State, file_rows, index_rows, state_at
+from featcache.format.manifests.state import State, file_rows, index_rows, is_intact, state_at
 from featcache.format.manifests.versions import (
     SnapshotRecord,
     Version,
@@ -51,7 +51,7 @@ def compact(header: CacheHeader, order_by: Ordering) -> Version:
     """The data is copied once, whatever builds do meanwhile. Returns the version that made the new snapshot."""
     merge(header)
     layout: _Layout | None = None
-    indexed: dict[tuple[ListFile, ListFile | None], SnapshotRecord] = {}
+    indexed: dict[ListFile, SnapshotRecord] = {}
     thinned = Copies()
 
     def change(head: Version) -> Version:
@@ -68,10 +68,11 @@ def compact(header: CacheHeader, order_by: Ordering) -> Version:
                 return head
             before, after = set(source.files.paths), set(files.paths)
             layout = _Layout(files, after - before, before - after)
-        # Losing a race to a change that leaves the rows alone, and condemns nothing, costs no work again.
-        if (seen := (old.index, head.condemned)) not in indexed:
-            indexed[seen] = _indexed(state, layout, thinned)
-        snapshot = replace(indexed[seen], version=head.version + 1, keys=old.keys, skipped=old.skipped)
+            indexed.clear()
+        # Losing a race to a change that leaves the rows alone costs no work again, unless it was gc.
+        if old.index not in indexed or not is_intact(header, head, indexed[old.index]):
+            indexed[old.index] = _indexed(state, layout, thinned)
+        snapshot = replace(indexed[old.index], version=head.version + 1, keys=old.keys, skipped=old.skipped)
         return successor(head, "compact", snapshot=snapshot)
 
     last = advance(header, change)

@@ -13,11 +13,13 @@ from featcache.format.manifests.commits import commit_path
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import ListFile
-from featcache.format.manifests.state import State, state_at
+from featcache.format.manifests.snapshot_lists import heir_of, read_files
+from featcache.format.manifests.state import State, is_intact, state_at
 from featcache.format.manifests.versions import (
     SnapshotRecord,
     Version,
     advance,
+    head_number,
     read_names,
     read_version,
     successor,
@@ -71,7 +73,8 @@ def _publish_making_room(
     """Publish `change`, which fills `garbage`. Returns what had to be deleted first, because the disk was full.
 
     On a full disk nothing can be published, by gc or by anyone who might come to need the garbage. So some of it
-    goes unannounced: first what nobody could need, and twice as much after each failed try.
+    goes unannounced: first what nobody could need, and twice as much after each failed try. What was written since
+    the newest version goes last, because its writer may publish it as soon as there is room.
     """
     freed, known = list[Entry](), None
     while True:
@@ -81,12 +84,21 @@ def _publish_making_room(
         except StorageError as error:
             # A failed try can leave garbage of its own, which must not keep this loop going.
             known = set(garbage) if known is None else known
-            first = sorted(known.intersection(garbage), key=_order)[: max(1, len(freed))]
-            if getattr(error.__cause__, "errno", None) not in NO_ROOM or not first:
+            if getattr(error.__cause__, "errno", None) not in NO_ROOM or known.isdisjoint(garbage):
                 raise
+        left, newest = known.intersection(garbage), _head_time(header)
+        older = [entry for entry in left if entry.modified <= newest or not _order(entry)[0]]
+        # A data file that is lost shows, and can be made again. A key list cannot.
+        pool = older or [entry for entry in left if entry.path.startswith("data/")] or left
+        first = sorted(pool, key=_order)[: max(1, len(freed))]
         _delete(header, first)
         freed += first
         known -= set(first)
+
+
+def _head_time(header: CacheHeader) -> float:
+    number = head_number(header)
+    return header.store.stat(version_path(number)).modified if number else 0
 
 
 def _order(entry: Entry) -> tuple[int, str]:
@@ -105,9 +117,8 @@ def pin(header: CacheHeader, snapshot: SnapshotRecord) -> None:
     def change(head: Version) -> Version:
         if snapshot.version in head.pins:
             return head
-        state = State(header, replace(head, snapshot=snapshot), [], [], {})
-        lists = {f"lists/{name}" for name in header.store.names("lists")} - read_names(header, head.condemned)
-        if not {file.path for file in snapshot.lists()} <= lists or state.lost(state.merged):
+        heir = replace(heir_of(header, snapshot), skipped=snapshot.skipped)
+        if not (is_intact(header, head, snapshot) or is_intact(header, head, heir)):
             raise CorruptError(
                 f"Version {snapshot.version} of {header.url} has lost files, to gc or to damage. "
                 "Make the plan again from the newest version."
@@ -137,14 +148,17 @@ def _garbage(state: State, pins: list[int], entries: list[Entry], cutoff: float)
 
     def keep(version: Version) -> None:
         kept.update(file.path for file in version.lists())
-        for listed in {version.pending, version.snapshot.files if version.snapshot else None} - seen:
-            kept.update(FileList.read(header.store, listed).paths)
-            seen.add(listed)
+        for listed in (version.pending, version.snapshot.files if version.snapshot else None):
+            if listed not in seen:
+                seen.add(listed)
+                kept.update(FileList.read(header.store, listed).paths)
 
     keep(head)
-    for number in pins:
-        keep(Version(snapshot=read_version(header, number).snapshot))
-    # A reader may have opened any version that was the head within the retention period.
+    for pinned in filter(None, (read_version(header, number).snapshot for number in pins)):
+        kept.update(file.path for file in [*pinned.lists(), *heir_of(header, pinned).lists()])
+        kept.update(read_files(header, pinned).paths)
+    # A reader may have opened any version that was the head within the retention period. If its lists are
+    # trimmed, then its files are among those of a later one.
     young = {entry.path for entry in entries if entry.modified > cutoff}
     for number in range(1, head.version):
         if version_path(number + 1) in young:

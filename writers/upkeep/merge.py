@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
-import xxhash
 
 from featcache.format.errors import ConflictError, CorruptError, IncompleteError, count, log, some, some_rows
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
-from featcache.format.manifests.lists import write_list
-from featcache.format.manifests.state import REINDEX, State, state_at
+from featcache.format.manifests.lists import ListFile, write_list
+from featcache.format.manifests.skips import read_skips
+from featcache.format.manifests.snapshot_lists import REINDEX, IndexHashes
+from featcache.format.manifests.state import State, state_at
 from featcache.format.manifests.versions import (
     SnapshotRecord,
     Version,
@@ -24,30 +24,11 @@ from featcache.format.manifests.versions import (
     read_version,
     successor,
 )
-from featcache.format.memory.digest import record_bytes
-from featcache.format.memory.rows import Ints, ints_of, one_array
-from featcache.format.parquet.data_file import DataFile
+from featcache.format.memory.rows import ints_of
 from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import Ledger, open_ledger
 from featcache.writers.upkeep.fold import absorbing
-from featcache.writers.upkeep.rewrite import Copies, Thinning, without_rows
-
-
-class IndexHashes:
-    """A snapshot's `content` and `order`, from its key index as it streams by."""
-
-    def __init__(self, header: CacheHeader, files: FileList) -> None:
-        self._key, self._starts = header.schema.key, files.starts
-        self._content, self._order = xxhash.xxh3_128(), xxhash.xxh3_128()
-
-    def passing(self, index: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        for table in filter(len, index):
-            self._content.update(record_bytes([one_array(table[name]) for name in (*self._key, "_digest")]))
-            self._order.update((self._starts[ints_of(table["_file"])] + ints_of(table["_row"])).data)
-            yield table
-
-    def hashes(self) -> tuple[str, str]:
-        return self._content.hexdigest(), self._order.hexdigest()
+from featcache.writers.upkeep.rewrite import Copies, Thinning
 
 
 def merge(header: CacheHeader, on_conflict: str = "error", *, if_complete: bool = False) -> Version:
@@ -124,18 +105,24 @@ def merged(ledger: Ledger, on_conflict: str, copies: Copies) -> Version:
     choose(ledger, on_conflict)
     kept, old = ints_of(ledger.table("kept_by_file")["_rows"]), len(state.merged)
     keys, number = head.keys.path if head.keys else None, head.version + 1
-    if head.snapshot and kept[:old].sum() == state.merged.rows and not kept[old:].any():
-        snapshot = head.snapshot if head.complete else replace(head.snapshot, version=number, keys=keys)
+    extended = head.snapshot if kept[:old].sum() == state.merged.rows else None
+    if extended and not kept[old:].any():
+        snapshot = extended if head.complete else replace(extended, version=number, keys=keys)
     else:
         thinning = Thinning(ledger, ledger.files, kept)
         files = thinning.files_left(state, copies)
         snapshot = write_snapshot(header, number, keys, files, thinning.moved(ledger.chosen_index(), files))
     if snapshot is not head.snapshot:
-        skips = ledger.skips()
-        snapshot = replace(
-            snapshot, skipped=write_list(header.store, skips.schema, [skips]) if len(skips) else None
-        )
+        extends = extended.extends or extended.version if extended else None
+        snapshot = replace(snapshot, skipped=_skip_list(ledger), extends=extends)
     return successor(head, "merge", snapshot=snapshot, **absorbing(state, []))
+
+
+def _skip_list(ledger: Ledger) -> ListFile | None:
+    header, before, skips = ledger.header, ledger.state.head.snapshot, ledger.skips()
+    if before and skips.equals(read_skips(header, before)):
+        return before.skipped
+    return write_list(header.store, skips.schema, [skips]) if len(skips) else None
 
 
 def write_snapshot(
@@ -170,9 +157,3 @@ def choose(ledger: Ledger, on_conflict: str, view: str = "chosen") -> None:
         log.warning(
             "%s: dropped %s written twice; %s differed from the row kept.", url, dropped, f"{differing:,}"
         )
-
-
-def rewritten(header: CacheHeader, files: FileList, addresses: Iterable[Ints]) -> list[tuple[int, DataFile]]:
-    """Copy some rows of one file to new files."""
-    dropped = np.setdiff1d(np.arange(files.rows), np.concatenate(list(addresses)))
-    return [(0, piece) for piece in without_rows(header, files[0], dropped)]

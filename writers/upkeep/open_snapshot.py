@@ -7,13 +7,14 @@ from typing import Literal
 from featcache.format.errors import CacheError, IncompleteError, log
 from featcache.format.manifests.commits import commit_ids
 from featcache.format.manifests.header import CacheHeader
+from featcache.format.manifests.snapshot_lists import IndexHashes
 from featcache.format.manifests.state import State, read_state
 from featcache.format.manifests.versions import Version, index_fields, read_head, read_names, read_version
 from featcache.format.memory.mapped_table import MappedTable
 from featcache.readers.snapshot.reader import PartialView, SnapshotReader
 from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import open_ledger
-from featcache.writers.upkeep.merge import IndexHashes, incomplete, is_settled
+from featcache.writers.upkeep.merge import incomplete, is_settled
 from featcache.writers.upkeep.rewrite import ADDRESSES
 
 

@@ -1,6 +1,9 @@
 """A compaction copies the data once, whatever else changes the cache before it can publish."""
 
+import os
+
 import pytest
+from fault_store import InterceptedStore
 from support import assert_holds, encode, row, todo
 
 import featcache as fc
@@ -56,3 +59,19 @@ def test_it_need_not_wait_for_a_build_to_end(cache, compact_beside, tmp_path):
     snapshot.plan().save(tmp_path / "plan")
     assert cache.build(todo(14), encode).snapshot.files[:3] == snapshot.files
     assert len(list(fc.Plan.load(tmp_path / "plan"))) == 12
+
+
+@pytest.mark.parametrize("folder", ["data", "lists"])
+def test_what_vanished_while_it_lost_a_race_is_made_again(cache, tmp_path, folder):
+    def around(verb, path, call):
+        if verb == "create" and path.startswith("versions/") and not raced:
+            # As gc does on a full disk, without a version that says so.
+            raced.extend(name for name in cache.gc(retention_days=0).files if name.startswith(folder))
+            for name in raced:
+                os.remove(f"{cache.path}/{name}")
+            snapshot.plan().save(tmp_path / "plan")
+        return call()
+
+    raced, snapshot = [], cache.build(todo(6), encode).snapshot
+    assert_holds(fc.Cache(InterceptedStore(cache.path, around)).compact(order_by="id DESC"), range(6))
+    assert raced and cache.verify(deep=True).ok

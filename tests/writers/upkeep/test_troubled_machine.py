@@ -1,21 +1,27 @@
 """A machine in trouble: a lack of memory or descriptors is no damage, and a full disk can be cleared."""
 
+import builtins
 import contextlib
 import errno
+import itertools
 import os
 import resource
 import signal
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from fault_store import InterceptedStore
 from support import assert_holds, encode, todo
 
 import featcache as fc
 from featcache.format.errors import StorageError
 from featcache.format.parquet.damage import as_corrupt_error
+from featcache.format.storage.local import LocalStore
 
+SHORTAGES = (errno.EMFILE, errno.ENOMEM, errno.ESTALE)
 TROUBLES = [
     (MemoryError(), MemoryError),
     (pa.ArrowMemoryError("malloc of size 4096 failed"), MemoryError),
@@ -113,3 +119,61 @@ def test_gc_leaves_a_readme_alone(cache):
     Path(cache.path, "README.md").write_text("Ours.")
     cache.gc(dry_run=False, retention_days=0)
     assert Path(cache.path, "README.md").read_text() == "Ours."
+
+
+def test_gc_on_a_full_disk_spares_what_a_running_change_is_about_to_publish(cache, monkeypatch):
+    def write(descriptor, parts, offset, original=os.pwritev):
+        if all(map(os.path.exists, replaced)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        # There is room again, and the other process is the first to use it.
+        monkeypatch.undo()
+        LocalStore(cache.path).create(*waiting)
+        return original(descriptor, parts, offset)
+
+    def hold(verb, path, call):
+        if verb == "create" and path.startswith("versions/"):
+            call()
+            waiting.extend([path, Path(cache.path, path).read_bytes()])
+            os.remove(f"{cache.path}/{path}")
+            raise KeyboardInterrupt
+        return call()
+
+    waiting, replaced = [], cache.build(todo(3), encode).snapshot.files
+    version = cache.compact(order_by="id DESC").version
+    for path in filter(Path.is_file, Path(cache.path).rglob("*")):
+        os.utime(path, (0, path.stat().st_mtime - 1))
+    with pytest.raises(KeyboardInterrupt):
+        fc.Cache(InterceptedStore(cache.path, hold)).expect(todo(4))
+    monkeypatch.setattr(os, "pwritev", write)
+    cache.gc(dry_run=False, retention_days=0)
+    assert cache.status().version > version and cache.missing()["id"].to_pylist() == [3]
+
+
+@pytest.mark.parametrize("code", [errno.EIO, *(pytest.param(c, marks=pytest.mark.full) for c in SHORTAGES)])
+def test_no_single_failed_system_call_makes_a_repair_find_damage(tmp_path, monkeypatch, code):
+    def failing(original):
+        def call(target, *args, **options):
+            if (isinstance(target, int) or cache.path in str(target)) and next(calls) == step:
+                raise OSError(code, os.strerror(code))
+            return original(target, *args, **options)
+
+        return call
+
+    cache = fc.Cache(tmp_path, key="id", columns={"id": int, "x": fc.Tensor("uint8", ["T"], encoding="zstd")})
+    with cache.writer() as writer:
+        writer.add({"id": 0, "x": np.ones(3, np.uint8)})
+        writer.commit()
+        version = cache.merge().version
+        writer.add({"id": 1, "x": np.ones(4, np.uint8)})
+    for module, name in [
+        (builtins, "open"),
+        *((os, name) for name in ("open", "preadv", "listdir", "stat", "lstat")),
+    ]:
+        for step in itertools.count():
+            with monkeypatch.context() as patch, contextlib.suppress(StorageError):
+                calls = itertools.count()
+                patch.setattr(module, name, failing(getattr(module, name)))
+                assert cache.repair().ok, f"call {step} of {name}"
+            if next(calls) <= step:
+                break
+    assert cache.status().version == version and len(cache.merge()) == 2
