@@ -44,8 +44,7 @@ class PlanExamples:
         table = self.table.take(positions)
         if checksums:
             for number, addresses in self.referenced(table).items():
-                for _ in self.sources[number].verified_rows(np.unique(addresses)):
-                    pass
+                self.sources[number].check_rows(addresses, access)
         return LocatedExamples(self.header, self.sources, table, access)
 
     def at(self, positions: Sequence[int]) -> list[dict[str, Any]]:
