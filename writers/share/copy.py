@@ -49,11 +49,18 @@ def copy_snapshot(
     params: Mapping[str, Any] | None,
     options: Options,
 ) -> SnapshotReader:
+    schema = _schema_with(source.header.schema, columns)
+    return copy_as(source, destination, schema, _chosen(source, where, params), options)
+
+
+def copy_as(
+    source: SnapshotReader, destination: Location, schema: Schema, chosen: Ints | None, options: Options
+) -> SnapshotReader:
+    """Copy the rows at the addresses `chosen`, or all. `schema` may lack columns, and give tensors other encodings."""
     header = source.header
     store = open_store_near(destination, options, [header.store])
     if f"{store.url}/".startswith(f"{header.url}/"):
         raise CacheError(f"{store.url} is the folder of the cache being copied, or inside it. Choose another.")
-    schema, chosen = _schema_with(header.schema, columns), _chosen(source, where, params)
     dest = _claim(store.uncached(), header, schema, _description(source, chosen))
     if not dest.store.has(HEADER):
         if not dest.store.has(version_path(version_number(source))):
@@ -122,7 +129,7 @@ def _claim(store: Store, source: CacheHeader, schema: Schema, copy_of: dict[str,
         held = (
             "another cache"
             if finished
-            else "an unfinished copy of another version, or of other rows or columns"
+            else "an unfinished copy of another version, or of other rows, columns or encodings"
         )
         raise CacheError(f"{store.url} holds {held}. Copy to a new or empty folder, or delete this one first.")
     return found

@@ -11,11 +11,13 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import xxhash
 
-from featcache.format.errors import StorageError
+from featcache.format.errors import SchemaError, StorageError, some_rows
 from featcache.format.manifests.file_list import FileList, file_from_json
 from featcache.format.manifests.header import STAGED_HEADER, CacheHeader
 from featcache.format.manifests.lists import ListFile, checksum_of
-from featcache.format.memory.rows import Ints, Rows
+from featcache.format.memory.arrays import first_not_finite
+from featcache.format.memory.int8 import encoded, numbers_of
+from featcache.format.memory.rows import Ints, Rows, Values, bounds_of, shapes_of
 from featcache.format.parquet.damage import as_corrupt_error
 from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.file_reader import REPAIR
@@ -149,7 +151,7 @@ def _copy_whole(source: Store, file: DataFile, dest: Store, advance: Advance) ->
 
 
 def _copy_rows(source: CacheHeader, job: _Job, dest: CacheHeader, advance: Advance) -> list[DataFile]:
-    """Tensors pass as they are stored, so none is rounded again.
+    """Tensors pass as they are stored, so none is rounded again. Only one that becomes int8 is rounded.
 
     Columns that are left out are read too: only a whole row can be checked, and a new digest would hide damage.
     """
@@ -160,7 +162,24 @@ def _copy_rows(source: CacheHeader, job: _Job, dest: CacheHeader, advance: Advan
     with PartitionWriter(dest, partition) as output:
         for rows in SnapshotReader(source, FileList.of([file])).verified_rows(addresses):
             if schema != source.schema:
-                rows = Rows(rows.scalars.select(names), {name: rows.tensors[name] for name in schema.tensors})
+                tensors = {name: _values(source, rows, name, dest) for name in schema.tensors}
+                rows = Rows(rows.scalars.select(names), tensors)
             output.add(rows)
             advance(file.size * len(rows) // file.rows)
         return output.finish()
+
+
+def _values(source: CacheHeader, rows: Rows, name: str, dest: CacheHeader) -> Values:
+    was, values = source.schema.tensors[name], rows.tensors[name]
+    if was.encoding == "int8" or dest.schema.tensors[name].encoding != "int8":
+        return values
+    shapes = shapes_of(was, rows.scalars)
+    flat = numbers_of(was, values, shapes)
+    if (at := first_not_finite(flat)) is not None:
+        row = int(np.searchsorted(bounds_of(shapes.prod(axis=1) * values.valid), at, "right")) - 1
+        raise SchemaError(
+            f"Column {name!r} of key {some_rows(rows.scalars.select(source.schema.key).slice(row, 1))} in "
+            f"{source.url} holds {flat[at]}, which int8 cannot store. Delete the unfinished {dest.url}. "
+            "Then leave that column as it is, or delete that key."
+        )
+    return encoded(flat, shapes, values.valid)
