@@ -62,6 +62,7 @@ def _progress(committed: Sequence[tuple[float, int]], axes: Any) -> None:
     began = np.datetime64(int(times[0]), "s")
     axes.set_title("Rows committed, those that were later replaced included", loc="left")
     axes.set(xlabel=f"{unit} since the first commit, at {began} UTC", ylabel="rows", ylim=(0, None))
+    axes.set_xlim(np.array([-0.02, 1.02]) * (span / seconds or 1))
     return _whole(axes.yaxis)
 
 

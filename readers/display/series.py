@@ -53,8 +53,13 @@ def plan_series(examples: PlanExamples) -> dict[str, Any]:
     tensor whose length varies. A long part is represented by a random sample of its examples.
     """
     header, rng = examples.header, np.random.default_rng(0)
-    parts = min(PARTS, -(-len(examples) // 20))
-    edges = [len(examples) * at // max(parts, 1) for at in range(parts + 1)]
+    stages: dict[str, int] = {}
+    edges, longest = [0], max(20, -(-len(examples) // PARTS))
+    # No part lies across two stages, or it would show a mixture that neither has.
+    for stage in header.stages:
+        start, parts = edges[-1], -(-stage.rows // longest)
+        stages |= {} if stage.name is None else {stage.name: start}
+        edges += [start + stage.rows * (at + 1) // parts for at in range(parts)]
     shares: dict[str, list[float]] = {}
     lengths: dict[str, list[Any]] = {name: [] for name, spec in header.fetches.items() if spec.ragged}
     for at, (start, stop) in enumerate(itertools.pairwise(edges)):
@@ -62,11 +67,9 @@ def plan_series(examples: PlanExamples) -> dict[str, Any]:
         table = examples.table.take(positions)
         if "_source" in header.scalars.names:
             for name, rows in Counter(table["_source"].drop_null().to_pylist()).items():
-                shares.setdefault(name, [0.0] * parts)[at] = rows / len(table)
+                shares.setdefault(name, [0.0] * (len(edges) - 1))[at] = rows / len(table)
         for name, found in lengths.items():
             found.append(np.percentile(_lengths(examples, name, table), [0, 50, 100]).tolist())
-    ends = np.cumsum([stage.rows for stage in header.stages]).tolist()
-    stages = {s.name: end - s.rows for s, end in zip(header.stages, ends, strict=True) if s.name is not None}
     return {"edges": edges, "stages": stages, "shares": shares, "lengths": lengths}
 
 

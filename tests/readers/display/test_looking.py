@@ -136,16 +136,14 @@ def test_plot_draws_a_plans_sources_and_lengths_in_order(tmp_path):
     short, long = snapshot.plan(where="T <= 10"), snapshot.plan(where="T > 10")
     odd = r"_$\frac{$"
     stages = {
-        "first": fc.mix({odd: (short, 1)}, rows=20),
+        "first": fc.mix({odd: (short, 1)}, rows=13),
         "then": fc.mix({odd: (short, 1), "long": (long, 3)}, rows=20),
     }
     fc.stages(stages).save(tmp_path / "p")
     found = run_json("plot", tmp_path / "p", "-o", tmp_path / "x.svg")
-    assert found["shares"] == {odd: [1, 0.25], "long": [0, 0.75]} and found["stages"] == {
-        "first": 0,
-        "then": 20,
-    }
-    assert found["lengths"]["frames"][0] == [1, 5.5, 10] and found["lengths"]["frames"][1][1] > 10
+    assert found["shares"] == {odd: [1, 0.25], "long": [0, 0.75]}
+    assert found["stages"] == {"first": 0, "then": 13} and found["edges"] == [0, 13, 33]
+    assert found["lengths"]["frames"][0][::2] == [1, 10] and found["lengths"]["frames"][1][1] > 10
     assert odd in (tmp_path / "x.svg").read_text()
     windows = fc.Fetch("c", "frames", span=(0, "T"), stride=4)
     fc.plan("SELECT id, T FROM c WHERE T = 9", tables={"c": snapshot}, fetch={"w": windows}).save(
