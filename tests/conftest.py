@@ -23,7 +23,10 @@ settings.load_profile("seeded")
 
 
 # Other programs' libraries, which the environment of `make test-oldest` does not have.
-OTHERS = ("accelerate", "datasets", "h5py", "lightning", "peft", "ray", "transformers")
+OTHERS = (
+    *("accelerate", "datasets", "h5py", "huggingface_hub", "lightning"),
+    *("markdown_it", "peft", "ray", "transformers"),
+)
 
 
 def pytest_addoption(parser):

@@ -18,7 +18,11 @@ def blocks(page):
         yield "\n" * text.count("\n", 0, found.start(2)) + found[2], not found[1]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))], ids=lambda page: page.name)
+# The tutorial is made of scripts and commands, and has a test of its own.
+RUN_HERE = [page for page in PAGES if any(blocks(page)) and page.name != "tutorial.md"]
+
+
+@pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("page")
