@@ -20,7 +20,15 @@ from featcache.cli.support.printing import say
 SECTIONS = {
     "Look": [ls.ls, info.info, status.status, head_diff.head, head_diff.diff, plot.plot],
     "Query": [query.sql, query.view, query.plan, check.check],
-    "Keep up": [upkeep.merge, upkeep.verify, upkeep.repair, upkeep.delete, upkeep.compact, upkeep.gc],
+    "Keep up": [
+        upkeep.merge,
+        upkeep.absorb,
+        upkeep.verify,
+        upkeep.repair,
+        upkeep.delete,
+        upkeep.compact,
+        upkeep.gc,
+    ],
     "Share and convert": [copy.copy, convert.import_, convert.export],
 }
 
