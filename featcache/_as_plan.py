@@ -12,10 +12,10 @@ from featcache.format.manifests.plan_file import MANIFEST
 from featcache.format.storage.locations import Options, open_store
 
 
-def plan_of(source: Any, choices: dict[str, Any], options: Options) -> Plan:
+def plan_of(source: Any, choices: dict[str, Any], options: Options, follow_links: bool = False) -> Plan:
     if isinstance(source, str | os.PathLike):
-        saved = MANIFEST in open_store(source, options).names("")
-        source = (Plan.load if saved else open)(source, storage_options=options)
+        saved = open_store(source, options, follow_links=follow_links).has(MANIFEST)
+        source = (Plan.load if saved else open)(source, storage_options=options, follow_links=follow_links)
     if isinstance(source, Snapshot):
         return source.plan(**choices)
     if not isinstance(source, Plan):
