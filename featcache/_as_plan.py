@@ -9,7 +9,9 @@ from featcache._plan import Plan
 from featcache._snapshot import Snapshot, open
 from featcache.format.errors import PlanError, brief
 from featcache.format.manifests.plan_file import MANIFEST
-from featcache.format.storage.locations import Options, open_store
+from featcache.format.storage.locations import Location, Options, open_store
+
+Source = Plan | Snapshot | Location
 
 
 def plan_of(source: Any, choices: dict[str, Any], options: Options, follow_links: bool = False) -> Plan:
