@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from importlib import resources
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
@@ -17,7 +20,9 @@ from featcache.format.manifests.lists import regrouped
 from featcache.format.storage.scratch import Scratch
 
 MEMORY_LIMIT = "1GB"
+MOST_BOUNDED_THREADS = 4
 BATCH_ROWS = 262_144
+T = TypeVar("T")
 Params = Mapping[str, Any] | list[Any] | None
 
 
@@ -40,7 +45,7 @@ def statements(name: str) -> dict[str, str]:
 class Engine:
     """Use it in a `with` block: a connection that is open across a fork hangs the child."""
 
-    def __init__(self, *, threads: int | None = None, bounded: bool = True) -> None:
+    def __init__(self, *, bounded: bool = True) -> None:
         import duckdb  # Late, so that reading and training never load it.
 
         self.errors = duckdb
@@ -48,8 +53,6 @@ class Engine:
         config: dict[str, Any] = {"temp_directory": self._scratch.path, "python_enable_replacements": False}
         config |= {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
         limit = os.environ.get("FEATCACHE_MEMORY_LIMIT") or (MEMORY_LIMIT if bounded else None)
-        # Each thread needs its own share of the limit, so on a large machine all cores would exhaust it.
-        config["threads"] = threads or min(os.cpu_count() or 1, 4 if bounded else 1 << 16)
         try:
             self.connection = duckdb.connect(config=config | ({"memory_limit": limit} if limit else {}))
         except duckdb.Error as error:
@@ -57,31 +60,69 @@ class Engine:
                 f"FEATCACHE_MEMORY_LIMIT is {limit!r}: {error}. Give a size such as 4GB."
             ) from None
         self.connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
+        if bounded:
+            # DuckDB's own count obeys cgroups and Slurm. Each thread needs a share of the limit, so many exhaust it.
+            self.connection.execute(f"SET threads = least(current_setting('threads'), {MOST_BOUNDED_THREADS})")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
+        # Or closing would wait for a query whose rows were only partly read.
+        self.connection.interrupt()
         self.connection.close()
         self._scratch.close()
-        # DuckDB wraps what a signal handler raised.
-        if isinstance(error, RuntimeError) and str(error) == "Query interrupted":
-            raise error.__cause__ or KeyboardInterrupt from None
-        if isinstance(error, self.errors.Error | OSError) and is_exhaustion(error):
+        if error is not None and self.is_exhaustion(error):
             raise CacheError(
                 f"DuckDB ran out of room: {str(error).splitlines()[0].rstrip('.')}. Raise FEATCACHE_MEMORY_LIMIT "
                 f"(by default {MEMORY_LIMIT}), or set TMPDIR to a folder with more space."
             ) from error
 
+    def is_exhaustion(self, error: BaseException) -> bool:
+        """Whether DuckDB ran out of memory, or of disk to spill to."""
+        if isinstance(error, self.errors.OutOfMemoryException):
+            return True
+        # A full disk has no class of its own, and Arrow turns any error among a reader's batches into an OSError.
+        full = str(error).startswith("IO Error") and os.strerror(errno.ENOSPC) in str(error)
+        unclassed = isinstance(error, self.errors.IOException | OSError)
+        return unclassed and (full or str(error).startswith("Out of Memory Error"))
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Do DuckDB's work on another thread, so that this one stays in Python and can handle a signal.
+
+        DuckDB itself may not look for signals until a query ends, and then drops what their handler raised.
+        """
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(work())
+            except BaseException as error:
+                result.set_exception(error)
+
+        thread = threading.Thread(target=run, name="featcache-duckdb")
+        try:
+            thread.start()
+            return result.result()
+        finally:
+            # An interrupt is lost if it comes before the query has begun.
+            while thread.ident and not result.done():
+                self.connection.interrupt()
+                wait([result], 0.02)
+            if thread.ident:
+                thread.join()
+
     def run(self, sql: str, params: Params = None) -> None:
-        self.connection.execute(sql, params)
+        self.call(lambda: self.connection.execute(sql, params))
 
     def reader(self, sql: str, params: Params = None) -> pa.RecordBatchReader:
         """Read it to its end before the next statement."""
-        return self.connection.sql(sql, params=params).to_arrow_reader(BATCH_ROWS)
+        batches = self.call(lambda: self.connection.sql(sql, params=params).to_arrow_reader(BATCH_ROWS))
+        following = functools.partial(self.call, lambda: next(batches, None))
+        return pa.RecordBatchReader.from_batches(batches.schema, iter(following, None))
 
     def table(self, sql: str, params: Params = None) -> pa.Table:
-        return self.reader(sql, params).read_all()
+        return self.call(lambda: self.connection.sql(sql, params=params).to_arrow_reader(BATCH_ROWS).read_all())
 
     def value(self, sql: str, params: Params = None) -> Any:
         return self.table(sql, params)[0][0].as_py()
@@ -100,7 +141,3 @@ class Engine:
         for table in regrouped(tables, BATCH_ROWS):
             with self.seeing("_arriving", table):
                 self.run(f"INSERT INTO {quoted(name)} FROM _arriving")
-
-
-def is_exhaustion(error: BaseException) -> bool:
-    return "Out of Memory" in str(error) or "No space left" in str(error)

@@ -35,10 +35,10 @@ def run_query(
                         _add_view(scope, name, number, table, table.visible(sql), buckets)
                     else:
                         scope.add(name, table)
-                relation = engine.connection.sql(sql, params=scope.bound(sql))
+                relation = engine.call(lambda: engine.connection.sql(sql, params=scope.bound(sql)))
                 if relation is None:
                     raise PlanError("This statement gives no rows. End the SQL with a SELECT.")
-                return relation.to_arrow_table()
+                return engine.call(relation.to_arrow_table)
         except PlanError as error:
             for cause in itertools.chain(buckets.failures if buckets else [], _damage(tables, str(error))):
                 raise cause from None

@@ -20,7 +20,7 @@ from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.file_reader import FileReader
 from featcache.format.scalars import is_list, is_text
 from featcache.format.schema import DIGEST, ORIGIN, size_column
-from featcache.sql.engine import Engine, is_exhaustion, quoted, script
+from featcache.sql.engine import Engine, quoted, script
 from featcache.sql.query.pruning import Filter
 
 HANDLE = "_tensor:"
@@ -131,7 +131,7 @@ class Scope:
         try:
             yield
         except (self.engine.errors.Error, OSError, pa.ArrowException) as error:
-            if is_exhaustion(error):
+            if self.engine.is_exhaustion(error):
                 raise
             message = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in str(error))
             listed = [f"\n  {brief(n)}: {', '.join(map(brief, names))}" for n, names in self._columns.items()]
