@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from featcache._fetch import Fetch, checked
 from featcache.format.errors import PlanError
-from featcache.format.manifests.plan_file import PlanHeader, Stage
+from featcache.format.manifests.plan_file import PlanHeader, Stage, reference_columns
+from featcache.format.memory.mapped_table import MappedTable
 from featcache.format.schema import Names
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.fingerprints import fetch_terms, query_fingerprint, selection_fingerprint
@@ -67,7 +68,7 @@ def plan_of_query(
         _check_whole(source, allow_partial)
     asked = {name: checked(name, given, sources) for name, given in fetch.items()}
     result, resolved = compile_plan(sql, for_sql(tables), [w for w, _ in asked.values()], rules, params)
-    table, fetches, terms = result.rows.select(result.scalars.names), {}, []
+    columns, fetches, terms = {name: (result.rows, name) for name in result.scalars.names}, {}, []
     for found in resolved:
         wanted, source = found.wanted, sources[found.wanted.table]
         as_stored = whole_fetch(source, list(sources).index(wanted.table), wanted.column)
@@ -75,7 +76,9 @@ def plan_of_query(
         ragged = spec.ragged or found.listed or found.optional
         fetches[wanted.name] = replace(spec, listed=found.listed, ragged=ragged)
         terms.append(fetch_terms(wanted.name, source, spec, wanted.on, wanted.span))
-        table |= found.columns
+        hidden = zip(reference_columns(wanted.name, spec), found.columns.schema.names, strict=True)
+        columns |= {name: (found.columns, role) for name, role in hidden}
+    table = MappedTable.beside(columns)
     check_names(result.scalars.names, fetches)
     stage = Stage(None, len(table), query_fingerprint(result.scalars, len(table), result.content, terms))
     return PlanExamples(

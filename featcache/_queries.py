@@ -24,9 +24,14 @@ from featcache.writers.tables.read import is_text_file, read_table
 def query(
     sql: str, *, tables: Mapping[str, Any] | None = None, params: Mapping[str, Any] | None = None
 ) -> pa.Table:
-    """Run DuckDB SQL. `tables` names snapshots, plans, tables and files; `params` are bound as `$name`.
+    """Run DuckDB SQL over snapshots, plans and other tables, and return the result as an Arrow table.
 
-    A snapshot's tensors are flat lists, or bytes. A plan has its scalar columns and `_position`.
+    Args:
+        sql: One or more statements, of which the last gives the rows.
+        tables: What the SQL can name: snapshots, plans, tables in memory, and Parquet, CSV or JSON files. A
+            snapshot's tensors are flat lists, or bytes, and the keys that its build skipped are the table
+            `<name>_skipped`. A plan has its scalar columns and `_position`.
+        params: The value of each `$name` in the SQL.
     """
     return run_query(sql, for_sql(_tables(sql, tables, {})), params)
 
@@ -40,10 +45,17 @@ def plan(
     params: Mapping[str, Any] | None = None,
     allow_partial: bool = False,
 ) -> Plan:
-    """One example for each row of a SELECT, in its order. The same rows always give the same plan.
+    """A plan with one example for each row of a SELECT, in its order. The same rows always give the same plan.
 
-    Tensors in the SELECT list and in `fetch` are read when an example is. Each rule in `require` is SQL that must
-    be true of every example. Rules, references and spans are all checked now.
+    All rules, keys and spans are checked now. Tensors are read only when an example is.
+
+    Args:
+        sql: One DuckDB SELECT. A tensor column in its select list is fetched whole.
+        tables: What the SQL can name, as in `fc.query`.
+        fetch: More tensors for each example, by name, each described by an `fc.Fetch`.
+        require: SQL conditions on the result's columns. The plan is refused unless all hold for every example.
+        params: The value of each `$name` in the SQL and in `require`.
+        allow_partial: Accept a snapshot that was opened with `partial=True`. Such a plan cannot be saved.
     """
     rules: list[Any] = (
         list(require) if isinstance(require, list | tuple) else [] if require is None else [require]
@@ -70,9 +82,14 @@ def _tables(
         if isinstance(given, Fetch) and given.table in list(sources):
             types |= zip(as_names(given.on), sources[given.table].header.schema.key_fields.types, strict=False)
     near = [source.header.store for source in sources.values()]
-    return {
+    found = {
         name: sources[name] if name in sources else _table(name, t, types, near) for name, t in tables.items()
     }
+    for name, source in sources.items():
+        skips = f"{name}_skipped"
+        if skips.lower() in sql.lower() and skips.lower() not in (str(given).lower() for given in tables):
+            found[skips] = source.skipped
+    return found
 
 
 def _table(name: str, table: Any, types: Mapping[str, pa.DataType], near: list[Store]) -> pa.Table:

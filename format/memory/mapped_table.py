@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
@@ -181,9 +181,11 @@ def pickling_for_workers() -> bool:
 class MappedTable:
     """A table whose columns are each one array. Workers share its files, and any other pickle holds its rows."""
 
-    def __init__(self, columns: dict[str, _Spooled | pa.Array]) -> None:
+    def __init__(self, columns: dict[str, _Spooled | pa.Array], opened: pa.Table | None = None) -> None:
         self._columns = columns
-        self.table = pa.table({name: c.open() if isinstance(c, _Spooled) else c for name, c in columns.items()})
+        self.table: pa.Table = opened
+        if opened is None:
+            self.table = pa.table({n: c.open() if isinstance(c, _Spooled) else c for n, c in columns.items()})
         self.schema = self.table.schema
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -231,12 +233,13 @@ class MappedTable:
     def __len__(self) -> int:
         return len(self.table)
 
-    def __or__(self, other: MappedTable) -> MappedTable:
-        """The columns of both, side by side."""
-        return MappedTable(self._columns | other._columns)
-
-    def select(self, names: Iterable[str]) -> MappedTable:
-        return MappedTable({name: self._columns[name] for name in names})
+    @staticmethod
+    def beside(columns: Mapping[str, tuple[MappedTable, str]]) -> MappedTable:
+        """Columns of other tables, side by side and under new names. Nothing is copied or mapped again."""
+        return MappedTable(
+            {name: table._columns[column] for name, (table, column) in columns.items()},
+            pa.table({name: table.table[column] for name, (table, column) in columns.items()}),
+        )
 
     def ints(self, name: str) -> Ints:
         """A view of an int64 column that has no nulls."""

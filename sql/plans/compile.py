@@ -54,10 +54,11 @@ def compile_plan(
                     _require(scope, rule, result)
         # What follows gives the same answer on any number of threads.
         engine.run("SET threads = $1", [threads])
-        return result, [
-            resolve(engine, fetch, result, snapshots[fetch.table], _loaded(list(snapshots).index(fetch.table)))
-            for fetch in _with_selected(fetches, result, snapshots)
-        ]
+        resolved: list[ResolvedFetch] = []
+        for fetch in _with_selected(fetches, result, snapshots):
+            loaded, before = _loaded(list(snapshots).index(fetch.table)), resolved[-1] if resolved else None
+            resolved.append(resolve(engine, fetch, result, snapshots[fetch.table], loaded, before))
+        return result, resolved
 
 
 def _loaded(number: int) -> str:

@@ -46,7 +46,7 @@ class FetchRequest:
 class ResolvedFetch:
     wanted: FetchRequest
     columns: MappedTable
-    """The hidden columns of the plan's table."""
+    """The hidden columns of the plan's table: `row`, and with a span `start` and `stop`."""
     listed: bool
     optional: bool
 
@@ -66,10 +66,20 @@ class _Items:
 
 
 def resolve(
-    engine: Engine, wanted: FetchRequest, result: Result, stored: SnapshotTable, loaded: str
+    engine: Engine,
+    wanted: FetchRequest,
+    result: Result,
+    stored: SnapshotTable,
+    loaded: str,
+    before: ResolvedFetch | None,
 ) -> ResolvedFetch:
-    """`loaded` names the temporary table of the snapshot's scalars. Memory does not grow with the result."""
+    """`loaded` names the temporary table of the snapshot's scalars. Memory does not grow with the result.
+
+    Where `before`, another fetch, reads the same whole rows, they are not looked up again.
+    """
     wanted, key_types = _completed(wanted, result, stored), stored.header.schema.key_fields.types
+    if before and _same_rows(wanted, before.wanted, result):
+        return replace(before, wanted=wanted)
     no_rows = _columns(wanted, result.rows.table.slice(0, 0))
     listed = any(is_list(column.type) for column in no_rows)
     if wanted.concat and not listed:
@@ -86,7 +96,7 @@ def resolve(
     )
     found = _looked_up(engine, keys, aliases, _facts(wanted, stored), stored, loaded)
     check = _Check(wanted, stored)
-    names = [f"_{role}:{wanted.name}" for role in ("row", "start", "stop")[: 1 + len(wanted.span)]]
+    names = ["row", "start", "stop"][: 1 + len(wanted.span)]
 
     def hidden() -> Iterator[pa.Table]:
         for items in _items(wanted, result, key_types):
@@ -101,6 +111,13 @@ def resolve(
     columns = MappedTable.of(pa.schema([(name, kind) for name in names]), hidden())
     check.finish()
     return ResolvedFetch(wanted, columns, listed, check.optional)
+
+
+def _same_rows(one: FetchRequest, other: FetchRequest, result: Result) -> bool:
+    if one.table != other.table or one.span or other.span or one.concat:
+        return False
+    pieces = [result.rows.table.slice(0, 0), *result.rows.scan()]
+    return all(_columns(one, rows) == _columns(other, rows) for rows in pieces)
 
 
 def _completed(wanted: FetchRequest, result: Result, stored: SnapshotTable) -> FetchRequest:

@@ -104,6 +104,16 @@ def test_a_sound_plan_passes_flat_or_with_masks_and_rounded(snapshot, odd, kind,
         assert (report["ok"], report["options"]["flat"]) == (True, flat)
 
 
+def spoil_batches(monkeypatch, spoil):
+    def spoiled(*given):
+        for batch in original(*given):
+            spoil(batch)
+            yield batch
+
+    original = Stream.batches
+    monkeypatch.setattr(Stream, "batches", spoiled)
+
+
 def changed(name, at, value):
     return lambda batch: batch[name].__setitem__(at, value)
 
@@ -125,8 +135,8 @@ def changed(name, at, value):
     ],
 )
 def test_wrong_offsets_masks_and_rounding_are_noticed(snapshot, monkeypatch, flat, spoil):
-    plan, original = PLANS["repeated edges"](snapshot, None), Stream._cut
-    monkeypatch.setattr(Stream, "_cut", lambda *given: [(spoil(batch), batch)[1] for batch in original(*given)])
+    plan = PLANS["repeated edges"](snapshot, None)
+    spoil_batches(monkeypatch, spoil)
     with pytest.raises(fc.CorruptError, match=r"'x' .*in the batch of step 0"):
         plan.check(examples=0, batch_size=6, flat=flat, masks=True, pad_to=16)
 
@@ -147,6 +157,7 @@ def test_the_report_gives_counts_padding_throughput_and_environment(snapshot, tm
     assert report["environment"]["numpy"] == np.__version__
 
 
+@pytest.mark.full
 def test_spawned_workers_are_checked(odd):
     report = odd.plan().check(num_workers=1, batch_size=5, steps=1, shuffle="blocks")
     assert (report["ok"], report["compared"]["batch_rows"], report["options"]["num_workers"]) == (True, 7, 1)
@@ -204,8 +215,7 @@ def spoil_padding(batch):
     ],
 )
 def test_a_wrong_batch_is_named(snapshot, monkeypatch, name, spoil):
-    original = Stream._cut
-    monkeypatch.setattr(Stream, "_cut", lambda *given: (spoil(batch) or batch for batch in original(*given)))
+    spoil_batches(monkeypatch, spoil)
     with pytest.raises(fc.CorruptError, match=f"'{name}' .*in the batch of step 0"):
         snapshot.plan().check()
 

@@ -5,11 +5,12 @@ import math
 
 import numpy as np
 import pytest
-from support import length, row
+from support import length, row, todo
 
 import featcache as fc
 from featcache.format.memory.mapped_table import CHUNK_ROWS
 from featcache.readers.check import statistics
+from featcache.sql.plans import references
 from featcache.writers.intake import output
 
 
@@ -352,3 +353,26 @@ def test_stats_take_fixed_axes_as_features_wherever_they_stand(tmp_path):
     assert_stats(snapshot.plan().stats("x"), np.concatenate(values, axis=1).swapaxes(0, 1))
     with pytest.raises(fc.PlanError, match="no values"):
         snapshot.plan(where="x IS NULL").stats("x")
+
+
+def test_tensors_of_the_same_rows_are_looked_up_once(snapshot, monkeypatch):
+    look_ups, original = [], references._looked_up
+    monkeypatch.setattr(references, "_looked_up", lambda *given: look_ups.append(1) or original(*given))
+    same = ", ".join(f"pooled AS p{n}" for n in range(30))
+    plan = fc.plan(
+        f"SELECT {same}, frames, lag(pooled) OVER (ORDER BY id) AS before FROM c", tables={"c": snapshot}
+    )
+    assert len(look_ups) == 2
+    assert (plan[7]["p29"][0], plan[7]["frames"][0, 0], plan[7]["before"][0]) == (7, 700, 6)
+
+
+def test_sql_sees_the_keys_that_a_build_skipped(cache):
+    def encode(items):
+        if any(item["id"] == 2 for item in items):
+            raise fc.Skip("too short")
+        return [row(item["id"]) for item in items]
+
+    tables, sql = {"c": cache.build(todo(4), encode).snapshot}, "SELECT id, _reason FROM C_Skipped"
+    assert fc.query(sql, tables=tables).to_pylist() == [{"id": 2, "_reason": "too short"}]
+    tables["c_skipped"] = {"id": [9], "_reason": ["mine"]}
+    assert fc.query(sql, tables=tables).to_pylist() == [{"id": 9, "_reason": "mine"}]

@@ -1,6 +1,5 @@
 """Saved plans, and the fingerprints that they and saved positions hold."""
 
-import contextlib
 import json
 import os
 import random
@@ -13,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support import COLUMNS, length, row, write
+from varied import plain, reader
 
 import featcache as fc
 
@@ -132,6 +132,18 @@ def test_a_saved_plan_never_changes(root):
     assert (root / "plan/plan.json").read_bytes() == before and len(os.listdir(root / "plan/examples")) == 1
 
 
+def test_saving_over_a_plan_whose_cache_was_rebuilt_is_refused_and_one_that_still_loads_is_kept(root):
+    query_plan(built(root / "copy", range(9))).save(root / "plan")
+    assert len(fc.Plan.load(root / "plan")) == 9
+    shutil.rmtree(root / "c")
+    again = query_plan(built(root / "c", range(9)))
+    with pytest.raises(fc.PlanError, match=r"since been rebuilt.*Delete that folder"):
+        again.save(root / "plan")
+    shutil.rmtree(root / "plan")
+    again.save(root / "plan")
+    assert as_lists(fc.Plan.load(root / "plan")) == as_lists(again)
+
+
 def test_an_interrupted_save_is_no_plan_and_can_be_repeated(root):
     os.remove(root / "plan/plan.json")
     with pytest.raises(fc.PlanError, match="interrupted"):
@@ -196,23 +208,62 @@ def places(value):
             yield from places(value[key])
 
 
-def test_any_edit_of_the_manifest_gives_a_clear_error_or_examples(root):
-    manifest = root / "plan/plan.json"
-    document = json.loads(manifest.read_text())
-    del document["columns"][1:]  # Edits of the others would be alike.
+def edited(manifest, document):
+    """Writes each edit of one field in turn, and gives the field's name."""
     for parent, key in places(document):
         kept = parent[key]
-        edits = {bool: [not kept], int: [-1, kept == 0, 1 << 61], str: ["\0", "pooled", "int8", "x"]}
+        edits = {bool: [not kept], int: [-1, int(kept == 0), 2, 1 << 61], str: ["\0", "pooled", "float64", "x"]}
         for parent[key] in [None, *edits.get(type(kept), [type(kept)()])]:
             manifest.write_text(json.dumps(document))
-            with contextlib.suppress(fc.CacheError):
-                read_all(root / "plan")
+            yield key
         parent[key] = kept
 
 
-@pytest.mark.parametrize("edit", [{"dtype": "float16"}, {"pad": 1e300}, {"name": "id"}, {"parts": []}])
+@pytest.mark.parametrize("unnested", [False, True])
+def test_any_edit_of_the_manifest_gives_a_clear_error_or_the_same_examples(root, unnested):
+    plan = fc.plan(
+        "SELECT id, frames FROM c WHERE id < 2",
+        tables={"c": fc.open(root / "c")},
+        fetch={"x": fc.Fetch("c", "frames", span=(-1, 2), edge="pad", pad=7)},
+    )
+    (plan := plan.unnest("frames") if unnested else fc.mix({"a": (plan, 1)}, rows=3)).save(root / "edited")
+    manifest, expected, harmless = root / "edited/plan.json", [plain(example) for example in plan], set()
+    for field in edited(manifest, json.loads(manifest.read_text())):
+        try:
+            loaded = fc.Plan.load(root / "edited")
+            found = [plain(example) for example in loaded]
+        except fc.CacheError as error:
+            assert str(root) in str(error), field
+        else:
+            assert (found, loaded.fingerprint) == (expected, plan.fingerprint), field
+            harmless.add(field)
+    assert {"sql", "time", "name"} <= harmless
+
+
+def test_without_a_seal_an_edit_gives_a_clear_error_or_what_the_spec_says(root):
+    """Other writers need not seal a plan. The independent reader says what their manifests mean."""
+    manifest, read = root / "plan/plan.json", 0
+    document = json.loads(manifest.read_text())
+    del document["seal"], document["columns"][1:]  # Edits of the other columns would be alike.
+    for field in edited(manifest, document):
+        try:
+            found = read_all(root / "plan")
+        except fc.CacheError:
+            continue
+        if field not in ("checksum", "nonce", "uuid", "format_version"):
+            theirs = as_lists(reader.Plan(root / "plan"))
+            assert [{name: ours[name] for name in theirs[0]} for ours in found] == theirs, field
+            read += 1
+    assert read > 20
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [{"dtype": "float16"}, {"pad": 1e300}, {"name": "id"}, {"parts": []}, {"edge": "wrap"}, {"single": True}],
+)
 def test_a_fetch_that_could_not_have_been_planned_is_refused_at_loading(root, edit):
     document = json.loads((root / "plan/plan.json").read_text())
+    del document["seal"]
     document["fetches"][0] |= edit
     (root / "plan/plan.json").write_text(json.dumps(document))
     with pytest.raises(fc.CorruptError, match=r"plan\.json is damaged"):
