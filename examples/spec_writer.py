@@ -24,9 +24,8 @@ import zstandard
 
 # The options that make tensor chunks direct (3.6). With `{}`, pyarrow's defaults, files are valid but slower to read.
 DIRECT = {"compression": "none", "use_dictionary": False, "data_page_size": 2**31 - 1}
-if (
-    "max_rows_per_page" in inspect.signature(pq.write_table).parameters
-):  # Not in pyarrow 18, which has no such limit.
+# pyarrow 18 has neither this option nor the limit that it lifts.
+if "max_rows_per_page" in inspect.signature(pq.write_table).parameters:
     DIRECT["max_rows_per_page"] = 2**31 - 1
 
 # For each dtype that NumPy lacks: its width, and the mask and pattern of the bits that mean NaN or infinity (2.4).
@@ -56,7 +55,7 @@ class Writer:
         fresh = {"format": "featcache", "format_version": 1, "uuid": str(uuid.uuid4()), "metadata": None}
         if any(column.get("tensor", {}).get("encoding") == "int8" for column in columns):  # 3.9
             fresh["features"] = ["int8"]
-        if any(self.folder.glob("[!.]*")) and not (self.folder / "cache.json").exists():  # 2.9
+        if any(map(is_foreign, self.folder.glob("[!.]*"))) and not (self.folder / "cache.json").exists():
             raise ValueError(f"{folder} is not a cache, and holds other files.")
         publish(self.folder / "cache.json", fresh | declared)
         self.cache = understood(self.folder / "cache.json")
@@ -142,6 +141,13 @@ class Writer:
             "groups": [footer.row_group(group).num_rows for group in range(footer.num_row_groups)],
             "partition": dict(zip(self.cache["partition_by"], partition, strict=True)),
         }
+
+
+def is_foreign(path):
+    """Whether this is more than what another creator of the cache may have made first (2.9)."""
+    if path.name in ("commits", "data", "lists", "versions") and path.is_dir():
+        return any(path.iterdir())
+    return path.name not in ("README.md", "lost+found")
 
 
 def arrow_type(declared):

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import math
 import re
 from pathlib import Path
 
@@ -70,12 +71,29 @@ class Cache:
         return read_list(self.folder, entry).to_pylist()
 
     def snapshot(self, number=None):
-        """The rows of a complete version, by default the head."""
+        """The snapshot of a complete version, by default the head, or the one that version `number` made."""
         version = self.version(self.head() if number is None else number)
         keys = version["keys"] and version["keys"]["path"]
         complete = version["snapshot"] and version["snapshot"]["keys"] == keys
-        require(complete, "5.3", f"Version {version['version']} of {self.folder} is not complete")
-        return Snapshot(self, version["snapshot"], version["keys"])
+        asked_for = version["snapshot"] and version["snapshot"]["version"] == number
+        require(complete or asked_for, "5.3", f"Version {version['version']} of {self.folder} is not complete")
+        # An old version's key list may have been trimmed (5.10).
+        has_keys = complete and keys and locate(self.folder, version["keys"], "lists").exists()
+        return Snapshot(self, version["snapshot"], version["keys"] if has_keys else None)
+
+    def lists_of(self, snapshot):
+        """A snapshot's file list and index, as tables. If they were trimmed, they are part of its heir's (5.10)."""
+        heir = snapshot
+        if not all(locate(self.folder, snapshot[name], "lists").exists() for name in ("files", "index")):
+            for number in range(snapshot["version"] + 1, self.head() + 1):
+                later = self.version(number)["snapshot"]
+                if later and later.get("extends", math.inf) <= heir["version"]:  # 5.9
+                    heir = later
+        files, index = read_list(self.folder, heir["files"]), read_list(self.folder, heir["index"])
+        if heir is snapshot:
+            return files, index
+        n = snapshot["files"]["rows"]
+        return files[:n], index.filter(index["_file"].to_numpy() < n)
 
     def state(self):
         """The head, and each commit that is not merged (7.5). Of an absorbed one, only `files` is left."""
@@ -147,7 +165,8 @@ class Snapshot:
         self.cache, self.entry, self.keys = cache, entry, keys
         # The reason for each wanted key that has no row (5.8).
         self.skipped = {cache.key(row): row["_reason"] for row in cache.listed(entry.get("skipped"))}
-        self.files = [DataFile(cache, file) for file in cache.listed(entry["files"])]
+        files, self.index = cache.lists_of(entry)
+        self.files = [DataFile(cache, file) for file in files.to_pylist()]
         self.groups = [(file, group) for file in self.files for group in range(len(file.ends))]
         self.starts = [0, *itertools.accumulate(file.entry["groups"][group] for file, group in self.groups)]
         self.group = functools.lru_cache(16)(DataFile.rows)
@@ -163,7 +182,7 @@ class Snapshot:
 
     def check(self):
         """Read every row, and check that the index, `content` and `order` describe just these (5.5)."""
-        index, key = read_list(self.cache.folder, self.entry["index"]), self.cache.key
+        index, key = self.index, self.cache.key
         entries = index.to_pylist()
         firsts = [0, *itertools.accumulate(file.entry["rows"] for file in self.files)]
         addresses = [firsts[entry["_file"]] + entry["_row"] for entry in entries]
@@ -173,7 +192,7 @@ class Snapshot:
         ]
         require(found == listed, "5.5", "The index does not match the rows")
         require(len({key(entry) for entry in entries}) == len(entries), "5.5", "A key occurs twice")
-        if self.skipped:
+        if self.skipped and self.keys:
             wanted = [key(row) for row in self.cache.listed(self.keys) if row["_wanted"]]
             accounted = sorted([*map(key, entries), *self.skipped])
             require(

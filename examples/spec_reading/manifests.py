@@ -43,7 +43,9 @@ def locate(folder, entry, top):
     require(
         re.fullmatch(rf"{top}(/{ID})+\.parquet", entry["path"]), "1.2", f"{entry['path']} is not under {top}/"
     )
-    return folder / entry["path"]
+    path = folder / entry["path"]
+    require(path.resolve().is_relative_to(folder.resolve()), "1.2", f"A link leads {path} outside its folder")
+    return path
 
 
 def intact(path, entry):

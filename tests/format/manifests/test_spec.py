@@ -1,5 +1,6 @@
 """SPEC.md's own SQL, schemas, examples and test vectors, held against what featcache does."""
 
+import itertools
 import json
 import os
 import re
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 import xxhash
 from support import encode, row, todo, write
-from varied import int8_edges, reader, rounded
+from varied import ROOT, int8_edges, reader, rounded
 
 import featcache as fc
 from featcache.format.manifests.commits import Failure, publish_commit
@@ -20,7 +21,7 @@ from featcache.format.tensor import INT8_DTYPES
 from featcache.readers.permutation import key_of, permute
 from featcache.writers.upkeep import fold
 
-SPEC = (Path(__file__).parents[3] / "SPEC.md").read_text(encoding="utf-8")
+SPEC = (ROOT / "SPEC.md").read_text(encoding="utf-8")
 
 
 def script(creates):
@@ -50,6 +51,15 @@ def column(cache, prepared, sql):
 
 def validate(document, kind):
     jsonschema.validate(document, SCHEMA | {"$ref": f"#/$defs/{kind}"})
+
+
+def test_rules_are_numbered_in_order_and_every_cited_one_exists():
+    rules = re.findall(r"^\*\*(\d+\.\d+) ", SPEC, re.MULTILINE)
+    numbers = [tuple(map(int, rule.split("."))) for rule in rules]
+    assert all(b in [(a[0], a[1] + 1), (max(a[0] + 1, b[0]), 1)] for a, b in itertools.pairwise(numbers))
+    prose = re.sub(r"```.*?```|`[^`]*`", "", SPEC, flags=re.DOTALL)
+    programs = "".join(path.read_text() for path in ROOT.glob("examples/spec_reading/*.py"))
+    assert set(re.findall(r"\b[1-9]\d?\.[1-9]\d?\b", prose + programs)) == set(rules)
 
 
 def test_bare_duckdb_reads_the_current_rows_and_refuses_stale_ones(cache):
@@ -151,7 +161,7 @@ def test_bare_duckdb_gives_the_values_of_an_int8_tensor(tmp_path, dtype):
 
 def test_the_int8_example_is_what_is_written_and_read(tmp_path):
     given, stored, back = re.search(
-        r"tensor `(.*?)` is stored as\s`(.*?)`.*?read back as\s`(.*?)`", SPEC, re.DOTALL
+        r"tensor\s`([^`]*)`\sis\sstored\sas\s`(.*?)`.*?read\sback\sas\s`(.*?)`", SPEC, re.DOTALL
     ).groups()
     cache = fc.Cache(tmp_path, key="id", columns={"id": int, "x": fc.Tensor("float16", [3], encoding="int8")})
     with cache.writer() as writer:
@@ -197,7 +207,7 @@ def test_the_digest_vectors_are_those_that_are_written(tmp_path):
         writer.add({"id": "b", "n": None, "tags": [], "x": None})
     written = [digest.hex() for digest in pq.read_table(cache.merge().files[0])["_digest"].to_pylist()]
     assert written == re.findall(r'^\| `"[ab]"` .* `(\w{32})` \|$', SPEC, re.MULTILINE)
-    records = bytes.fromhex(re.search(r"records are:\n\n```\n(.*?)```", SPEC, re.DOTALL)[1])
+    records = bytes.fromhex(re.search(r"records\sare:\n\n```\n(.*?)```", SPEC, re.DOTALL)[1])
     assert xxhash.xxh3_128_hexdigest(records) == written[0]
     snapshot = json.loads((tmp_path / "versions/0000000001.json").read_text())["snapshot"]
     assert [snapshot[name] for name in ("content", "order")] == [

@@ -157,6 +157,22 @@ def test_the_writer_refuses_what_the_spec_forbids_and_commits_nothing(cache):
     assert not list(Path(cache.path).glob("*/*"))
 
 
+def test_the_writer_finishes_an_interrupted_creation(cache):
+    header = joining(cache).cache
+    os.remove(Path(cache.path, "cache.json"))
+    declaration = {name: header[name] for name in ("columns", "key", "partition_by", "identity")}
+    writer.Writer(cache.path, **declaration).commit([row(0)])
+    assert_holds(fc.Cache(cache.path).merge(), [0])
+
+
+def test_the_reader_refuses_a_link_that_leads_outside(cache, tmp_path):
+    write(cache, [0])
+    path = Path(cache.merge().files[0])
+    path.symlink_to(path.rename(tmp_path / "elsewhere"))
+    with pytest.raises(reader.Refused, match="rule 1.2"):
+        reader.Cache(cache.path).snapshot()
+
+
 @pytest.mark.parametrize("dtype", writer.NARROW_FLOATS)
 def test_the_writer_knows_every_bit_pattern_that_is_not_finite(dtype):
     bits, mask, pattern = writer.NARROW_FLOATS[dtype]
