@@ -7,8 +7,10 @@ import itertools
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
@@ -22,6 +24,18 @@ WHERE = "id % 7 != 3"
 
 def dataset_of(cache, ranks, **options):
     return Dataset(cache, where=WHERE, batch_size=GLOBAL_BATCH // ranks, shuffle="full", seed=4, **options)
+
+
+def drawn_of(cache, ranks, calls=None):
+    """Epochs of 3, 8 and 5 steps."""
+    plan = fc.open(cache).plan(where=WHERE)
+
+    def draw(epoch):
+        if calls is not None:
+            calls.append(epoch)
+        return plan.select(np.random.default_rng(epoch).integers(0, len(plan), [30, 90, 60][epoch]))
+
+    return Dataset(draw, batch_size=GLOBAL_BATCH // ranks, shuffle="full")
 
 
 def own_keys(batch):
@@ -75,6 +89,7 @@ def begin(cache, folder):
     early, unasked = dataset_of(cache, 2), dataset_of(cache, 2)
     restored_early = Loader(dataset_of(cache, 2))
     restored_early.load_state_dict(restored_early.state_dict() | {"step": 1})
+    drawn_early = drawn_of(cache, 2, calls := [])
     dist.init_process_group("gloo")
     rank, seen = dist.get_rank(), {}
     if rank == 0:
@@ -85,6 +100,10 @@ def begin(cache, folder):
     seen["restored early"] = refusal(lambda: len(restored_early))
     seen["other seed"] = refusal(lambda: Dataset(cache, batch_size=2, seed=rank))
     seen["other plan"] = refusal(lambda: Dataset(cache, batch_size=2, where=f"id > {rank}"))
+    plans = Loader(Dataset(lambda epoch: fc.open(cache).plan(where=f"id > {rank * epoch}"), batch_size=2))
+    seen["other later plan"] = refusal(lambda: plans.set_epoch(1))
+    seen["drawn"] = train(drawn_early, 2, save=folder / "drawn.pt", num_workers=1, persistent_workers=True)
+    seen["calls"] = calls
     for shuffle in ("none", "blocks", "full"):
         loader = Loader(Dataset(folder / "uneven", where="id < 8 OR id % 9 = 0", batch_size=3, shuffle=shuffle))
         # A rank with a step too many would wait here for ever.
@@ -102,8 +121,8 @@ def resume(cache, folder):
 def accelerate(cache, folder):
     from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 
-    def run(load):
-        dataset, model = dataset_of(cache, 2), model_of()
+    def run(load, source=dataset_of):
+        dataset, model = source(cache, 2), model_of()
         accelerator = Accelerator(cpu=True)
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
         model, optimizer, loader = accelerator.prepare(model, optimizer, Loader(dataset, num_workers=2))
@@ -121,6 +140,33 @@ def accelerate(cache, folder):
         return {"steps": steps, "weights": weights_of(model)}
 
     seen = {"whole": run(False), "resumed": run(True), "refusals": []}
+    seen |= {"drawn": run(False, drawn_of), "drawn resumed": run(True, drawn_of)}
+
+    def schedule(recipe):
+        """The learning rates of one epoch, and the files that warnings point at."""
+        accelerator = Accelerator(cpu=True, step_scheduler_with_optimizer=recipe != "own steps")
+        loader, optimizer = Loader(dataset_of(cache, 2)), torch.optim.SGD(model_of().parameters(), 1.0)
+        total = len(accelerator.prepare(loader)) * 2 if recipe == "loader first" else len(loader)
+        scheduler, rates = (
+            torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0, 1 - step / total)),
+            [],
+        )
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            if recipe == "scheduler last":
+                accelerator.prepare(loader)
+                optimizer, scheduler = accelerator.prepare(optimizer, scheduler)
+            else:
+                optimizer, loader, scheduler = accelerator.prepare(optimizer, loader, scheduler)
+            for _ in loader:
+                rates += scheduler.get_last_lr()
+                optimizer.step()
+                scheduler.step()
+        return rates, [one.filename for one in caught if "1/2 of the run" in str(one.message)]
+
+    seen["schedules"] = {
+        name: schedule(name) for name in ("usual", "scheduler last", "loader first", "own steps")
+    }
     for dispatch in (None, True, False):
         accelerator = Accelerator(
             cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch)
@@ -161,11 +207,13 @@ def lightning(cache, folder):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)
 
-    def run(start=None):
-        loader = Loader(dataset_of(cache, 2), num_workers=2, persistent_workers=True)
+    def run(start=None, source=dataset_of):
+        loader = Loader(source(cache, 2), num_workers=2, persistent_workers=True)
         validation = Loader(Dataset(cache, where=f"NOT ({WHERE})", batch_size=4))
+        if source is drawn_of:
+            validation = Loader(Dataset(lambda e: fc.open(cache).plan(where=f"id < {8 + 8 * e}"), batch_size=4))
         saving = [
-            pl.pytorch.callbacks.ModelCheckpoint(folder / "lightning", name, save_top_k=-1, **when)
+            pl.pytorch.callbacks.ModelCheckpoint(folder / source.__name__, name, save_top_k=-1, **when)
             for name, when in [("{step}", {"every_n_train_steps": 1}), ("{epoch}", {"every_n_epochs": 1})]
         ]
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -180,11 +228,15 @@ def lightning(cache, folder):
             **quiet,
         )
         module = Module()
-        trainer.fit(module, loader, validation, ckpt_path=start and folder / "lightning" / f"{start}.ckpt")
+        trainer.fit(module, loader, validation, ckpt_path=start and folder / source.__name__ / f"{start}.ckpt")
         seen = {"steps": module.steps, "weights": weights_of(module), "validated": module.validated}
         return seen | {"predicted": trainer.predict(module, validation)}
 
-    return {"whole": run()} | {start: run(start) for start in ("step=3", f"step={STOP}", "step=16", "epoch=0")}
+    starts = ("step=3", f"step={STOP}", "step=16", "epoch=0")
+    seen = {"whole": run()} | {start: run(start) for start in starts}
+    return seen | {
+        f"drawn {start}": run(start, drawn_of) for start in (None, "step=3", "step=8", "step=11", "epoch=1")
+    }
 
 
 class Head(torch.nn.Module):

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from featcache._as_plan import plan_of
-from featcache._plan import Plan
-from featcache._snapshot import Snapshot
+from featcache._batches import Source
 from featcache.format.schema import Names
-from featcache.format.storage.locations import Location, Options
+from featcache.format.storage.locations import Options
 from featcache.readers.snapshot.packing import Packing, check_packing
 from featcache.readers.torch.examples import examples_at
 from featcache.readers.torch.tensors import torch
@@ -28,20 +27,23 @@ class Examples(torch.utils.data.Dataset[dict[str, Any]]):
         where: For a snapshot, a SQL condition that chooses the rows.
         order_by: For a snapshot, a SQL expression that sorts the rows.
         storage_options: Settings for the object store, if `source` is a URL.
+        follow_links: Read files that are symbolic links to places outside the cache's or plan's folder.
         masks: Add `<name>_mask` for each tensor whose shape can vary. After `collate` it is false in the padding.
     """
 
     def __init__(
         self,
-        source: Plan | Snapshot | Location,
+        source: Source,
         *,
         columns: Names = None,
         where: str | None = None,
         order_by: str | None = None,
         storage_options: Options = None,
+        follow_links: bool = False,
         masks: bool = False,
     ) -> None:
-        plan = plan_of(source, {"columns": columns, "where": where, "order_by": order_by}, storage_options)
+        choices = {"columns": columns, "where": where, "order_by": order_by}
+        plan = plan_of(source, choices, storage_options, follow_links)
         self._examples, self._masks = plan._examples, bool(masks)
         check_packing(self._examples.header, self._examples.sources, Packing(masks=self._masks))
         # A DataLoader forks without notice, and each worker would otherwise do this for itself in every epoch.

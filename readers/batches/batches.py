@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from featcache.format.errors import PlanError, count
+from featcache.format.errors import count
 from featcache.readers.batches.cursor import Cursor
+from featcache.readers.batches.epochs import Epochs, PlanOfEpoch, announced
 from featcache.readers.batches.options import checked_options
 from featcache.readers.batches.order import Order
 from featcache.readers.batches.stream import Stream
@@ -18,36 +18,30 @@ from featcache.readers.plans.examples import PlanExamples
 
 
 class Batches:
-    """One rank's batches of one epoch. Iterating starts at step 0, or once from a restored position."""
+    """One rank's batches of one epoch, as `Plan.batches` and `fc.batches` return them.
 
-    def __init__(self, stream: Stream) -> None:
-        self._cursor, self._last_order = Cursor(stream), stream.order(0)
-        if self.repeated:
-            warnings.warn(
-                f"Short steps leave some ranks without an example, so each epoch repeats "
-                f"{count(self.repeated, 'example')}. Mask the loss with batch['_repeat'], or pass remainder='drop'.",
-                stacklevel=4,
-            )
-        if len(stream.examples) and not len(self):
-            raise PlanError(
-                f"remainder='drop' drops all {count(len(stream.examples), 'example')}: no stage or bucket fills "
-                "a step. Lower batch_size, or keep the remainder."
-            )
+    Each loop over it starts at step 0, or once from a restored position. `set_epoch` goes to another epoch.
+    """
+
+    def __init__(self, stream: Stream, plan_of: PlanOfEpoch | None = None) -> None:
+        self._cursor = Cursor(stream, Epochs(plan_of))
+        self._last = stream, stream.order(0)
 
     @property
     def _stream(self) -> Stream:
-        return self._cursor.stream
+        return self._cursor.epochs.stream(self._cursor.stream, self._cursor.epoch)
 
     @property
     def _order(self) -> Order:
         """Kept between calls, since the order of buckets takes a sort to work out."""
-        if self._last_order.epoch != self._cursor.epoch:
-            self._last_order = self._stream.order(self._cursor.epoch)
-        return self._last_order
+        stream, epoch = self._stream, self._cursor.epoch
+        if self._last[0] is not stream or self._last[1].epoch != epoch:
+            self._last = stream, stream.order(epoch)
+        return self._last[1]
 
     def __len__(self) -> int:
-        """The steps of an epoch, the same on every rank."""
-        return self._stream.steps
+        """The steps of this epoch, the same on every rank."""
+        return self._cursor.steps
 
     @property
     def dropped(self) -> int:
@@ -67,8 +61,9 @@ class Batches:
         return self._stream.batch(self._order, step % len(self))
 
     def __iter__(self) -> Iterator[Any]:
-        steps, order = self._cursor.begin(), self._order
-        yield from self._cursor.counted(self._stream.batches(order, steps), order.epoch, steps)
+        steps = self._cursor.begin()
+        batches = self._stream.batches(self._order, steps) if steps else iter(())
+        yield from self._cursor.counted(batches, self._cursor.epoch, steps)
 
     def table(self, start: int = 0, stop: int | None = None) -> pa.Table:
         """The examples of all ranks in steps `start` to `stop` of this epoch, for `fc.query`.
@@ -88,13 +83,12 @@ class Batches:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next iteration continue from `state`, with any world size at the same global batch."""
         self._cursor.restore(state)
-        self._last_order = self._stream.order(self._cursor.epoch)
 
 
 def batches_of(examples: PlanExamples, **options: Any) -> Batches:
     """`options` are those of `Plan.batches`, not yet checked."""
-    return Batches(Stream.of(examples, checked_options(**options)))
+    return Batches(announced(Stream.of(examples, checked_options(**options))))
 
 
 def stream_of(examples: PlanExamples, options: Mapping[str, Any], rank: int, world_size: int) -> Stream:
-    return batches_of(examples, **options, rank=rank, world_size=world_size)._stream
+    return batches_of(examples, **{**options, "rank": rank, "world_size": world_size})._stream

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
@@ -46,7 +48,7 @@ class StreamOptions:
     batch_size: int | None
     shuffle: str
     seed: int
-    budget: tuple[str, int] | None
+    budget: tuple[str, float] | None
     bucket_by: tuple[str, ...]
     rank: int
     world_size: int
@@ -72,7 +74,7 @@ def checked_options(
     batch_size: int | None = None,
     shuffle: str = "none",
     seed: int = 0,
-    budget: tuple[str, int] | None = None,
+    budget: tuple[str, float] | None = None,
     bucket_by: Names = None,
     rank: int = 0,
     world_size: int = 1,
@@ -89,7 +91,7 @@ def checked_options(
     if budget is not None:
         if not (isinstance(budget, tuple | list) and len(budget) == 2 and isinstance(budget[0], str)):
             raise PlanError(f'budget is {brief(budget)}. Give a column and a padded total, like ("T", 16000).')
-        budget = budget[0], whole_number(budget[1], "The budget", 1, PlanError)
+        budget = budget[0], checked_total(budget[1], "The budget")
     world_size = whole_number(world_size, "world_size", 1, PlanError)
     if whole_number(rank, "rank", 0, PlanError) >= world_size:
         raise PlanError(f"rank is {rank}, but world_size is {world_size}. Ranks count from 0.")
@@ -117,3 +119,10 @@ def checked_options(
         packing.masks,
         packing.pad_to,
     )
+
+
+def checked_total(total: Any, name: str) -> float:
+    """A budget's total. It is an int if it is whole, so that 20 and 20.0 are the same in a saved position."""
+    if isinstance(total, bool) or not isinstance(total, numbers.Real) or not 0 < float(total) < math.inf:
+        raise PlanError(f"{name} is {brief(total)}. Give a number above 0.")
+    return math.floor(total) if total == math.floor(total) else float(total)

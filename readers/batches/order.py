@@ -98,17 +98,36 @@ class Order:
         first = (steps - self._steps[segments]) * batch
         rows = np.minimum(batch, self._sizes[segments] - first)
 
+        offset, counts, repeats = self._run_of(rows, rank, ranks)
+        slots = np.repeat(first + offset, counts) + counting(counts)
+
+        return RankSteps(self._filling(slots, segments, counts), bounds_of(counts), repeats)
+
+    def line(self, index: Ints) -> Ints:
+        """The positions that fill these slots, counted through all segments."""
+        segments = np.searchsorted(self.layout.bounds, index, "right") - 1
+        return self._filling(index - self.layout.bounds[segments], segments, 1)
+
+    def fullest(self, ranks: int) -> int:
+        """The most that a batch takes of the budget, on this many ranks."""
+        rows = np.minimum(self.layout.batch, self._sizes)
+        return int((-(-rows // ranks) * self.layout.longest).max(initial=0))
+
+    @staticmethod
+    def _run_of(rows: Ints, rank: int | Ints, ranks: int | Ints) -> tuple[Ints, Ints, Flags]:
+        """Where a rank's run of so many rows starts, its length, and whether it only repeats another's row."""
         share, extra = np.divmod(rows, ranks)
         counts = share + (rank < extra)
         repeats = counts == 0
-        first += np.where(repeats, rank % rows, rank * share + np.minimum(rank, extra))
-        counts += repeats
-        slots = np.repeat(first, counts) + counting(counts)
+        return np.where(repeats, rank % rows, rank * share + np.minimum(rank, extra)), counts + repeats, repeats
 
+    def _filling(self, slots: Ints, segments: Ints, counts: int | Ints) -> Ints:
         # One segment stands for all slots where it can, so that its key is worked out once.
         segments = segments[:1] if (segments == segments[:1]).all() else np.repeat(segments, counts)
-        index = self.layout.bounds[segments] + self._shuffled(slots, segments)
-        return RankSteps(self.layout.positions(index), bounds_of(counts), repeats)
+        return self.layout.positions(self.layout.bounds[segments] + self._shuffled(slots, segments))
+
+    def _first_positions(self, segments: Ints, within: Ints) -> Ints:
+        return self.layout.positions(self.layout.bounds[segments] + within * self.layout.batch[segments])
 
     @cached_property
     def _turns(self) -> Ints | None:
@@ -118,8 +137,7 @@ class Order:
             return None
         segments, within = np.repeat(np.arange(len(counts)), counts), counting(counts)
         if self.shuffle == "none":
-            first = self.layout.bounds[segments] + within * self.layout.batch[segments]
-            return np.argsort(self.layout.positions(first), kind="stable")
+            return np.argsort(self._first_positions(segments, within), kind="stable")
         # Each segment's steps are spread evenly over the stage, at a random point of their own share of it.
         jitter = (self._key(TURNS, segments, within) >> 11) / float(1 << 53)
         return np.lexsort(((within + jitter) / counts[segments], stage[segments]))

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from featcache.format.errors import PlanError, brief, whole_number
-from featcache.readers.batches.segments import Budget
+from featcache.readers.batches.columns import Budget
+from featcache.readers.batches.options import checked_total
 from featcache.readers.batches.stream import Stream
 
 STATE_FORMAT = 1
@@ -35,39 +34,51 @@ def state_of(stream: Stream, epoch: int = 0, step: int = 0, ended: bool = False)
         "shuffle": options.shuffle,
         "remainder": options.remainder,
         "bucket_by": list(options.bucket_by),
-        "budget": stream.budget and list(stream.budget),
+        "budget": stream.budget and _listed(stream.budget),
         "blocks": blocks,
     }
 
 
-def restored(stream: Stream, state: Mapping[str, Any]) -> tuple[Stream, int, int, bool]:
-    """The arguments of `state_of` that continue `state` here; or a refusal that says what differs."""
-    saved = _parsed(state, state_of(stream))
+def restored(stream: Stream, saved: Mapping[str, Any]) -> tuple[Stream, bool]:
+    """The stream in which a parsed state goes on, and whether its loop had ended; or a refusal that says why not."""
     if found := _differences(stream, saved):
         raise PlanError(
             f"This position cannot be restored here: {'; '.join(found)}. Use the plan and options that it was "
             "saved with (batch_size times world_size must stay the same), or start a new epoch without it."
         )
+    own = stream.options
     if saved["budget"] and Budget(*saved["budget"]) != stream.budget:
-        stream = _under(stream, Budget(*saved["budget"]))
+        stream = Stream.of(stream.examples, own, Budget(*saved["budget"]), stream.epoch)
     if saved["blocks"] and saved["blocks"][0] != stream.block:
         stream = replace(stream, block=saved["blocks"][0])
+    if stream.budget and own.budget and (needed := stream.budget_needed()):
+        raise PlanError(
+            f"This position was saved with a budget of {stream.budget.total:,} and a world size of "
+            f"{stream.budget.ranks}. With {own.world_size}, its steps need a budget of {needed:,}, not "
+            f"{own.budget[1]:,}. Raise it to that."
+        )
     if saved["step"] > stream.steps:
         raise PlanError(
             f"The saved step {saved['step']:,} is past the end of an epoch. Give an unchanged state."
         )
     # The epoch of a plan that has gained a stage has not ended.
-    return stream, saved["epoch"], saved["step"], bool(saved["ended"]) and saved["step"] == stream.steps
+    return stream, saved["ended"] and saved["step"] == stream.steps
 
 
-def _parsed(state: Any, own: Mapping[str, Any]) -> dict[str, Any]:
+def at_the_start(stream: Stream, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A parsed state's options, at the start of this stream's plan."""
+    own = state_of(stream)
+    return {**saved, **{name: own[name] for name in ("plan", "step", "blocks")}}
+
+
+def parsed(state: Any, stream: Stream) -> dict[str, Any]:
     """`state` with the types that it was saved with: some checkpoint formats return tuples or NumPy integers."""
     malformed = PlanError(f"{brief(state)} is not a position in a stream. Give what state_dict() returned.")
     if not isinstance(state, Mapping) or "format" not in state or not hasattr(state["format"], "__index__"):
         raise malformed
     if state["format"] > STATE_FORMAT:
         raise PlanError("This position was saved by a later release. Upgrade featcache.")
-    if not own.keys() <= state.keys():
+    if not state_of(stream).keys() <= state.keys():
         raise malformed
     if "worker" in state:
         raise PlanError(
@@ -75,14 +86,15 @@ def _parsed(state: Any, own: Mapping[str, Any]) -> dict[str, Any]:
             "as many workers, or save with featcache.torch.Loader, whose state holds for any number."
         )
     saved = {name: list(value) if isinstance(value, tuple) else value for name, value in state.items()}
-    for name in ("epoch", "step"):
+    saved["ended"] = bool(saved["ended"])
+    for name in saved.keys() & {"epoch", "step", "steps"}:
         saved[name] = whole_number(saved[name], f"The saved {name}", 0, PlanError)
     match saved["budget"]:
-        case [str(column), total, ranks]:
-            saved["budget"] = [
-                column,
-                *(whole_number(n, "The saved budget", 1, PlanError) for n in (total, ranks)),
-            ]
+        case [str(column), total, ranks, *packing] if len(packing) in (0, 2):
+            flat, pad_to = packing or (False, 1)
+            ranks, pad_to = (whole_number(n, "The saved budget", 1, PlanError) for n in (ranks, pad_to))
+            budget = Budget(column, checked_total(total, "The saved budget"), ranks, bool(flat), pad_to)
+            saved["budget"] = _listed(budget)
         case other if other is not None:
             raise malformed
     match saved["blocks"]:
@@ -111,18 +123,11 @@ def _differences(stream: Stream, saved: Mapping[str, Any]) -> list[str]:
     elastic = was and options.budget and was.column == options.budget[0] and was.ranks != options.world_size
     if (was and was[:2]) != options.budget and not elastic:
         found.append(f"budget was {brief(was and was[:2])} and is {options.budget}")
+    elif was and (was.flat, was.pad_to) != (options.flat, options.pad_to):
+        found.append(f"under the budget, flat and pad_to were {was[3:]} and are {options.flat, options.pad_to}")
     return found
 
 
-def _under(stream: Stream, budget: Budget) -> Stream:
-    """The steps of a run that had another world size, if this rank's share of each fits its budget."""
-    own = stream.options
-    stream = Stream.of(stream.examples, own, budget)
-    rows = np.minimum(stream.layout.batch, np.diff(stream.layout.bounds))
-    needed = int((-(-rows // own.world_size) * stream.layout.longest).max(initial=0))
-    if own.budget and needed > own.budget[1]:
-        raise PlanError(
-            f"This position was saved with a budget of {budget.total:,} and a world size of {budget.ranks}. With "
-            f"{own.world_size}, its steps need a budget of {needed:,}, not {own.budget[1]:,}. Raise it to that."
-        )
-    return stream
+def _listed(budget: Budget) -> list[Any]:
+    """Three values, unless `flat` or `pad_to` is in use. A release that lacks those then refuses the state."""
+    return list(budget if budget.flat or budget.pad_to > 1 else budget[:3])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,10 +15,12 @@ import pyarrow as pa
 
 from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
 from featcache.format.memory.rows import Ints, ints_of
+from featcache.readers.batches.bins import BinOrder, Bins
 from featcache.readers.batches.collate import collated
+from featcache.readers.batches.columns import Budget
 from featcache.readers.batches.options import StreamOptions
 from featcache.readers.batches.order import Order, RankSteps, block_rows
-from featcache.readers.batches.segments import Budget, Segments, lay_out
+from featcache.readers.batches.segments import Segments, lay_out
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.prefetch import prefetch
 from featcache.readers.snapshot.ahead import finished, needs_no_thread
@@ -43,12 +46,16 @@ class Stream:
     block: int
     budget: Budget | None
     """The one that the layout was made for: a restored run keeps the budget and ranks that it began with."""
+    epoch: int = 0
+    """The one that it is for, where epochs have streams of their own."""
 
     @staticmethod
-    def of(examples: PlanExamples, options: StreamOptions, budget: Budget | None = None) -> Stream:
+    def of(
+        examples: PlanExamples, options: StreamOptions, budget: Budget | None = None, epoch: int = 0
+    ) -> Stream:
         check_packing(examples.header, examples.sources, options.packing)
         if budget is None and options.budget:
-            budget = Budget(*options.budget, options.world_size)
+            budget = Budget(*options.budget, options.world_size, options.flat, options.pad_to)
         layout = lay_out(
             examples,
             global_batch=options.global_batch,
@@ -57,16 +64,51 @@ class Stream:
             by_address=options.shuffle == "blocks",
         )
         block = block_rows(examples.row_bytes(), int(layout.batch[:1].sum()))
-        return Stream(examples, options, layout, block, budget)
+        return Stream(examples, options, layout, block, budget, epoch)
 
     @cached_property
     def steps(self) -> int:
         """Of an epoch, on every rank."""
-        return len(self.order(0))
+        return len(self.order(self.epoch))
+
+    @property
+    def repacks(self) -> bool:
+        """Whether its order holds for `epoch` alone."""
+        return self.layout.lengths is not None and self.options.shuffle != "none"
 
     def order(self, epoch: int) -> Order:
+        order = self._shuffle(epoch)
+        return BinOrder(**vars(order), bins=self._bins) if self._bins else order
+
+    def under(self, options: StreamOptions) -> Stream:
+        """The same stream, with what it has worked out, and options that differ only in the user's functions."""
+        stream = copy.copy(self)
+        vars(stream)["options"] = options
+        return stream
+
+    def prepare(self) -> None:
+        """Do once what each worker would otherwise do for itself."""
+        if self.steps and self.options.shuffle != "none":
+            self.examples.prepare()
+
+    def budget_needed(self) -> float | None:
+        """The total that steps laid out for another world size need, if this run's own is less."""
+        own, budget = self.options, self.budget
+        if not (budget and own.budget) or budget.ranks == own.world_size:
+            return None
+        needed = self.order(self.epoch).fullest(own.world_size) * self.layout.unit
+        needed = own.packing.rounded(needed) if isinstance(needed, int) else needed
+        return needed if needed > own.budget[1] else None
+
+    def _shuffle(self, epoch: int) -> Order:
         options = self.options
         return Order(self.layout, options.shuffle, options.remainder == "keep", self.block, options.seed, epoch)
+
+    @cached_property
+    def _bins(self) -> Bins | None:
+        if self.budget is None or self.layout.lengths is None:
+            return None
+        return Bins.of(self._shuffle(self.epoch), self.budget.ranks, self.options.global_batch)
 
     def batch(self, order: Order, step: int) -> Any:
         return next(finished(self._cut(*self._run(order, np.array([step]), "once"), order.epoch)))

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import importlib
 import sys
+import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 from featcache.format.errors import PlanError
 
@@ -20,30 +20,44 @@ FOR_A_TRAINER = (
 )
 
 
-def _caller() -> FrameType:
-    """Whoever called the method that asks."""
-    return sys._getframe(3)
+def callers() -> Iterator[FrameType]:
+    """Whoever called the method that asks, then whoever called that, and so on."""
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(3)))
 
 
-def _is_in(frame: FrameType, module: str) -> bool:
+def is_in(frame: FrameType, module: str) -> bool:
     return f"{frame.f_globals.get('__name__')}.".startswith(f"{module}.")
 
 
-def called_by_torchdata() -> bool:
-    return _is_in(_caller(), "torchdata")
+def _outside(frames: Iterator[FrameType], owner: object) -> FrameType:
+    """The first frame that is not a method of `owner`, as those of a subclass are."""
+    for frame in frames:
+        if frame.f_locals.get("self") is not owner:
+            break
+    return frame
+
+
+def called_by_torchdata(dataset: object) -> bool:
+    return is_in(_outside(callers(), dataset), "torchdata")
+
+
+def starting_workers() -> bool:
+    return any(is_in(frame, "torch.utils.data") or is_in(frame, "torchdata") for frame in callers())
 
 
 def refuse_batching() -> None:
-    frame = _caller()
-    if _is_in(frame, "torch.utils.data") and frame.f_locals.get("auto_collation"):
+    """A subclass with an `__iter__` of its own is let be, since it may yield single examples."""
+    frame = next(callers())
+    if is_in(frame, "torch.utils.data") and frame.f_locals.get("auto_collation"):
         raise PlanError(
             "This Dataset yields whole batches, and the DataLoader would batch them again. Pass batch_size=None "
             f"to the DataLoader, or use featcache.torch.Loader. {FOR_A_TRAINER}"
         )
 
 
-def refuse_sharding() -> None:
-    if _is_in(_caller(), "accelerate.data_loader") and _accelerate().PartialState().num_processes > 1:
+def refuse_sharding(dataset: object) -> None:
+    by_accelerate = is_in(_outside(callers(), dataset), "accelerate.data_loader")
+    if by_accelerate and importlib.import_module("accelerate").PartialState().num_processes > 1:
         raise PlanError(
             "This Dataset gives each rank its own rows, and Accelerate would divide them again, which loses some. "
             f"Give accelerator.prepare a featcache.torch.Loader in place of the DataLoader. {FOR_A_TRAINER}"
@@ -51,32 +65,9 @@ def refuse_sharding() -> None:
 
 
 def refuse_rebuilding() -> None:
-    if _is_in(_caller(), "accelerate.data_loader"):
+    if is_in(next(callers()), "accelerate.data_loader"):
         raise PlanError(
             "Accelerate would replace this Loader with one that has lost its position. Iterate the Loader itself: "
-            "after accelerator.prepare and accelerator.load_state it resumes without skip_first_batches."
+            "after accelerator.prepare and accelerator.load_state it resumes without skip_first_batches. "
+            f"{FOR_A_TRAINER}"
         )
-
-
-class _Progress:
-    """What Accelerate asks of the loader in use, to end gradient accumulation with the epoch."""
-
-    end_of_dataloader = False
-    remainder = -1
-
-
-def accelerated(batches: Iterator[Any], steps: int) -> Iterator[Any]:
-    """Do for these batches what a loader of Accelerate's own would, other than sharding."""
-    accelerate, progress = _accelerate(), _Progress()
-    device, gradients = accelerate.PartialState().device, accelerate.state.GradientState()
-    gradients._add_dataloader(progress)
-    try:
-        for done, batch in enumerate(batches, 1):
-            progress.end_of_dataloader = done == steps
-            yield accelerate.utils.send_to_device(batch, device, non_blocking=device.type == "cuda")
-    finally:
-        gradients._remove_dataloader(progress)
-
-
-def _accelerate() -> Any:
-    return importlib.import_module("accelerate")

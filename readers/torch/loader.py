@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from multiprocessing.context import BaseContext
+from typing import Any, TypedDict, Unpack
 
 from featcache.format.errors import PlanError, brief
 from featcache.readers.batches.cursor import Cursor
 from featcache.readers.prefetch import prefetch
-from featcache.readers.torch import guards
-from featcache.readers.torch.dataset import AHEAD, READER, StreamDataset
+from featcache.readers.torch import guards, lightning
+from featcache.readers.torch.accelerate import Accelerated
+from featcache.readers.torch.dataset import AHEAD, StreamDataset
+from featcache.readers.torch.shared import READER
 from featcache.readers.torch.tensors import torch
 
 # DataLoader's options that would change which batch comes when: the value that each must keep, and what to do.
@@ -22,38 +25,60 @@ FIXED = {
     "batch_sampler": (None, "The plan and the Dataset's options decide the order."),
     "in_order": (True, "A position counts batches, so they must arrive in order."),
 }
-PASSED_ON = (
-    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
-    *("prefetch_factor", "persistent_workers"),
-)
+
+
+class LoaderOptions(TypedDict, total=False):
+    """The options of DataLoader that a Loader takes."""
+
+    num_workers: int
+    collate_fn: Callable[[Any], Any] | None
+    pin_memory: bool
+    timeout: float
+    worker_init_fn: Callable[[int], None] | None
+    multiprocessing_context: BaseContext | str | None
+    prefetch_factor: int | None
+    persistent_workers: bool
+    generator: torch.Generator | None
 
 
 class Loader(torch.utils.data.DataLoader[Any]):
-    """A DataLoader that knows its position. `options` are DataLoader's, other than those that choose batches.
+    """A DataLoader that knows its position, so that a run can resume with any number of workers and ranks.
 
-    After a complete pass it goes on to the next epoch, unless `set_epoch` is called before the next pass.
+    After a complete loop it goes on to the next epoch, unless `set_epoch` is called before the next loop.
+
+    Args:
+        dataset: A `Dataset`, which decides the size and the order of the batches.
+        **options: DataLoader's `num_workers`, `persistent_workers`, `prefetch_factor`, `pin_memory`, `timeout`,
+            `worker_init_fn`, `multiprocessing_context`, `generator` and `collate_fn`, which gets a whole batch.
+            Those that would change which batch comes when, such as `batch_size` and `shuffle`, are refused.
     """
 
     sampler: Any
     use_stateful_dataloader = True
     """Has `accelerator.save_state` include the position."""
 
-    def __init__(self, dataset: StreamDataset, **options: Any) -> None:
+    def __init__(self, dataset: StreamDataset, **options: Unpack[LoaderOptions]) -> None:
         if not isinstance(dataset, StreamDataset):
-            raise PlanError(f"Loader was given {brief(dataset)}. Give it a featcache.torch.Dataset.")
+            raise PlanError(
+                f"Loader was given {brief(dataset)}. Give it a featcache.torch.Dataset. Examples go in a DataLoader."
+            )
+        given: dict[str, Any] = dict(options)
         for name, (fixed, remedy) in FIXED.items():
-            if (value := options.pop(name, None)) is not None and value is not fixed:
+            if (value := given.pop(name, None)) is not None and value is not fixed:
                 raise PlanError(f"Loader cannot take {name}={brief(value)}. {remedy}")
-        collate = options.pop("collate_fn", None) or _unchanged
-        super().__init__(dataset, batch_size=None, collate_fn=collate, **options)
+        collate = given.pop("collate_fn", None) or _unchanged
+        super().__init__(dataset, batch_size=None, collate_fn=collate, **given)
         # Lightning announces epochs to the sampler, which DataLoader does not let a subclass set.
         vars(self)["sampler"] = _Position(dataset)
         self._persistent: torch.utils.data.DataLoader[Any] | None = None
-        self._passes, self._accelerated = 0, False
+        self._accelerated: Accelerated | None = None
+        self._passes, self._measured = 0, False
 
     def __len__(self) -> int:
-        """The steps of a whole epoch, the same on every rank."""
-        return int(self.sampler.cursor.stream.steps)
+        """The steps of the whole of this epoch, the same on every rank."""
+        cursor: Cursor = self.sampler.cursor
+        self._measured |= cursor.stream.options.world_size > 1
+        return cursor.steps
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. A position just restored in that epoch is kept."""
@@ -74,13 +99,17 @@ class Loader(torch.utils.data.DataLoader[Any]):
         if cursor.ended:
             cursor.set_epoch(cursor.epoch + 1)
         steps = cursor.begin()
-        self.sampler.dataset._shared[READER] = 1
+        self.sampler.dataset._shared.numbers[READER] = 1
         batches = self._batches(replace(cursor, resuming=True)) if steps else iter(())
         if self._accelerated:
-            batches = guards.accelerated(batches, len(steps))
+            batches = self._accelerated.batches(batches, len(steps))
         yield from cursor.counted(batches, cursor.epoch, steps)
 
     def _batches(self, start: Cursor) -> Iterator[Any]:
+        only_reads = not (self.num_workers or self.pin_memory) and self.collate_fn is _unchanged
+        if only_reads and start.stream.reads_ahead:
+            yield from self.sampler.dataset._serve(start)
+            return
         loader = self._loader_at(start)
         if not self.num_workers:
             pinning = self.pin_memory and torch.accelerator.is_available()
@@ -98,20 +127,19 @@ class Loader(torch.utils.data.DataLoader[Any]):
     def _loader_at(self, start: Cursor) -> torch.utils.data.DataLoader[Any]:
         """A plain DataLoader over a private copy of the dataset, set to read from `start`."""
         served: Any = self._persistent.dataset if self._persistent is not None else None
-        if self._persistent is not None and served._cursor.stream is start.stream:
+        if self._persistent is not None and (
+            served._cursor.stream is start.stream or start.epochs.vary(start.stream)
+        ):
             served._cursor = start
             served._publish()
             return self._persistent
         if self.num_workers:
-            self.sampler.dataset._prepare()
+            start.stream.prepare()
         # Seeding workers from torch's global generator would put a resumed run's dropout one draw out of step.
         seed = hash((torch.initial_seed(), start.epoch, start.step, start.stream.options.rank))
-        loader = torch.utils.data.DataLoader(
-            self.sampler.dataset._serve(start),
-            batch_size=None,
-            generator=self.generator or torch.Generator().manual_seed(seed),
-            **{name: getattr(self, name) for name in PASSED_ON},
-        )
+        options = {name: getattr(self, name) for name in LoaderOptions.__annotations__}
+        options["generator"] = self.generator or torch.Generator().manual_seed(seed)
+        loader = torch.utils.data.DataLoader(self.sampler.dataset._serve(start), batch_size=None, **options)
         self._persistent = loader if self.persistent_workers else None
         return loader
 
@@ -125,7 +153,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, value: bool) -> None:
-        self._accelerated = value
+        self._accelerated = (self._accelerated or Accelerated(self._measured)) if value else None
 
     @property
     def drop_last(self) -> bool:
@@ -144,7 +172,9 @@ class _Position:
     def __init__(self, dataset: StreamDataset) -> None:
         theirs = dataset._current()
         self.dataset = dataset
-        self._cursor = replace(theirs) if theirs.resuming else Cursor(theirs.stream, theirs.epoch)
+        self._cursor = (
+            replace(theirs) if theirs.resuming else Cursor(theirs.stream, theirs.epochs, theirs.epoch)
+        )
         self._stream, self._moves = dataset._stream, dataset._moves
 
     @property
@@ -162,7 +192,10 @@ class _Position:
         return self._cursor
 
     def set_epoch(self, epoch: int) -> None:
-        self.cursor.set_epoch(epoch)
+        cursor = self.cursor
+        cursor.set_epoch(epoch)
+        if cursor.epochs.vary(cursor.stream):
+            lightning.measure_again(self)
 
 
 def _on_device(batches: Iterable[Any], device: int | None) -> Iterator[Any]:

@@ -35,12 +35,12 @@ def name_here() -> str:
     return f"{place}/{_made[place]}"
 
 
-def compare(name: str, stream: Stream) -> None:
+def compare(name: str, epoch: str, stream: Stream) -> None:
     """Refuse a stream that differs from that of the first rank to report. It waits for no rank."""
-    own = state_of(stream) | {"rank": stream.options.rank}
+    own = state_of(stream, stream.epoch) | {"rank": stream.options.rank}
     store = torch.distributed.distributed_c10d._get_default_store()
     # torchrun's store outlives a restart, after which the plan and the world size may be others.
-    key = f"featcache/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{stream.options.world_size}/{name}"
+    key = f"featcache/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{stream.options.world_size}/{name}/{epoch}"
     first = json.loads(store.compare_set(key, "", json.dumps(own)))
     found = [
         f"{field} is {brief(value)} here and {brief(first.get(field))} there"

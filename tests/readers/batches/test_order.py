@@ -258,7 +258,7 @@ def test_an_empty_plan_has_no_steps(snapshot):
         ({"budget": 100}, "Give a column and a padded total"),
         ({"budget": ("T", 2**62)}, "too large"),
         ({"budget": ("T", 19)}, "cannot hold 5 examples: 'T' goes up to 20"),
-        ({"budget": ("domain", 100)}, "column of whole numbers"),
+        ({"budget": ("domain", 100)}, "column of whole numbers or floats"),
         ({"bucket_by": "domian"}, "Did you mean 'domain'"),
         ({"bucket_by": "frames"}, "no scalar column 'frames'"),
         ({"batch_size": 200, "remainder": "drop"}, "drops all 101 examples"),

@@ -6,6 +6,8 @@ import multiprocessing
 import os
 import pickle
 import resource
+import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -136,3 +138,27 @@ def test_workers_of_a_shuffled_stream_map_nothing_for_themselves(snapshot, monke
     monkeypatch.setattr(FileReader, "scalars", scalars)
     dataset = Dataset(os.path.dirname(snapshot.files[0]) + "/../..", batch_size=50, shuffle=shuffle)
     assert len(list(kind(dataset, batch_size=None, num_workers=1))) == 3
+
+
+LEFT_OPEN = """
+import sys, accelerate, featcache as fc, torch
+from featcache.torch import Dataset, Loader
+options = {"batch_size": 4, "transform": lambda example, rng: example}
+plan = fc.open(sys.argv[1]).plan()
+loaders = [plan.batches(**options), Dataset(plan, **options), Loader(Dataset(plan, batch_size=4))]
+loaders += [Loader(Dataset(plan, **options), num_workers=n, persistent_workers=n > 1) for n in range(3)]
+loaders.append(accelerate.Accelerator(cpu=True).prepare(Loader(Dataset(plan, **options))))
+for loader in loaders:
+    for batch in loader:
+        break
+# As a logger or a trainer would, a module keeps the loops open until the very end.
+torch.loops = loops = [iter(loader) for loader in loaders]
+print(sum(len(next(loop)["id"]) for loop in loops * 3))
+"""
+
+
+@pytest.mark.parametrize("io", ["mmap", pytest.param("pread", marks=pytest.mark.full)])
+def test_loops_that_are_left_early_or_open_at_exit_print_nothing(tmp_path, io):
+    command = [sys.executable, "-Wignore::UserWarning", "-c", LEFT_OPEN, numbered(tmp_path / "cache", 500)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"FEATCACHE_IO": io})
+    assert (done.returncode, done.stdout, done.stderr) == (0, "84\n", "")

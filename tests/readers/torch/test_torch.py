@@ -262,12 +262,28 @@ def test_a_dataset_does_not_guess_the_position_of_its_loader(plan, kind):
         dataset.state_dict()
 
 
+class Wrapping(Dataset):
+    """Its generator starts only when the first batch is asked for, and it stands between us and our callers."""
+
+    def __iter__(self):
+        yield from super().__iter__()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+class Grandchild(Wrapping):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Dataset, Grandchild])
 @each_kind_of_workers
 @pytest.mark.parametrize(
-    ("steps", "named"), [(0, 1), (3, None), (3, 1), (STEPS - 1, 1), (STEPS, 1), (STEPS, 2), (None, 2)]
+    ("steps", "named"),
+    [(0, 1), (3, None), (3, 1), (STEPS - 1, 1), (STEPS, 1), (STEPS, 2), (None, 1), (None, 2)],
 )
-def test_torchdata_resumes_a_dataset(plan, epochs, workers, steps, named):
-    first, second = (StatefulDataLoader(Dataset(plan, **OPTIONS), batch_size=None, **workers) for _ in range(2))
+def test_torchdata_resumes_a_dataset_and_a_subclass_alike(plan, epochs, kind, workers, steps, named):
+    first, second = (StatefulDataLoader(kind(plan, **OPTIONS), batch_size=None, **workers) for _ in range(2))
     first.dataset.set_epoch(1)
     take(first, steps)
     second.load_state_dict(pickle.loads(pickle.dumps(first.state_dict())))
@@ -281,6 +297,38 @@ def test_torchdata_resumes_a_dataset(plan, epochs, workers, steps, named):
     assert ids(second) == epochs[named or 1]
     second.dataset.set_epoch(3)
     assert ids(second) == epochs[3]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_subclass_may_set_its_epoch_as_its_loop_starts(plan, epochs, workers):
+    class Counting(Dataset):
+        def __iter__(self):
+            self.set_epoch(self.wanted)
+            yield from super().__iter__()
+
+    loader = DataLoader(Counting(plan, **OPTIONS), batch_size=None, num_workers=workers)
+    loader.dataset.wanted = 2
+    assert ids(loader) == epochs[2]
+    if not workers:
+        loader.dataset.load_state_dict(state_at(plan, 2, 5))
+        assert ids(loader) == epochs[2][5:]
+
+
+def test_a_loader_resumes_a_subclass(plan, epochs):
+    loader = Loader(Grandchild(plan, **OPTIONS), **WORKERS[2])
+    loader.load_state_dict(state_at(plan, 1, 5))
+    assert [ids(loader), ids(loader)] == [epochs[1][5:], epochs[2]]
+
+
+def test_warnings_point_at_the_users_line(plan):
+    uneven = {"batch_size": 25, "rank": 0, "world_size": 4}
+    with pytest.warns(UserWarning) as caught:
+        Dataset(plan, **uneven)
+        for own in (plan.batches(**OPTIONS), Dataset(plan, **OPTIONS), loader_of(plan)):
+            own.load_state_dict(state_at(plan, 2, 1))
+            own.set_epoch(0)
+        plan.batches(**uneven)
+    assert [warning.filename for warning in caught] == [__file__] * 5
 
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])

@@ -13,7 +13,8 @@ import pytest
 import torch
 import training_runs
 from support import COLUMNS, ids, write
-from training_runs import EPOCHS, STOP, dataset_of, train
+from torch.utils.data import DataLoader
+from training_runs import EPOCHS, STOP, dataset_of, drawn_of, train
 
 import featcache as fc
 from featcache.torch import Examples, collate
@@ -71,6 +72,11 @@ def unbroken(cache):
 
 
 @pytest.fixture(scope="module")
+def drawn(cache):
+    return train(drawn_of(cache, 1))
+
+
+@pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("runs")
 
@@ -113,7 +119,16 @@ def test_one_rank_alone_can_make_datasets(begun):
     assert (begun[0]["alone"], begun[0]["glance"]) == (101, 51)
 
 
-@pytest.mark.parametrize(("case", "message"), [("other seed", ": seed is "), ("other plan", ": plan is '")])
+def test_plans_drawn_for_each_epoch_on_two_ranks_resume_on_one(cache, folder, begun, drawn):
+    assert (len(drawn["steps"]), [rank["calls"] for rank in begun]) == (16, [[0, 1]] * 2)
+    assert joined(rank["drawn"] for rank in begun) == drawn["steps"][:STOP]
+    assert_continues(drawn, [train(drawn_of(cache, 1), load=folder / "drawn.pt")], STOP)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [("other seed", ": seed is "), ("other plan", ": plan is '"), ("other later plan", ": plan is '")],
+)
 def test_ranks_that_would_read_different_streams_are_refused(begun, case, message):
     (refusal,) = filter(None, (rank[case] for rank in begun))
     assert message in refusal
@@ -127,13 +142,20 @@ def test_uneven_row_groups_under_a_skewed_filter_give_both_ranks_len_steps(begun
 
 
 @pytest.mark.full
-def test_accelerate_trains_saves_and_resumes_without_sharding_again(cache, tmp_path, unbroken):
+def test_accelerate_trains_saves_and_resumes_without_sharding_again(cache, tmp_path, unbroken, drawn):
     ranks = torchrun("accelerate", 2, cache, tmp_path)
     assert joined(rank["whole"] for rank in ranks) == unbroken["steps"]
     assert_continues(
         ranks[0]["whole"] | {"steps": unbroken["steps"]}, [rank["resumed"] for rank in ranks], STOP
     )
+    assert joined(rank["drawn"] for rank in ranks) == drawn["steps"]
+    assert_continues(
+        ranks[0]["drawn"] | {"steps": drawn["steps"]}, [rank["drawn resumed"] for rank in ranks], STOP
+    )
     for rank in ranks:
+        schedules, falling = rank["schedules"], [1 - step / STEPS for step in range(STEPS)]
+        assert schedules["loader first"] == schedules["own steps"] == [falling, []]
+        assert schedules["usual"][1] == schedules["scheduler last"][1] == [training_runs.__file__]
         assert ["would divide them again" in refusal for refusal in rank["refusals"]] == [True] * 3
         assert "without skip_first_batches" in rank["skipping"]
         assert [step for step, synced in enumerate(rank["syncs"], 1) if synced] == [3, 6, STEPS]
@@ -149,7 +171,7 @@ def test_accelerate_on_one_process_may_prepare_a_plain_dataloader(cache, unbroke
 
 
 @pytest.mark.full
-def test_lightning_trains_validates_and_resumes_from_its_own_checkpoints(cache, tmp_path, unbroken):
+def test_lightning_trains_validates_and_resumes_from_its_own_checkpoints(cache, tmp_path, unbroken, drawn):
     ranks = torchrun("lightning", 2, cache, tmp_path)
     whole = [rank["whole"] for rank in ranks]
     assert joined(whole) == unbroken["steps"]
@@ -158,6 +180,45 @@ def test_lightning_trains_validates_and_resumes_from_its_own_checkpoints(cache, 
     held_out = list(range(3, 101, 7))
     assert sorted(key for run in whole for key in run["validated"][4:]) == sorted(held_out * EPOCHS)
     assert sorted(itertools.chain(*joined({"steps": run["predicted"]} for run in whole))) == held_out
+
+    whole = [rank["drawn None"] for rank in ranks]
+    assert joined(whole) == drawn["steps"]
+    assert sorted(key for run in whole for key in run["validated"][4:]) == sorted(
+        [*range(8), *range(16), *range(24)]
+    )
+    for start, step in {"step=3": 3, "step=8": 8, "step=11": 11, "epoch=1": 11}.items():
+        assert_continues(whole[0] | {"steps": drawn["steps"]}, [rank[f"drawn {start}"] for rank in ranks], step)
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "wrap", [lambda dataset: dataset, lambda dataset: DataLoader(dataset, batch_size=None)]
+)
+def test_lightning_may_not_replay_a_datasets_first_epoch(cache, unbroken, wrap):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def on_train_epoch_start(self):
+            if self.told:
+                self.told.set_epoch(self.current_epoch)
+
+        def training_step(self, batch):
+            self.steps.append(batch["id"].tolist())
+
+        def configure_optimizers(self):
+            return None
+
+    def fit(tell):
+        module, dataset = Module(), dataset_of(cache, 1)
+        module.steps, module.told = [], dataset if tell else None
+        trainer = lightning.Trainer(max_epochs=EPOCHS, accelerator="cpu", barebones=True)
+        trainer.fit(module, wrap(dataset))
+        return module.steps
+
+    assert fit(tell=True) == unbroken["steps"]
+    with pytest.raises(fc.PlanError, match="would repeat the batches.*Examples"):
+        fit(tell=False)
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.full), 1])

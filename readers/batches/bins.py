@@ -1,0 +1,127 @@
+"""The order under a flat budget: an epoch's shuffled examples are packed into bins, one for each rank and step."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from featcache.format.memory.mapped_table import MappedTable
+from featcache.format.memory.rows import Array, Ints, bounds_of, counting, one_array
+from featcache.readers.batches.best_fit import WINDOW, bins_of
+from featcache.readers.batches.columns import compact, pieces_of_range, sizes_of, sorted_positions
+from featcache.readers.batches.order import Order, RankSteps
+
+FULL_SHARE = 0.98
+"""A segment's last step is short, and so may be dropped, unless its last bin is filled this far."""
+LINE_ROWS = 16_384
+"""A shuffle is worked out for so many slots at once, which stay in the CPU's cache."""
+
+
+@dataclass(frozen=True, slots=True)
+class Bins:
+    """Bin i has the positions from `start[i]` to `start[i + 1]`. Segment s has the bins from `firsts[s]` on."""
+
+    members: MappedTable
+    starts: MappedTable
+    firsts: Ints
+    steps: Ints
+    """By segment."""
+    ranks: int
+    """How many bins make a step."""
+
+    @staticmethod
+    def of(order: Order, ranks: int, global_batch: int | None) -> Bins:
+        layout = order.layout
+        total, most = int(layout.bounds[-1]), global_batch // ranks if global_batch else int(layout.bounds[-1])
+        line = np.empty(total, np.min_scalar_type(total))
+        for piece in pieces_of_range(total, LINE_ROWS):
+            line[piece] = order.line(np.arange(piece.start, piece.stop))
+        lengths, window = _lengths(order)[line], WINDOW * (order.shuffle != "none")
+        sizes, steps = [], []
+        for start, stop in itertools.pairwise(layout.bounds.tolist()):
+            found = bins_of(lengths[start:stop], layout.room, most, window)
+            bins = int(found.max()) + 1
+            last = lengths[start:stop][found == bins - 1]
+            full = len(last) == most or last.sum() >= FULL_SHARE * layout.room
+            steps.append(-(-bins // ranks) if order.keep else (bins - (not full)) // ranks)
+            if order.shuffle == "blocks":
+                found = _a_stretch_for_each_rank(bins, ranks)[found]
+            sizes.append(sizes_of(found))
+            line[start:stop] = line[start:stop][sorted_positions(found)]
+        starts = MappedTable.of_arrays(start=bounds_of(np.concatenate(sizes)))
+        firsts = bounds_of([len(own) for own in sizes])
+        return Bins(MappedTable.of_arrays(position=line), starts, firsts, np.array(steps), ranks)
+
+    def positions(self, index: Ints) -> Ints:
+        return _viewed(self.members)[index].astype(np.int64)
+
+
+@dataclass(frozen=True)
+class BinOrder(Order):
+    bins: Bins
+
+    @cached_property
+    def _steps(self) -> Ints:
+        return bounds_of(self.bins.steps)
+
+    def dropped(self) -> int:
+        bins, starts = self.bins, _viewed(self.bins.starts)
+        used = np.minimum(bins.firsts[:-1] + bins.steps * bins.ranks, bins.firsts[1:])
+        return int((starts[bins.firsts[1:]] - starts[used]).sum())
+
+    def repeated(self, ranks: int) -> int:
+        # With no more ranks than it was packed for, only a segment's last step can lack bins.
+        steps = np.arange(len(self)) if ranks > self.bins.ranks else self._steps[1:][self.bins.steps > 0] - 1
+        return sum(int(self._share(steps, rank, ranks)[2].sum()) for rank in range(ranks))
+
+    def fullest(self, ranks: int) -> int:
+        ends = bounds_of(_lengths(self)[_viewed(self.bins.members)])
+        shares = (self._share(np.arange(len(self)), rank, ranks) for rank in range(ranks))
+        return max(int((ends[first + counts] - ends[first]).max(initial=0)) for first, counts, _ in shares)
+
+    def deal(self, steps: Ints, rank: int, ranks: int) -> RankSteps:
+        first, counts, repeats = self._share(steps if self._turns is None else self._turns[steps], rank, ranks)
+        return RankSteps(
+            self.bins.positions(np.repeat(first, counts) + counting(counts)), bounds_of(counts), repeats
+        )
+
+    def _share(self, steps: Ints, rank: int, ranks: int) -> tuple[Ints, Ints, Array]:
+        """Where a rank's examples start, how many they are, and whether they only repeat another's.
+
+        A rank takes whole bins. In a step with fewer bins than ranks, neighbouring ranks divide one.
+        """
+        starts, segments = _viewed(self.bins.starts), np.searchsorted(self._steps, steps, "right") - 1
+        first = self.bins.firsts[segments] + (steps - self._steps[segments]) * self.bins.ranks
+        bins = np.minimum(self.bins.ranks, self.bins.firsts[segments + 1] - first)
+        own = rank * bins // ranks
+        start = starts[first + own]
+        rows = starts[first + np.maximum((rank + 1) * bins // ranks, own + 1)] - start
+        leader = np.where(bins < ranks, -(-own * ranks // bins), rank)
+        sharing = np.where(bins < ranks, -(-(own + 1) * ranks // bins) - leader, 1)
+        offset, counts, repeats = self._run_of(rows, rank - leader, sharing)
+        return start + offset, counts, repeats
+
+    def _first_positions(self, segments: Ints, within: Ints) -> Ints:
+        return self.bins.positions(
+            _viewed(self.bins.starts)[self.bins.firsts[segments] + within * self.bins.ranks]
+        )
+
+
+def _a_stretch_for_each_rank(bins: int, ranks: int) -> Array:
+    """New numbers for bins, under which each rank reads its own part of the line, and so its own blocks."""
+    numbers, steps = np.arange(bins), (bins - 1) // ranks
+    numbers[: steps * ranks] = numbers[: steps * ranks].reshape(steps, ranks).T.ravel()
+    return compact(numbers)
+
+
+def _lengths(order: Order) -> Array:
+    assert order.layout.lengths is not None
+    return _viewed(order.layout.lengths)
+
+
+def _viewed(table: MappedTable) -> Array:
+    values: Array = one_array(table.table[0]).to_numpy()
+    return values
