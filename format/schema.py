@@ -106,8 +106,9 @@ def declare(columns: Mapping[str, Any], key: Names, partition_by: Names = None) 
     """Check a declaration and give its types their stored form."""
     if isinstance(columns, pa.Schema):
         columns = dict(zip(columns.names, columns.types, strict=True))
-    if not isinstance(columns, Mapping) or not 0 < len(columns) <= MOST_COLUMNS:
+    if not isinstance(columns, Mapping) or not columns:
         raise SchemaError(f"`columns` maps 1 to {MOST_COLUMNS:,} names to types, not {brief(columns)}.")
+    check_width(len(columns))
     kinds = {}
     for name, kind in columns.items():
         try:
@@ -121,6 +122,15 @@ def declare(columns: Mapping[str, Any], key: Names, partition_by: Names = None) 
     _check_role(schema, "key", schema.key, pa.binary(), "str, int or bytes")
     _check_role(schema, "partition_by", schema.partition_by, pa.bool_(), "str, int or bool")
     return schema
+
+
+def check_width(columns: int) -> None:
+    """For whoever knows the number of columns before the costly work of finding their types."""
+    if columns > MOST_COLUMNS:
+        raise SchemaError(
+            f"A cache can have 1 to {MOST_COLUMNS:,} columns, not {columns:,}. Leave some out, or join columns "
+            "of numbers into one tensor."
+        )
 
 
 def _check_names(schema: Schema) -> None:
