@@ -7,18 +7,16 @@ import os
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from featcache._as_plan import plan_of
+from featcache._as_plan import Source, plan_of
 from featcache._plan import Plan
 from featcache._snapshot import Snapshot
 from featcache.format.errors import PlanError, brief
 from featcache.format.schema import Names
-from featcache.format.storage.locations import Location, Options
+from featcache.format.storage.locations import Options
 from featcache.readers.batches.batches import Batches, stream_of
 from featcache.readers.batches.epochs import PlanOfEpoch
 from featcache.readers.batches.options import BatchOptions
 from featcache.readers.plans.examples import PlanExamples
-
-Source = Plan | Snapshot | Location
 
 
 def batches(

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Unpack
 
-from featcache._batches import Source, plans_of
+from featcache._as_plan import Source
+from featcache._batches import plans_of
 from featcache.format.schema import Names
 from featcache.format.storage.locations import Options
 from featcache.readers.batches.batches import stream_of

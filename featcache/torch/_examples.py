@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from featcache._as_plan import plan_of
-from featcache._batches import Source
+from featcache._as_plan import Source, plan_of
 from featcache.format.schema import Names
 from featcache.format.storage.locations import Options
 from featcache.readers.snapshot.packing import Packing, check_packing
