@@ -17,36 +17,40 @@
 
 static atomic_long maps, descriptors;
 
-static int opened(const File *file, int *error) {
+#ifndef O_DIRECT
+#define O_DIRECT 0
+#endif
+
+static int opened(const File *file, bool direct, int *error) {
     int descriptor;
-    do descriptor = open(file->path, O_RDONLY | O_CLOEXEC);
+    do descriptor = open(file->path, O_RDONLY | O_CLOEXEC | (direct ? O_DIRECT : 0));
     while (descriptor < 0 && errno == EINTR);
     if (descriptor < 0) *error = errno;
     return descriptor;
 }
 
-int file_open(File *file, bool *kept, int *error) {
-    int descriptor = file->descriptor, none = -1;
+int file_open(File *file, bool direct, bool *kept, int *error) {
+    int descriptor = file->descriptors[direct], none = -1;
     *kept = descriptor >= 0;
-    if (*kept || (descriptor = opened(file, error)) < 0) return descriptor;
+    if (*kept || (descriptor = opened(file, direct, error)) < 0) return descriptor;
     struct rlimit limit;
     if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)descriptors < limit.rlim_cur / SHARE_OF_FILES)
-        *kept = atomic_compare_exchange_strong(&file->descriptor, &none, descriptor);
+        *kept = atomic_compare_exchange_strong(&file->descriptors[direct], &none, descriptor);
     if (*kept) descriptors++;
     return descriptor;
 }
 
 void file_close(File *file) {
-    int descriptor = atomic_exchange(&file->descriptor, -1);
-    if (descriptor < 0) return;
-    close(descriptor);
-    descriptors--;
+    for (int direct = 0; direct < 2; direct++) {
+        int descriptor = atomic_exchange(&file->descriptors[direct], -1);
+        if (descriptor >= 0) close(descriptor), descriptors--;
+    }
 }
 
 const uint8_t *file_map(File *file) {
     const uint8_t *known = file->map;
     int error, descriptor;
-    if (known || maps >= MOST_MAPS || (descriptor = opened(file, &error)) < 0) return known;
+    if (known || maps >= MOST_MAPS || (descriptor = opened(file, false, &error)) < 0) return known;
     struct stat status;
     void *map = MAP_FAILED;
     if (fstat(descriptor, &status) == 0 && status.st_size >= file->size)

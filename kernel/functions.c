@@ -62,6 +62,7 @@ static PyObject *recode_int8(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 PyMethodDef functions[] = {
+    {"decode_thrift", decode_thrift, METH_O, NULL},
     {"has_io_uring", has_io_uring, METH_NOARGS, NULL},
     {"last_not_above", call_last_not_above, METH_VARARGS, NULL},
     {"permute", call_permute, METH_VARARGS, NULL},

@@ -1,4 +1,4 @@
-/* What the kernel's files share. Only module.c and functions.c know Python, and they check every bound. */
+/* What the kernel's files share. Only those that include module.h know Python, and they check every bound. */
 #ifndef FEATCACHE_KERNEL_H
 #define FEATCACHE_KERNEL_H
 
@@ -12,17 +12,18 @@ typedef struct {
     char *path;
     int64_t size;
     bool mappable;
-    atomic_int descriptor;        /* -1 while none is kept */
+    atomic_int descriptors[2];    /* a plain one and a direct one, each -1 while none is kept */
     _Atomic(const uint8_t *) map; /* NULL until it is mapped */
 } File;
 
 #define CUT_SHORT (-1) /* In place of an errno: the file has fewer bytes than it should. */
 
-/* A descriptor, or -1 and `*error`. Unless it is `*kept` for later calls, the caller closes it. */
-int file_open(File *file, bool *kept, int *error);
+/* A descriptor, or -1 and `*error`. Unless it is `*kept` for later calls, the caller closes it.
+   A `direct` one reads past the page cache, and only whole, aligned blocks. */
+int file_open(File *file, bool direct, bool *kept, int *error);
 /* NULL if it cannot be mapped. A read then succeeds, or says why. */
 const uint8_t *file_map(File *file);
-/* These two need that no thread is using the descriptor, or the map. */
+/* These two need that no thread is using the descriptors, or the map. */
 void file_close(File *file);
 void file_unmap(File *file);
 /* Run `work`. False if it touched a mapped page that is gone. Call `arm_guard` first, from one thread at a time. */
@@ -44,6 +45,14 @@ bool rings_allowed(void);
 void ring_read(Read *reads, size_t count);
 void rings_after_fork(void);
 
+/* landing.c: memory for bytes that are read before they go to their places. It is aligned to BLOCK_BYTES. */
+#define BLOCK_BYTES 4096
+
+int landing_setup(void);
+uint8_t *landing_take(size_t size); /* NULL if there is none. A thread holds one at a time. */
+void landing_give_back(uint8_t *memory, size_t size);
+void landing_after_fork(void);
+
 /* moves.c: the work itself. */
 typedef struct {
     const uint8_t *memory;
@@ -55,6 +64,7 @@ typedef struct {
 typedef struct {
     Source *sources;
     bool maps, reads, ring; /* whether files are mapped, whether any is read, and whether through io_uring */
+    bool direct;            /* whether reads go past the page cache */
     uint8_t fill[8];
     size_t fill_size;
     size_t width, stored_line, line; /* int8: a line's values and its bytes before and after decoding; else 0, 1, 1 */

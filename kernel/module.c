@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define INTERFACE 3                    /* as in format/memory/kernel.py */
+#define INTERFACE 4                    /* as in format/memory/kernel.py */
 #define MOVE_BYTES ((size_t)512 << 10) /* A longer range is shared between threads. */
 #define MOST_BYTES ((int64_t)1 << 56)  /* Sums and decoded sizes below this cannot overflow. */
 
@@ -28,7 +28,7 @@ typedef struct {
     PyObject_HEAD
     File file;
     PyObject *path;
-    size_t copiers; /* The descriptor is closed when the last has gone. */
+    size_t copiers; /* The descriptors are closed when the last has gone. */
 } FileObject;
 
 static PyObject *file_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
@@ -42,7 +42,7 @@ static PyObject *file_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
         return NULL;
     }
     self->path = path;
-    self->file = (File){.path = PyBytes_AsString(path), .size = size, .mappable = mappable, .descriptor = -1};
+    self->file = (File){.path = PyBytes_AsString(path), .size = size, .mappable = mappable, .descriptors = {-1, -1}};
     return (PyObject *)self;
 }
 
@@ -95,7 +95,7 @@ static bool hold_sources(Copier *self, PyObject *sources) {
             held->file->copiers++;
             route->sources[at] = (Source){NULL, &held->file->file, held->file->file.size};
             route->reads |= !(route->maps && held->file->file.mappable);
-            route->ring &= held->file->file.mappable;
+            route->ring &= held->file->file.mappable, route->direct &= held->file->file.mappable;
             self->touches_files = true;
         } else if (PyObject_GetBuffer(source, &held->view, PyBUF_SIMPLE) == 0) {
             route->sources[at] = (Source){held->view.buf, NULL, held->view.len};
@@ -133,11 +133,11 @@ static bool take_ranges(Copier *self, const Py_buffer given[4]) {
     return true;
 }
 
-static bool set_route(Route *route, const Py_buffer *fill, bool cold, bool ring, int width, int dtype) {
+static bool set_route(Route *route, const Py_buffer *fill, int cold, bool ring, int width, int dtype) {
     if (fill->len < 1 || fill->len > (Py_ssize_t)sizeof route->fill) return refuse("the fill must have 1 to 8 bytes");
     if (width < 0 || dtype < 0 || dtype > 2) return refuse("no such lines can be decoded");
     memcpy(route->fill, fill->buf, route->fill_size = (size_t)fill->len);
-    route->maps = !cold, route->ring = cold && ring && rings_allowed();
+    route->maps = !cold, route->direct = cold > 1, route->ring = cold && ring && rings_allowed();
     route->width = (size_t)width, route->dtype = dtype;
     route->stored_line = width ? route->width + 2 * ((route->width + 31) / 32) : 1;
     route->line = width ? route->width * (dtype ? 2 : 4) : 1;
@@ -148,7 +148,7 @@ static PyObject *copier_new(PyTypeObject *type, PyObject *arguments, PyObject *P
     PyObject *sources;
     Py_buffer given[5];
     int cold, ring, width, dtype, threads;
-    if (!PyArg_ParseTuple(arguments, "O!y*y*y*y*y*ppiii", &PyTuple_Type, &sources, &given[0], &given[1], &given[2],
+    if (!PyArg_ParseTuple(arguments, "O!y*y*y*y*y*ipiii", &PyTuple_Type, &sources, &given[0], &given[1], &given[2],
                           &given[3], &given[4], &cold, &ring, &width, &dtype, &threads))
         return NULL;
     Copier *self = (Copier *)PyType_GenericAlloc(type, 0);

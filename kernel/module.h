@@ -1,4 +1,4 @@
-/* What the two files that know Python share. They keep to the stable ABI of Python 3.11. */
+/* What the files that know Python share. They keep to the stable ABI of Python 3.11. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
@@ -19,3 +19,4 @@ static inline int64_t item(const Py_buffer *view, size_t at) {
 }
 
 extern PyMethodDef functions[];
+PyObject *decode_thrift(PyObject *module, PyObject *data);

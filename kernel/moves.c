@@ -3,13 +3,13 @@
 #include "kernel.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
 
 #define WAITED_NANOSECONDS 50000 /* A read from the page cache takes a few thousand, and under one for each byte. */
 #define QUICK_AGAIN 32
+#define PASSING_FILES 16         /* that one thread has open at a time, beyond those that are kept */
 #define FETCHED_AHEAD 2          /* moves */
 #define FETCHED_BYTES 2048       /* After these the processor sees the pattern by itself. */
 
@@ -66,7 +66,7 @@ int64_t now(void) {
 
 static int finish_read(File *file, Read *read) {
     bool kept;
-    int error = 0, descriptor = file_open(file, &kept, &error);
+    int error = 0, descriptor = file_open(file, false, &kept, &error);
     while (!error && read->done < read->size) {
         size_t left = read->size - read->done;
         ssize_t got = pread(descriptor, read->to + read->done, left < INT32_MAX ? left : INT32_MAX,
@@ -79,19 +79,28 @@ static int finish_read(File *file, Read *read) {
     return error;
 }
 
-static void read_together(const Route *route, const Move *const *moves, Read *reads, size_t count) {
+/* Through the ring, past the page cache, or both. What is refused or left undone is then read plainly.
+   It returns how many it has tried, which is fewer than all if many files' descriptors cannot be kept. */
+static size_t try_reads(const Route *route, const Move *const *moves, Read *reads, size_t most) {
     bool kept[MOST_MOVES];
-    int error; /* finish_read meets it again. */
-    for (size_t at = 0; at < count; at++)
-        reads[at].descriptor = file_open(route->sources[moves[at]->source].file, &kept[at], &error);
-    ring_read(reads, count);
-    for (size_t at = 0; at < count; at++)
-        if (reads[at].descriptor >= 0 && !kept[at]) close(reads[at].descriptor);
+    int error;
+    size_t count = 0;
+    for (size_t passing = 0; count < most && passing < PASSING_FILES; passing += !kept[count++])
+        reads[count].descriptor = file_open(route->sources[moves[count]->source].file, route->direct, &kept[count], &error);
+    if (route->ring) ring_read(reads, count);
+    for (size_t at = 0; at < count; at++) {
+        Read *read = &reads[at];
+        if (read->descriptor < 0) continue;
+        ssize_t got = route->ring ? 0 : pread(read->descriptor, read->to, read->size, read->offset);
+        if (got > 0) read->done = (size_t)got;
+        if (!kept[at]) close(read->descriptor);
+    }
+    return count;
 }
 
 /* The pool lets many threads read while reads wait, and only as many as there are CPUs while they do not. */
 static void note_pace(Route *route, size_t count, size_t bytes, int64_t nanoseconds) {
-    if (nanoseconds > WAITED_NANOSECONDS + (int64_t)(count * 5000 + bytes)) {
+    if (route->direct || nanoseconds > WAITED_NANOSECONDS + (int64_t)(count * 5000 + bytes)) {
         route->quick_reads = 0;
         route->slow = true;
     } else if (route->quick_reads < 1 << 20 && (route->quick_reads += (int)count) >= QUICK_AGAIN) {
@@ -103,24 +112,32 @@ static Failure deliver_by_reading(Piece *piece) {
     Route *route = piece->route;
     const Move *moves[MOST_MOVES];
     Read reads[MOST_MOVES];
-    size_t count = 0, bytes = 0;
-    for (size_t at = 0; at < piece->count; at++)
-        if (!piece->from[at]) bytes += (moves[count++] = &piece->moves[at])->size;
+    size_t count = 0, bytes = 0, within_block = route->direct ? BLOCK_BYTES - 1 : 0;
+    for (size_t at = 0; at < piece->count; at++) {
+        if (piece->from[at]) continue;
+        const Move *move = moves[count] = &piece->moves[at];
+        size_t before = (size_t)move->offset & within_block, size = (before + move->size + within_block) & ~within_block;
+        reads[count++] = (Read){-1, move->offset - (int64_t)before, size, 0, move->to};
+        bytes += size;
+    }
     Failure failure = {0};
-    uint8_t *scratch = NULL;
+    uint8_t *landing = NULL;
     if (!count) return failure;
-    if ((piece->hashing || route->width) && !(scratch = malloc(bytes))) return (Failure){ENOMEM, moves[0]->source};
-    for (size_t at = 0, used = 0; at < count; used += moves[at++]->size)
-        reads[at] = (Read){-1, moves[at]->offset, moves[at]->size, 0, scratch ? scratch + used : moves[at]->to};
+    if (piece->hashing || route->width || route->direct) {
+        if (!(landing = landing_take(bytes))) return (Failure){ENOMEM, moves[0]->source};
+        for (size_t at = 0, used = 0; at < count; used += reads[at++].size) reads[at].to = landing + used;
+    }
     int64_t began = now();
-    if (route->ring) read_together(route, moves, reads, count);
+    for (size_t at = 0; (route->ring || route->direct) && at < count;) at += try_reads(route, moves + at, reads + at, count - at);
     for (size_t at = 0; at < count && !failure.error; at++) {
+        size_t before = (size_t)(moves[at]->offset - reads[at].offset);
+        reads[at].size = before + moves[at]->size; /* The file may end before the last block does. */
         if (reads[at].done < reads[at].size)
             failure = (Failure){finish_read(route->sources[moves[at]->source].file, &reads[at]), moves[at]->source};
-        if (!failure.error) deliver(piece, moves[at], reads[at].to);
+        if (!failure.error) deliver(piece, moves[at], reads[at].to + before);
     }
     note_pace(route, count, bytes, now() - began);
-    free(scratch);
+    if (landing) landing_give_back(landing, bytes);
     return failure;
 }
 

@@ -191,6 +191,7 @@ static void after_fork_in_child(void) {
     pool.queue = NULL, pool.idle = pool.coming = 0, pool.generation++;
     for (Kind kind = 0; kind < KINDS; kind++) pool.busy[kind] = 0;
     rings_after_fork();
+    landing_after_fork();
 }
 
-int pool_setup(void) { return pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child); }
+int pool_setup(void) { return landing_setup() || pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child); }

@@ -121,6 +121,8 @@ static Pair longer(const uint8_t *data, size_t size) {
     const uint8_t *at = data;
     size_t stripes = (size - 1) / 64;
     for (; stripes >= 16; stripes -= 16, at += 1024) {
+        /* The processor's own prefetching stops at the end of each page. */
+        for (size_t byte = 2048; byte < 3072 && byte < 64 * stripes; byte += 64) __builtin_prefetch(at + byte);
         ADD_STRIPES(lanes, at, 16, SECRET);
         for (int lane = 0; lane < 8; lane++) lanes[lane] = (shifted(lanes[lane], 47) ^ word(SECRET + 128 + 8 * lane)) * S1;
     }

@@ -51,9 +51,9 @@ class Job:
 class Copier:
     """Range i is `sizes[i]` bytes at `offsets[i]` of `sources[which[i]]`, which is a buffer or a `File`.
 
-    Value i is ranges `bounds[i]` to `bounds[i + 1]`. Padding repeats the bytes of `fill`. `cold` says that the
-    files are probably not in the page cache, and `ring` allows io_uring for them. With a `width`, ranges are int8
-    lines of that many values, which are decoded to the `dtype`-th of `DECODED_DTYPES`.
+    Value i is ranges `bounds[i]` to `bounds[i + 1]`. Padding repeats the bytes of `fill`. `cold` is 1 if the
+    files are probably not in the page cache, and 2 if reads may also go past it. `ring` allows io_uring for both.
+    With a `width`, ranges are int8 lines of that many values, which are decoded to the `dtype`-th of `DECODED_DTYPES`.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Copier:
         sizes: Ints,
         bounds: Ints,
         fill: bytes,
-        cold: bool,
+        cold: int,
         ring: bool,
         width: int,
         dtype: int,

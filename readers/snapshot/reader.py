@@ -14,10 +14,9 @@ import pyarrow.compute as pc
 from featcache.format.errors import CacheError, CorruptError, count, some_rows
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
-from featcache.format.manifests.lists import ListReader
 from featcache.format.manifests.skips import read_skips
-from featcache.format.manifests.state import REINDEX
-from featcache.format.manifests.versions import SnapshotRecord, head_number, index_fields
+from featcache.format.manifests.snapshot_lists import IndexReader, read_files
+from featcache.format.manifests.versions import SnapshotRecord, head_number
 from featcache.format.memory.digest import digests, digests_of_hashed
 from featcache.format.memory.kernel import intervals_of
 from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
@@ -31,8 +30,10 @@ from featcache.readers.tensors.open_files import OpenFiles
 from featcache.readers.tensors.row_groups import RowGroupTable
 
 PIECE_BYTES = 16 << 20
-CHECKED_BYTES = 64 << 20
+CHECKED_BYTES = 256 << 20
 PIECE_ROWS = 65_536
+Checked = dict["SnapshotReader", Flags]
+"""The rows whose digests one pass has checked, so that a row with many spans is not read again for each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,9 +61,9 @@ class SnapshotReader:
     @staticmethod
     def open(header: CacheHeader, merged: SnapshotRecord) -> SnapshotReader:
         try:
-            return SnapshotReader(header, FileList.read(header.store, merged.files), merged)
+            return SnapshotReader(header, read_files(header, merged), merged)
         except CorruptError:
-            if merged.files.path.removeprefix("lists/") in header.store.names("lists"):
+            if header.store.has(merged.files.path):
                 raise
             if head_number(header) == merged.version:
                 raise
@@ -95,11 +96,10 @@ class SnapshotReader:
     @cached_property
     def index(self) -> RowGroupTable:
         """The key index, in key order."""
-        store, index = self.header.store, self.snapshot.index
-        if not isinstance(index, MappedTable):
-            return RowGroupTable.of_list(
-                store, ListReader(store, index, index_fields(self.header.schema), REINDEX)
-            )
+        store, snapshot = self.header.store, self.snapshot
+        if isinstance(snapshot, SnapshotRecord):
+            return RowGroupTable.of_list(store, IndexReader(self.header, snapshot))
+        index = snapshot.index
         bounds = np.array([*range(0, len(index), CHUNK_ROWS), len(index)])
         return RowGroupTable(store, index.schema, bounds, functools.partial(_chunk_of, index))
 
@@ -141,11 +141,19 @@ class SnapshotReader:
                 raise self._damaged(some[~sound])
             yield rows
 
-    def check_rows(self, addresses: Ints, access: Access) -> None:
-        """Raise `CorruptError` if a row does not match its digest. Tensors are hashed where they lie, and not kept."""
+    def check_rows(self, addresses: Ints, access: Access, checked: Checked | None = None) -> None:
+        """Raise `CorruptError` if a row does not match its digest. Tensors are hashed where they lie, and not kept.
+
+        Rows that are in `checked` are passed over, and the others are added to it.
+        """
         schema = self.header.schema
         names, addresses = [*schema.plain.names, DIGEST.name], np.sort(addresses)
         addresses = addresses[np.diff(addresses, prepend=-1) > 0]
+        if checked is not None:
+            if self not in checked:
+                checked[self] = np.zeros(self.files.rows, bool)
+            addresses = addresses[~checked[self][addresses]]
+            checked[self][addresses] = True
         for some in self._pieces(addresses, CHECKED_BYTES):
             jobs: Jobs = []
             tensors = {name: self.column(name).hashes(some, access, jobs) for name in schema.tensors}

@@ -40,9 +40,9 @@ from featcache.readers.tensors.row_groups import RowGroupTable
 from featcache.readers.tensors.spans import Span, steps_of
 
 UNKNOWN, INDIRECT = -1, -2
-Access = Literal["once", "warm", "cold", "later"]
-"""`once` is a look-up. The others are a stream, whose bytes are or are not likely to be in the page cache, or
-are in a bucket and will be fetched as a step of their own."""
+Access = Literal["once", "warm", "cold", "direct", "later"]
+"""`once` is a look-up. The others are a stream, whose bytes are likely to be in the page cache, are not, would not
+stay there either, or are in a bucket and will be fetched as a step of their own."""
 
 
 class Column:
@@ -200,4 +200,4 @@ def _readied(ranges: InFiles, access: Access) -> Ranges | InFiles:
     if access in ("once", "later") or not len(ranges.sizes):
         return ranges
     local = isinstance(ranges.open_files.header.store, LocalStore)
-    return ranges.local(cold=access == "cold") if local else ranges.staged()
+    return ranges.local(cold=("warm", "cold", "direct").index(access)) if local else ranges.staged()

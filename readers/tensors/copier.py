@@ -74,8 +74,8 @@ class Ranges:
     which: Ints
     offsets: Ints
     sizes: Ints
-    cold: bool = False
-    """Whether the files are probably not in the page cache, so that many reads at once beat a map."""
+    cold: int = 0
+    """1 if the files are probably not in the page cache, so that many reads at once beat a map. 2 to bypass it."""
     filling: Jobs = field(default_factory=list)
     """The jobs that still write to the sources."""
 

@@ -52,7 +52,7 @@ def combined(parts: Sequence[tuple[Ints | slice, LocatedValues]], length: int, a
     which, offsets, sizes = np.zeros((3, bounds[-1]), np.int64)
     sources: list[Source] = []
     filling: Jobs = []
-    cold = False
+    cold = 0
     for at, located in parts:
         ranges, places = located.ready(), np.repeat(bounds[:-1][at], counts[at]) + counting(counts[at])
         which[places], offsets[places], sizes[places] = (
@@ -62,5 +62,5 @@ def combined(parts: Sequence[tuple[Ints | slice, LocatedValues]], length: int, a
         )
         sources += ranges.sources
         filling += ranges.filling
-        cold |= ranges.cold
+        cold = max(cold, ranges.cold)
     return LocatedValues(shapes, valid, bounds, Ranges(sources, which, offsets, sizes, cold, filling), inside)

@@ -69,7 +69,7 @@ class InFiles:
             pass
         return data
 
-    def local(self, *, cold: bool) -> Ranges:
+    def local(self, *, cold: int) -> Ranges:
         """For the kernel to read from a file system, as batches are cut or, in runs, from now on."""
         if (cold or not self.open_files.mappable) and self.sizes.mean() < SMALL_RANGE:
             joined, run, within = self._joined(NEIGHBOURS)
@@ -79,7 +79,7 @@ class InFiles:
                 return replace(Ranges.of(data, bounds_of(joined.sizes)[run] + within, self.sizes), filling=jobs)
         return self._for_kernel(cold)
 
-    def _for_kernel(self, cold: bool) -> Ranges:
+    def _for_kernel(self, cold: int) -> Ranges:
         used = np.zeros(len(self.open_files.files), bool)
         used[self.files] = True
         sources = self.open_files.local_files(np.flatnonzero(used).tolist())

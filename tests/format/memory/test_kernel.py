@@ -11,20 +11,23 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import xxhash
 
 from featcache.format.memory import kernel, numpy_kernel
 from featcache.format.memory.int8 import decode
 from featcache.format.memory.numpy_kernel import CUT_SHORT, DECODED_DTYPES
+from featcache.format.parquet import thrift
 from featcache.format.tensor import DTYPES, line_bytes
 from featcache.readers.permutation import key_of, permute
 
 ROOT = Path(__file__).parents[3]
 needs_compiled = pytest.mark.skipif(kernel.compiled is None, reason="the C extension is not in use")
 WAYS = {"map": (True, False, False), "ring": (True, True, True), "no ring": (True, True, False)}
-WAYS |= {"pread": (False, False, False)}
-"""Whether files are mappable, whether they are cold, and whether io_uring is allowed."""
+WAYS |= {"pread": (False, False, False), "direct": (True, 2, True), "direct, no ring": (True, 2, False)}
+"""Whether files are mappable, how cold they are, and whether io_uring is allowed."""
 
 
 @pytest.fixture(params=[pytest.param("compiled", marks=needs_compiled), "numpy"])
@@ -48,9 +51,9 @@ def noise(rng, path, size):
     return data
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(18))
 def test_random_ranges_arrive_padded_and_decoded_as_slicing_gives_them(module, tmp_path, seed):
-    rng, way = np.random.default_rng(seed), list(WAYS)[seed % 4]
+    rng, way = np.random.default_rng(seed), list(WAYS)[seed % len(WAYS)]
     width, dtype = int(rng.choice([0, 0, 1, 32, 45])), int(rng.integers(3))
     fill = rng.bytes(DTYPES[DECODED_DTYPES[dtype]].itemsize if width else rng.choice([1, 2, 4, 8]))
     unit = line_bytes(width) if width else len(fill)
@@ -69,7 +72,7 @@ def test_random_ranges_arrive_padded_and_decoded_as_slicing_gives_them(module, t
         for one in stored
     ]
     bounds = np.sort(rng.integers(len(ranges) + 1, size=200))
-    made = copier(module, sources, ranges, bounds, way, fill, width, dtype, threads=seed % 3)
+    made = copier(module, sources, ranges, bounds, way, fill, width, dtype, threads=seed // 6)
     started = []
     for first, last in [(0, 0), (0, 199), *np.sort(rng.integers(60, 80, size=(4, 2))).tolist()]:
         values = [b"".join(parts[bounds[at] : bounds[at + 1]]) for at in range(first, last)]
@@ -305,3 +308,19 @@ def test_both_kernels_shuffle_alike(monkeypatch, size):
         kernel.compiled.permute(np.empty(1, np.int64), np.array([size]), size, int(size**0.5), 0)
     monkeypatch.setattr(kernel, "compiled", None)
     assert (found == permute(index, size, key)).all()
+
+
+@needs_compiled
+def test_both_kernels_decode_sound_and_damaged_footers_alike(monkeypatch):
+    sink, rng, decode_thrift = pa.BufferOutputStream(), np.random.default_rng(0), kernel.compiled.decode_thrift
+    pq.write_table(pa.table({"a": [-1, 2**40], "b": [["x"], None], "c": [0.5, 1]}), sink, store_schema=False)
+    data = sink.getvalue().to_pybytes()
+    sound = data[-8 - int.from_bytes(data[-8:-4], "little") : -8]
+    footers = [sound[:cut] for cut in range(len(sound))] + [b"\x1c" * 10_000, b"\x19\xf1" + b"\xff" * 8 + b"\1"]
+    for at in rng.integers(len(sound), size=1000).tolist():
+        footers.append(sound[:at] + rng.bytes(rng.integers(1, 4)) + sound[at + 1 :])
+    monkeypatch.setattr(kernel, "compiled", None)
+    assert decode_thrift(sound) == thrift.decode(sound)
+    decoded = [(footer, found) for footer in footers if (found := decode_thrift(footer)) is not None]
+    assert 100 < len(decoded) < 1000
+    assert all(found == thrift.decode(footer) for footer, found in decoded)
