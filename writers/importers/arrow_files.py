@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from featcache.format.errors import SchemaError, brief, some
+from featcache.format.schema import check_width
 from featcache.writers.importers.arrow_tensors import plain
 from featcache.writers.importers.inputs import Input
 from featcache.writers.importers.interface import Batch, Format, Request, rows_per_batch
@@ -59,6 +60,7 @@ def _read_arrow(source: Input, request: Request) -> Iterator[Batch]:
 
 
 def _describe(schema: pa.Schema, source: Input, request: Request) -> None:
+    check_width(len(schema))
     for name, times in Counter(schema.names).items():
         if times > 1:
             raise SchemaError(f"{source.location} has {times} columns named {brief(name)}. Rename all but one.")

@@ -7,6 +7,7 @@ import fnmatch
 import glob
 import io
 import itertools
+import math
 import os
 import posixpath
 import re
@@ -121,13 +122,12 @@ def _natural(file: Input) -> tuple[list[Any], str]:
 
 def _expand(pattern: str) -> list[str]:
     """WebDataset's `shard-{000..127}.tar`."""
+    sizes = [max(0, int(last) + 1 - int(first)) for first, last in _RANGE.findall(pattern)]
+    if not 0 < math.prod(sizes) <= MOST_EXPANDED:
+        raise CacheError(f"{brief(pattern, 300)} must name 1 to {MOST_EXPANDED:,} files. Correct its range.")
     paths = [pattern]
     while match := _RANGE.search(paths[0]):
         numbers = range(int(match[1]), int(match[2]) + 1)
-        if not 0 < (numbers.stop - numbers.start) * len(paths) <= MOST_EXPANDED:
-            raise CacheError(
-                f"{brief(pattern, 300)} must name 1 to {MOST_EXPANDED:,} files. Correct its range."
-            )
         paths = [path.replace(match[0], str(n).zfill(len(match[1])), 1) for path in paths for n in numbers]
     return paths
 
