@@ -42,7 +42,7 @@ def read_table(
 
 
 def convert(
-    source: Location | Sequence[Location],
+    source: Location | Sequence[Location] | Snapshot,
     destination: Location,
     *,
     format: str | None = None,
@@ -62,7 +62,8 @@ def convert(
     resume it. A different source for the same destination raises `IdentityError`.
 
     Args:
-        source: A file, a folder, a pattern such as `"shards/*.tar"`, a URL, or a list of them.
+        source: A file, a folder, a pattern such as `"shards/*.tar"`, a URL, or a list of them. With
+            `tensor_encoding` it may also be a cache's folder or a snapshot, whose identity and stamps are kept.
         destination: The new cache's folder, or its URL.
         format: How the files are cut into rows. These are detected: `"webdataset"`, `"tensors"` (a row for each
             file), `"array"` (for each index of a .npy), `"parquet"`, `"arrow"`, `"megatron"`, `"jsonl"`, `"csv"` and
@@ -81,4 +82,5 @@ def convert(
         storage_options: Settings for the bucket that holds the source or the destination.
     """
     options = import_options(format, key, (delimiter, quote, header, encoding), dtype, shape, tensor_encoding)
-    return Snapshot(run.convert(source, destination, options, storage_options))
+    given = source._source if isinstance(source, Snapshot) else source
+    return Snapshot(run.convert(given, destination, options, storage_options))

@@ -71,6 +71,7 @@ def import_(
     SOURCE is files, folders or patterns. All of it is checked before anything is written. Run the same command
     again to resume.
     """
+    from featcache.cli.support import paths
     from featcache.readers.display import describe
     from featcache.writers.convert import run
     from featcache.writers.convert.options import import_options
@@ -88,8 +89,12 @@ def import_(
     text = ("\t" if delimiter == "\\t" else delimiter, quote, names, encoding)
     sizes = [click.INT(size) for size in shape] or None
     options = import_options(format, key, text, dtype, sizes, _encodings(tensor_encoding))
-    snapshot = fc.Snapshot(run.convert(source, destination, options, None, announce))
-    facts = {"format": snapshot.identity["source"]["format"], "notes": snapshot.metadata["import"]["notes"]}
+    if tensor_encoding and len(source) == 1 and paths.kind_of(paths.split_version(source[0])[0]) == "cache":
+        snapshot = fc.Snapshot(run.convert(paths.open_snapshot(source[0])._source, destination, options, None))
+        facts = {"format": "featcache", "notes": []}
+    else:
+        snapshot = fc.Snapshot(run.convert(source, destination, options, None, announce))
+        facts = {"format": snapshot.identity["source"]["format"], "notes": snapshot.metadata["import"]["notes"]}
     columns = describe.describe_schema(snapshot._source.header.schema)
     show_snapshot(fc.Cache(destination).path, snapshot, as_json, **facts, columns=columns)
 

@@ -41,6 +41,10 @@ def encoded(columns: Mapping[str, Any], encoding: TensorEncoding, notes: list[st
             raise SchemaError(
                 f"tensor_encoding names {brief(name)}, which is not a tensor. {choices(name, tensors)}"
             )
+        if tensor.encoding == "int8" != each:
+            raise SchemaError(
+                f"Column {brief(name)} is int8, whose rounding cannot be undone. Leave it as it is."
+            )
         finite = tensor.finite or each == "int8"
         try:
             result[name] = Tensor(
@@ -57,6 +61,6 @@ def encoded(columns: Mapping[str, Any], encoding: TensorEncoding, notes: list[st
 
 def _suits(encoding: str, tensor: Tensor) -> bool:
     if encoding != "int8":
-        return encoding != "list" or tensor.dtype in LIST_DTYPES
+        return tensor.encoding != "int8" and (encoding != "list" or tensor.dtype in LIST_DTYPES)
     last = tensor.shape[-1] if tensor.shape else 0
     return tensor.dtype in INT8_DTYPES and (isinstance(last, str) or last >= NARROWEST_INT8)

@@ -10,13 +10,17 @@ from collections.abc import Iterator, Sequence
 from featcache.format.errors import CacheError
 from featcache.writers.importers.inputs import Input
 
+CACHE_REMEDY = (
+    "To store its tensors in another way, give its folder alone, with tensor_encoding= (--tensor-encoding) and no "
+    "other option. To copy it as it is, use `featcache copy`."
+)
 _AS_PARQUET = 'pyarrow.parquet.write_table({}, "table.parquet")'
 # A file that marks such a table, from its folder; and the code that writes its current rows.
 _TABLES = {
     "Lance": (r"_versions/[^/]*\.manifest", _AS_PARQUET.format("lance.dataset(folder).to_table()")),
     "Delta": (r"_delta_log/.*", _AS_PARQUET.format("deltalake.DeltaTable(folder).to_pyarrow_table()")),
     "Iceberg": (
-        r"metadata/[^/]*\.metadata\.json(\.gz)?",
+        r"metadata/(v\d+|\d+-[-0-9a-f]+)(\.gz)?\.metadata\.json(\.gz)?",
         _AS_PARQUET.format("catalog.load_table(name).scan().to_arrow()"),
     ),
     "Hudi": (r"\.hoodie/hoodie\.properties", 'spark.read.format("hudi").load(folder).write.parquet("table")'),
@@ -84,9 +88,7 @@ def table_format_notes(inputs: Sequence[Input]) -> list[str]:
     notes = []
     for folder, format in dict(_tables_around(inputs)).items():
         if format == "featcache":
-            problem = (
-                f"{folder} is a cache already, and its files may hold replaced rows. Give its folder alone."
-            )
+            problem = f"{folder} is a cache already, and its files may hold replaced rows. {CACHE_REMEDY}"
         else:
             problem = (
                 f"{folder} is a table in the {format} format, whose files may hold replaced and deleted rows. "

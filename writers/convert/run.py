@@ -21,6 +21,7 @@ from featcache.format.storage.locations import Location, Options, open_store
 from featcache.readers.snapshot.fetches import hashed
 from featcache.readers.snapshot.reader import SnapshotReader as Stored
 from featcache.writers.build import status
+from featcache.writers.convert.caches import convert_cache, snapshot_named
 from featcache.writers.convert.detect import SourceFiles, detect
 from featcache.writers.convert.encodings import TensorEncoding
 from featcache.writers.convert.options import ImportOptions
@@ -42,15 +43,19 @@ Announce = Callable[[str, int, Schema], None]
 
 
 def convert(
-    given: Location | Sequence[Location],
+    given: Location | Sequence[Location] | Stored,
     destination: Location,
     options: ImportOptions,
     storage: Options,
     announce: Announce = lambda format, rows, schema: None,
 ) -> Stored:
     """`announce` is shown what will be stored before any of it is, unless all of it is there already."""
-    store, names = open_store(destination, storage), options.key
-    encoding = options.tensor_encoding
+    names, encoding = options.key, options.tensor_encoding
+    if encoding and not isinstance(given, Stored) and (named := snapshot_named(given, storage)) is not None:
+        given = named
+    if isinstance(given, Stored):
+        return convert_cache(given, destination, options, storage)
+    store = open_store(destination, storage)
     source = detect(find_inputs(given, store.url, storage), options.format, options.reading)
     inputs = [file for number in range(len(source.files)) for file in source.inputs(number)]
     stamp = hashed([[file.location, file.name, file.size, file.modified] for file in inputs])
