@@ -1,15 +1,18 @@
-"""Finish one build under random SIGKILLs and a changing number of processes, then check every row.
+"""Finish one build, and then a run of upkeep, under random SIGKILLs. Check every row after each.
 
-python benchmarks/soak.py [--keys 100000] [--kills 200] [--seed 0] [--folder DIR]
+python benchmarks/soak.py [--keys 100000] [--kills 200] [--changes 70] [--seed 0] [--folder DIR]
 """
 
 import argparse
+import itertools
+import logging
 import multiprocessing
 import os
 import random
 import signal
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +26,8 @@ COLUMNS = {"id": int, "odd": bool, "vector": fc.Tensor("float32", [16])}
 TEAMS = (1, 2, 3, 4, 6, 8)
 LEADER_KILLS = 3
 """So many kills hit a process that is changing the version: at the start, and again at the end."""
+CHANGES = ("add", "absorb", "add", "delete", "replace", "compact", "gc")
+FEW = 50
 
 
 def vectors(ids):
@@ -88,6 +93,25 @@ class Team:
             self.members[-1].start()
 
 
+def faults_in(path, snapshot, wanted):
+    """As pyarrow reads the snapshot's files."""
+    table = pq.read_table(snapshot.files, columns=list(COLUMNS))
+    ids, stored = table["id"].to_numpy(), table["vector"].combine_chunks().flatten().to_numpy().reshape(-1, 16)
+    return Counter(
+        {
+            "missing": len(np.setdiff1d(wanted, ids)),
+            "unwanted": len(np.setdiff1d(ids, wanted)),
+            "duplicated": len(ids) - len(np.unique(ids)),
+            "wrong": int(((stored != vectors(ids)).any(axis=1) | (table["odd"].to_numpy() != ids % 2)).sum()),
+            "damaged files": len(fc.Cache(path).verify(deep=True).damage),
+        }
+    )
+
+
+def show(faults):
+    print(", ".join(f"{name}: {number}" for name, number in faults.items()))
+
+
 def soak(folder, keys, kills, chance):
     (log := folder / "encoded").touch()
     team, began, size = Team(folder, keys), time.monotonic(), 4
@@ -113,18 +137,105 @@ def soak(folder, keys, kills, chance):
     seconds = time.monotonic() - began
 
     snapshot = fc.open(folder / "cache")
-    table = pq.read_table(snapshot.files, columns=list(COLUMNS))
-    ids, stored = table["id"].to_numpy(), table["vector"].combine_chunks().flatten().to_numpy().reshape(-1, 16)
-    faults = {
-        "missing": len(np.setdiff1d(np.arange(keys), ids)),
-        "duplicated": len(ids) - len(np.unique(ids)),
-        "wrong": int(((stored != vectors(ids)).any(axis=1) | (table["odd"].to_numpy() != ids % 2)).sum()),
-        "damaged files": len(fc.Cache(folder / "cache").verify(deep=True).damage),
-    }
+    faults = faults_in(folder / "cache", snapshot, np.arange(keys))
     twice = log.stat().st_size // 8 - keys
     print(f"{keys:,} keys, {team.killed} SIGKILLs, {snapshot.version} versions, {seconds:.0f} s")
-    print(", ".join(f"{name}: {number}" for name, number in faults.items()))
+    show(faults)
     print(f"encoded again: {twice:,} rows, {twice / keys:.1%} of the keys, {twice / team.killed:.0f} a kill")
+    return not any(faults.values())
+
+
+class Fused(LocalStore):
+    """Kills its process at its `fuse`th change to the cache's data, lists, commits or versions."""
+
+    def __init__(self, folder, fuse):
+        super().__init__(folder)
+        self.fuse = fuse
+
+    def burn(self, path):
+        self.fuse -= not path.startswith("work/")
+        if self.fuse <= 0:
+            signal.raise_signal(signal.SIGKILL)
+
+    def upload(self, path):
+        self.burn(path)
+        return super().upload(path)
+
+    def create(self, path, content, **options):
+        self.burn(path)
+        return super().create(path, content, **options)
+
+    def delete(self, path):
+        self.burn(path)
+        super().delete(path)
+
+
+def build(cache, ids, **options):
+    def encode(items):
+        ids = np.array([item["id"] for item in items], np.int64)
+        if is_bad(ids).any():
+            raise fc.Skip("bad")
+        return {"odd": ids % 2 == 1, "vector": vectors(ids)}
+
+    cache.build({"id": ids}, encode, **options)
+
+
+def is_bad(ids):
+    return (ids < 0) & (-ids % 10 == 7)
+
+
+def change(folder, name, ids, fuse):
+    logging.disable()
+    cache = fc.Cache(Fused(folder / "cache", fuse))
+    if name == "absorb":
+        build(other := fc.Cache(folder / f"other{ids[0]}", key="id", columns=COLUMNS, partition_by="odd"), ids)
+        cache.absorb(other)
+    elif name == "delete":
+        cache.delete(ids.tolist())
+    elif name == "compact":
+        cache.compact(order_by=f"rand({ids[0]}, id)")
+    elif name == "gc":
+        cache.gc(dry_run=False, retention_days=0)
+    else:
+        build(cache, ids, force=str(ids[0]) if name == "replace" else False)
+
+
+def upkeep(folder, keys, changes, chance):
+    """Each change is killed at a random step, and run again until it ends."""
+    context, path, began = multiprocessing.get_context("forkserver"), folder / "cache", time.monotonic()
+    wanted, skipped, faults, kills, plans = np.arange(keys), [], Counter(), 0, {}
+    for step in range(changes):
+        # New keys are negative. Those that end in a 7 are skipped.
+        name, new = CHANGES[step % len(CHANGES)], -np.arange(1 + step * FEW, 1 + (step + 1) * FEW)
+        ids = new if name in ("add", "absorb") else np.array(chance.sample(wanted[wanted >= 0].tolist(), FEW))
+        before, last = wanted, fc.open(path).version
+        if name in ("add", "absorb"):
+            wanted, skipped = np.append(wanted, new[~is_bad(new)]), [*skipped, *new[is_bad(new)]]
+        elif name == "delete":
+            wanted = np.setdiff1d(wanted, ids)
+        for fuse in itertools.count(chance.randint(1, 6), 4):
+            (process := context.Process(target=change, args=(folder, name, ids, fuse))).start()
+            process.join()
+            if not process.exitcode:
+                break
+            assert process.exitcode == -signal.SIGKILL, f"A process failed to {name}."
+            kills += 1
+            complete = fc.open(path, version="complete")
+            same = np.array_equal(complete.keys(), np.sort(before))
+            faults.update(faults_in(path, complete, before if same else wanted))
+        faults.update(faults_in(path, fc.open(path), wanted))
+        if name != "gc" and chance.random() < 0.2:
+            fc.open(path, version=last).plan().save(plan := folder / f"plan{step}")
+            plans[plan] = before
+    faults["wrong skips"] = len(np.setxor1d(fc.open(path).skipped["id"], skipped))
+    for plan, expected in plans.items():
+        batches = list(fc.Plan.load(plan).batches(batch_size=10_000))
+        ids, stored = (np.concatenate([batch[name] for batch in batches]) for name in ("id", "vector"))
+        sound = np.array_equal(np.sort(ids), np.sort(expected)) and np.array_equal(stored, vectors(ids))
+        faults["wrong plans"] += not sound
+    kinds, seconds = ", ".join(dict.fromkeys(CHANGES)), time.monotonic() - began
+    print(f"Then {changes} changes ({kinds}), {kills} SIGKILLs, {len(plans)} saved plans, {seconds:.0f} s")
+    show(faults)
     return not any(faults.values())
 
 
@@ -132,9 +243,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--keys", type=int, default=100_000)
     parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--changes", type=int, default=70)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", help="where to build; by default the temporary folder")
     options = parser.parse_args()
     os.environ["FEATCACHE_PROGRESS"] = "0"
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
-        raise SystemExit(not soak(Path(scratch), options.keys, options.kills, random.Random(options.seed)))
+        folder, chance = Path(scratch), random.Random(options.seed)
+        built = soak(folder, options.keys, options.kills, chance)
+        raise SystemExit(not (built and upkeep(folder, options.keys, options.changes, chance)))
