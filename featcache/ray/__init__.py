@@ -47,10 +47,20 @@ def build(
     actor_options: Mapping[str, Any] | None = None,
     **options: Unpack[BuildOptions],
 ) -> Report:
-    """`cache.build(todo, encoder(), **options)` in `workers` actors, each with `num_gpus`. Counts are for all.
+    """Run `cache.build` in several Ray actors, and return one report for them all.
 
-    An actor calls `encoder`, usually a class, once, when it first has work. One that dies is replaced, and costs
-    only what it had not committed. `actor_options` are Ray's, such as `num_cpus`. No tensor reaches the driver.
+    An actor that dies is replaced, and costs only the rows that it had not committed. Tensors go from the actors
+    straight to storage, and never through the driver.
+
+    Args:
+        cache: The cache to build. It must be in a bucket, or on a file system that all nodes share.
+        todo: The work list, in any form that `Cache.build` takes.
+        encoder: A class, or another function without arguments, that returns the `encode` of `Cache.build`. Each
+            actor calls it once, when it first has work, so this is the place to load the model.
+        workers: The number of actors.
+        num_gpus: The GPUs that each actor reserves. It may be a fraction.
+        actor_options: More of Ray's options for each actor, such as `{"num_cpus": 8}`.
+        **options: The other arguments of `Cache.build`, such as `batch_size`. `wait=False` is refused.
     """
     if not isinstance(cache, Cache):
         raise CacheError(f"cache is {brief(cache)}. Give an fc.Cache.")
@@ -80,16 +90,25 @@ def read(
     columns: Names = None,
     where: str | None = None,
     storage_options: Options = None,
+    follow_links: bool = False,
 ) -> ray.data.Dataset:
-    """One row for each example of a plan, a snapshot or a path, with its `_position`.
+    """A Ray Dataset with one row for each example. Its tasks read the tensors from storage themselves.
 
-    Only `columns` are read, and only of the rows for which the SQL `where` holds. Tasks read the tensors from
-    storage themselves. Ray lacks bfloat16 and float8, so they arrive as float32; a null tensor is empty.
+    Ray does not keep rows in order, so the column `_position` gives each one's place in the plan. Ray also lacks
+    some types. bfloat16 and float8 arrive as float32, a null tensor as an empty one, and a list of tensors as one
+    padded tensor with `<name>_lengths`.
+
+    Args:
+        source: A plan, a snapshot, or the path or URL of either.
+        columns: For a snapshot, the columns to read. By default all are read.
+        where: For a snapshot, a SQL condition that chooses the rows.
+        storage_options: Settings for the bucket, if `source` is a URL.
+        follow_links: Read files that are symbolic links to places outside the cache's or plan's folder.
     """
     import_extra("pandas", "ray")
     from featcache.ray._datasource import PlanSource
 
-    plan = plan_of(source, {"columns": columns, "where": where}, storage_options)
+    plan = plan_of(source, {"columns": columns, "where": where}, storage_options, follow_links)
     dataset: ray.data.Dataset = ray.data.read_datasource(PlanSource(plan._examples))
     return dataset
 
@@ -107,7 +126,7 @@ class _Builder:
         """Returns once the cluster has room for this actor."""
 
     def run(self, cache: Cache, todo: Any, encoder: Callable[[], Encode], options: BuildOptions) -> Outcome:
-        if HEADER not in cache._header.store.names(""):
+        if not cache._header.store.has(HEADER):
             raise CacheError(
                 f"An actor cannot see {cache.path}. Put the cache on a file system that all nodes share, or a bucket."
             )

@@ -149,6 +149,32 @@ def test_a_dataset_of_a_plan_needs_nothing_of_the_drivers_scratch(ray, snapshot)
 
 
 @full
+def test_picks_steps_and_edges_of_plans_arrive_as_their_examples(ray, snapshot):
+    rows = snapshot.plan(columns=["id", "pooled", "frames"], where="id % 9 = 0", order_by="id DESC")
+    steps = rows.unnest("frames")
+    fetch = {"window": fc.Fetch("c", "frames", span=(-2, 5), edge="pad", pad=-1)}
+    windows = fc.plan("SELECT id FROM c WHERE id < 12 ORDER BY id", tables={"c": snapshot}, fetch=fetch)
+    picks = [plan.select(range(1, len(plan), 2)) for plan in (rows, steps, windows)]
+    for plan in steps, rows.unnest("pooled"), windows, *picks:
+        assert_same(ray.read(plan), list(plan))
+
+
+@full
+def test_the_options_of_a_build_reach_the_actors_and_int8_reads_back(ray, tmp_path):
+    columns = COLUMNS | {"frames": fc.Tensor("float32", ["T", 3], encoding="int8")}
+    cache = fc.Cache(tmp_path / "cache", key="id", columns=columns)
+
+    def load(item):
+        if item["id"] == 3:
+            raise fc.Skip("too short")
+        return item
+
+    report = ray.build(cache, todo(8), lambda: encode, load=load, load_workers=1, budget=("id", 12))
+    assert (report.encoded, report.reused, report.skipped) == (7, 0, 1)
+    assert_same(ray.read(report.snapshot), list(report.snapshot.plan()))
+
+
+@full
 def test_every_kind_of_tensor_has_a_form_in_ray(ray, tmp_path):
     columns = {"id": int, "half": fc.Tensor("bfloat16", [2]), "one": fc.Tensor("int32", [], nullable=True)}
     cache = fc.Cache(tmp_path, key="id", columns=columns | {"maybe": fc.Tensor("uint8", ["N"], nullable=True)})
