@@ -118,7 +118,7 @@ class Bucket:
                 retry_config=QUICK_RETRIES,
                 credential_provider=provider,
             )
-        except ModuleNotFoundError:
+        except (CacheError, ModuleNotFoundError):
             raise
         except Exception as error:
             text = str(error).partition("\n")[0]

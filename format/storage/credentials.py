@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from featcache.format.errors import import_extra
+from featcache.format.errors import CacheError, import_extra
 
 Settings = Sequence[tuple[str, Any]]
 Provider = Callable[[], dict[str, Any]]
@@ -49,11 +49,19 @@ def google_federation(settings: Settings) -> Provider | None:
     path = os.path.expanduser(next(given, GCLOUD_FILE))
     if any(value and GOOGLE_IDENTITY.search(name) for name, value in settings) or not os.path.isfile(path):
         return None
-    with open(path, "rb") as file:
-        if json.load(file).get("type") in ("service_account", "authorized_user"):
-            return None
-    # Without scopes, loading sends no request.
-    credentials, _ = import_extra("google.auth", "cloud").load_credentials_from_file(path)
+    auth = import_extra("google.auth", "cloud")
+    try:
+        with open(path, "rb") as file:
+            if json.load(file).get("type") in ("service_account", "authorized_user"):
+                return None
+        # Without scopes, loading sends no request.
+        credentials, _ = auth.load_credentials_from_file(path)
+    except (OSError, ValueError, AttributeError, auth.exceptions.GoogleAuthError) as error:
+        # The library's own text can quote the file.
+        raise CacheError(
+            f"Cannot use the Google credentials in {path} ({type(error).__name__}). Make the file again with "
+            "gcloud, or point GOOGLE_APPLICATION_CREDENTIALS to another."
+        ) from None
     scoped = import_extra("google.auth.credentials", "cloud").with_scopes_if_required(
         credentials, GOOGLE_SCOPES
     )

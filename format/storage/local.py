@@ -23,6 +23,7 @@ NO_ROOM = "Free some space, then try again; what was committed is intact."
 NO_RIGHT = "Check the folder's permissions; only reading works without write access."
 REMEDIES = {errno.ENOSPC: NO_ROOM, errno.EDQUOT: NO_ROOM, errno.EFBIG: NO_ROOM}
 REMEDIES |= {errno.EACCES: NO_RIGHT, errno.EROFS: NO_RIGHT} | SHORTAGES
+REMEDIES |= {errno.ENOTDIR: "A part of this path is a file. Give the path of a folder."}
 
 
 class LocalStore(Store):

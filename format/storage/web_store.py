@@ -31,6 +31,8 @@ class WebStore(ObjectStore):
             raise CacheError(
                 f"storage_options cannot hold a token, since it is pickled. Instead, {hub.LOG_IN}."
             )
+        if url.startswith(f"{hub.ENDPOINT}/datasets/") and "/resolve/" not in url:
+            raise CacheError(f"{brief(url, 200)} is a page of the Hub. Give hf://datasets/owner/name instead.")
         self._options = {name: options[name] for name in (*SETTINGS, "retry_seconds") if name in options}
         self._server = WebServer(options.get("retry_seconds", RETRY_SECONDS))
         self._serves_ranges = False

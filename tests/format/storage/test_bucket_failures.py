@@ -12,7 +12,7 @@ import pytest
 from object_servers import BUCKET, KEY, SECRET
 from web_servers import with_tls
 
-from featcache.format.errors import StorageError
+from featcache.format.errors import CacheError, StorageError
 from featcache.format.storage import bucket, retries
 from featcache.format.storage.locations import open_store
 
@@ -140,6 +140,22 @@ def test_googles_federation_and_impersonation_files_give_the_token(remote, tmp_p
         service.shutdown()
     token = "dummy-impersonated" if impersonates else "dummy-exchanged"
     assert remote.proxy.log[0].headers["authorization"] == f"Bearer {token}"
+
+
+def test_a_users_impersonation_file_is_taken_and_a_broken_one_is_named(remote, tmp_path):
+    """Opening a store sends no request."""
+    user = {"type": "authorized_user", "client_id": "dummy", "client_secret": SECRET, "refresh_token": "dummy"}
+    document = {"type": "impersonated_service_account", "source_credentials": user}
+    url = remote.proxy.endpoint.replace("http", "https") + "/serviceAccounts/dummy:generateAccessToken"
+    file = tmp_path / "file.json"
+    options = {"google_application_credentials": str(file), "base_url": remote.proxy.endpoint}
+    file.write_text(json.dumps(document | {"service_account_impersonation_url": url}))
+    assert open_store(f"gs://{BUCKET}/cache", options).url == f"gs://{BUCKET}/cache"
+    for broken in json.dumps(document), "[]", SECRET:
+        file.write_text(broken)
+        with pytest.raises(CacheError, match=f"Cannot use the Google credentials in {file}") as caught:
+            open_store(f"gs://{BUCKET}/cache", options)
+        assert SECRET not in str(caught.value)
 
 
 FORKED = """
