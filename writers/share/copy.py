@@ -6,6 +6,7 @@ it, build on it or collect it. The next run finds that header, and goes on if it
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -59,7 +60,7 @@ def copy_as(
     """Copy the rows at the addresses `chosen`, or all. `schema` may lack columns, and give tensors other encodings."""
     header = source.header
     store = open_store_near(destination, options, [header.store])
-    if f"{store.url}/".startswith(f"{header.url}/"):
+    if _real(store).startswith(_real(header.store)):
         raise CacheError(f"{store.url} is the folder of the cache being copied, or inside it. Choose another.")
     dest = _claim(store.uncached(), header, schema, _description(source, chosen))
     if not dest.store.has(HEADER):
@@ -73,6 +74,10 @@ def copy_as(
     if head.snapshot is None or head.snapshot.version != version_number(source) or not head.complete:
         raise CacheError(f"{store.url} was a copy of these rows, and has changed since. Choose a new folder.")
     return snapshot_at(replace(dest, store=store), head)
+
+
+def _real(store: Store) -> str:
+    return f"{store.url if store.remote else os.path.realpath(store.url)}/"
 
 
 def _schema_with(schema: Schema, columns: Names) -> Schema:
