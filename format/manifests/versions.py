@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -197,7 +198,28 @@ def advance(header: CacheHeader, change: Callable[[Version], Version]) -> Versio
         if following is head:
             return head
         if publish_version(header, following):
+            # Whatever this cannot remove is left to gc.
+            with contextlib.suppress(CacheError):
+                _trim(header, following)
             return following
+
+
+def _trim(header: CacheHeader, head: Version) -> None:
+    """Delete those lists of one old version that later ones make needless.
+
+    Each version has lists of all its keys and files, so those of many small builds would add up to a square. A
+    snapshot whose lists are gone is read through those of one that extends it (snapshot_lists.py).
+    """
+    if (number := head.version - UNTRIMMED_VERSIONS) < 1:
+        return
+    old, following = read_version(header, number), read_version(header, number + 1)
+    if old.snapshot and old.snapshot.version in head.pins:
+        return
+    needless = {old.keys}
+    if old.snapshot and following.snapshot and following.snapshot.includes(old.snapshot):
+        needless |= {old.snapshot.files, old.snapshot.index}
+    for listed in filter(None, needless - {*following.lists(), *head.lists()}):
+        header.store.delete(listed.path)
 
 
 def read_names(header: CacheHeader, file: ListFile | None) -> set[str]:

@@ -1,8 +1,10 @@
 """Each operation, stopped at each storage call: the last snapshot stays whole, and running it again finishes."""
 
 import contextlib
+import functools
 import random
 import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,7 @@ from support import COLUMNS, assert_holds, encode, row, todo, write
 
 import featcache as fc
 from featcache.format.errors import StorageError
+from featcache.format.manifests import versions
 from featcache.writers.upkeep import fold
 
 SAMPLE = 2
@@ -53,9 +56,25 @@ def repair_and_build(cache):
     cache.build(todo(6), encode)
 
 
+def absorb_another(cache):
+    with tempfile.TemporaryDirectory() as folder:
+        cache.absorb(restored(another(), Path(folder)))
+
+
+@functools.cache
+def another():
+    """The files of a cache with the keys 4 to 8."""
+    with tempfile.TemporaryDirectory() as folder:
+        fc.Cache(folder, key="id", columns=COLUMNS, partition_by="domain").build(todo(range(4, 9)), encode)
+        return {
+            path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
+        }
+
+
 OPERATIONS = {
     "build": Operation(extend, range(1, 9)),
     "merge": Operation(commit_and_merge, range(8), lambda cache: cache.expect(todo(8))),
+    "absorb": Operation(absorb_another, range(9), lambda cache: another()),
     "delete": Operation(lambda cache: cache.delete([0, 4]), [1, 2, 3, 5]),
     "compact": Operation(lambda cache: cache.compact(order_by="id DESC")),
     "gc": Operation(lambda cache: cache.gc(dry_run=False, retention_days=0), range(1, 6), leave_garbage),
@@ -106,6 +125,7 @@ class Case:
 def case(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fold, "FOLD_COMMITS", 2)
+        patch.setattr(versions, "UNTRIMMED_VERSIONS", 2)
         yield Case(request.param, tmp_path_factory.mktemp(request.param))
 
 
