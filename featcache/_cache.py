@@ -240,15 +240,23 @@ class Cache:
         return snapshot
 
     def expect(self, table: Any, *, keep_together: Names = None, prune: bool = False) -> None:
-        """Add the keys of `table` to those that the cache must hold; with `prune`, make them all that it holds."""
+        """Add the keys of `table` to those that the cache must hold. `build` does this by itself.
+
+        Args:
+            table: A work list, as for `build`.
+            keep_together: Columns of `table` that define groups, as for `build`.
+            prune: Whether to drop the keys that `table` does not name, with their rows.
+        """
         work = read_work_list(self._header, table, keep_together)
         advance(self._header, lambda head: wanted_keys.declared(head, work, prune=bool(prune)))
         keep_open(self._header)
 
     def missing(self, *, shard: tuple[int, int] = (0, 1)) -> pa.Table:
-        """The keys to write: those with no row, and the rest of their groups.
+        """Return a table of the keys that are still to be written: those with no row, and the rest of their groups.
 
-        `shard=(rank, world_size)` deals them by a hash of key or group, so a share does not depend on timing.
+        Args:
+            shard: `(rank, world_size)` returns one process's share. Keys are dealt by a hash of the key or group,
+                so a share does not depend on what the other processes have done.
         """
         if not (isinstance(shard, tuple | list) and len(shard) == 2):
             raise CacheError(f"shard is {brief(shard)}. Give (rank, world_size).")
@@ -258,21 +266,40 @@ class Cache:
         )
 
     def writer(self, *, name: str | None = None) -> Writer:
-        """For a `with` block. `name` is stored in each row as `_writer`; by default it is the host and process."""
+        """Return a `Writer`, to add rows from a loop of your own in a `with` block. Call `merge` afterwards.
+
+        Args:
+            name: What to store in each row as `_writer`. By default it is the host's name and the process id.
+        """
         return Writer(self._header, name)
 
     def merge(self, *, on_conflict: Literal["error", "first", "last"] = "error") -> Snapshot:
-        """Make a snapshot of what is committed, or say which keys are missing, unexpected or in conflict."""
+        """Make a snapshot of the committed rows, and return it. `build` does this by itself.
+
+        Args:
+            on_conflict: What to do when writers have committed different rows for one key. `"first"` keeps the
+                earliest and `"last"` the latest.
+
+        Raises:
+            IncompleteError: Some wanted keys have no row.
+            ConflictError: Some rows are of keys that are not wanted, or they differ and `on_conflict` is `"error"`.
+        """
         return self._at(merge(self._header, one_of(on_conflict, "on_conflict", ("error", "first", "last"))))
 
     def absorb(
         self, other: Cache | Location, *, on_conflict: Literal["error", "first", "last"] = "error"
     ) -> Snapshot | None:
-        """Take in the wanted keys, rows and skips of `other`, a cache or its path, and merge. `other` is only read.
+        """Copy the rows of another cache into this one, and add its wanted keys and its skips.
 
-        The two must have the same columns and identity. A row that both have counts once. If they have different
-        rows for a key, `on_conflict` decides: "error" raises `ConflictError`, "first" keeps this cache's row, and
-        "last" takes the other's. Returns the new snapshot, or None if some keys have a row in neither cache.
+        The two caches must have the same columns and identity. A row that both have counts once.
+
+        Args:
+            other: The other cache, or its path. It is only read.
+            on_conflict: What to do when the two have different rows or stamps for a key. `"error"` raises
+                `ConflictError` and changes nothing, `"first"` keeps this cache's row, and `"last"` takes the other's.
+
+        Returns:
+            The new snapshot, or None if some wanted keys have a row in neither cache.
         """
         theirs = other if isinstance(other, Cache) else Cache(other)
         choice = one_of(on_conflict, "on_conflict", ("error", "first", "last"))
@@ -280,34 +307,51 @@ class Cache:
         return self._at(version) if version else None
 
     def status(self) -> Status:
-        """Keys done, missing and failed by partition, and rates by writer. It reads keys, but no tensors."""
+        """Tell how far the cache is, and who is working on it. This reads keys but no tensors, and writes nothing."""
         return status.status(self._header)
 
     def verify(self, *, deep: bool = False) -> Verification:
-        """Check that every file is there with its size; if `deep`, read it all against checksums and digests."""
+        """Check that every file is there with the right size, and return what is damaged.
+
+        Args:
+            deep: Whether to read every byte and compare it with the stored checksums, which finds any changed bit.
+        """
         return verify(self._header, bool(deep))
 
     def repair(self) -> Verification:
-        """Read every byte, mark the keys of damaged rows as missing, and return what was found."""
+        """Check every byte, mark the keys of damaged rows as missing for the next build, and return what was found."""
         found = repair(self._header, deep=True)
         keep_open(self._header)
         return found
 
     def delete(self, keys: Any) -> None:
-        """Stop wanting these keys (a list or a table), and drop their rows. The rest of a group becomes missing."""
+        """Stop wanting some keys, and drop their rows. Older snapshots keep the rows until `gc` removes them.
+
+        Args:
+            keys: A list of keys, or a table with the key columns. If one is unknown, nothing is deleted. If one
+                belongs to a `keep_together` group, the rest of that group becomes missing.
+        """
         if len(table := given_keys(self._header, keys)):
             wanted_keys.delete(self._header, table)
             keep_open(self._header)
 
     def compact(self, *, order_by: Ordering = None) -> Snapshot:
-        """Join small files. `order_by` is SQL that sorts each partition: `"T"`, or `"rand(0, id)"` to shuffle."""
+        """Join small data files into large ones, and return the new snapshot. The old files stay until `gc`.
+
+        Args:
+            order_by: SQL by which to sort the rows of each partition, such as `"T"`, or `"rand(0, id)"` to shuffle.
+        """
         return self._at(compact(self._header, order_by))
 
     def gc(self, *, dry_run: bool = True, retention_days: float = 7, unpin: Collection[int] = ()) -> Garbage:
-        """List the files that nothing needs, or with `dry_run=False` delete them.
+        """List the files that nothing needs any more, and delete them if asked.
 
-        It keeps the newest snapshot, pinned ones but for the versions in `unpin`, unmerged commits, and all that
-        was written or current within the retention period.
+        The newest snapshot, those that saved plans have pinned, and commits that are not merged yet are always kept.
+
+        Args:
+            dry_run: `False` deletes the files.
+            retention_days: Also keep whatever was written, or was the newest snapshot, within this many days.
+            unpin: The versions whose pins to release. The saved plans that use them may then stop working.
         """
         retention = amount(retention_days, "retention_days") * 86_400
         versions = [whole_number(version, "A version to unpin") for version in unpin]

@@ -24,8 +24,9 @@ def process_name() -> str:
 
 
 class Writer:
-    """Rows count once they are committed: by `commit`, or on leaving the `with` block without an exception.
+    """Adds rows to a cache from a loop of your own. `Cache.writer` makes one.
 
+    Rows count once they are committed: by `commit`, or on leaving the `with` block without an exception.
     Values are taken as they are at the time of the call. A refused row or batch changes nothing.
     """
 

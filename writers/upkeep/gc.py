@@ -35,11 +35,14 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @dataclass(frozen=True, slots=True)
 class Garbage:
-    """The files that gc deleted, or in a dry run would delete: paths relative to the cache, and their bytes."""
+    """What `gc` deleted, or in a dry run would delete."""
 
     files: list[str]
+    """The files' paths inside the cache."""
     size: int
+    """Their total size in bytes."""
     deleted: bool
+    """Whether they were deleted, and not only listed."""
 
 
 def collect(header: CacheHeader, *, dry_run: bool, retention: float, unpin: Collection[int]) -> Garbage:

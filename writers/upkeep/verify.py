@@ -37,23 +37,34 @@ SPARE_LISTS = ("absorbed", "condemned", "failures")
 
 @dataclass(frozen=True, slots=True)
 class Damage:
-    """`path` is relative to the cache. `keys` are those affected, as far as they can be known."""
+    """One damaged file."""
 
     path: str
+    """The file's path inside the cache."""
     problem: str
+    """What is wrong with it, in words."""
     keys: pa.Table
+    """The keys whose rows are affected, as far as they can be known."""
 
 
 @dataclass(frozen=True, slots=True)
 class Verification:
+    """What `verify` or `repair` found. It is true if nothing is damaged."""
+
     version: int
+    """The version that was checked."""
     deep: bool
+    """Whether every byte was read."""
     files: int
+    """How many data files were checked."""
     rows: int
+    """How many rows those files hold."""
     damage: list[Damage]
+    """One entry for each damaged file."""
 
     @property
     def ok(self) -> bool:
+        """Whether nothing is damaged."""
         return not self.damage
 
     def __bool__(self) -> bool:
