@@ -50,13 +50,15 @@ fc.cached(records, None, "cache")""",
         r"(.*)/[^/]*\.mds(\.\w+)?",
         """\
 from streaming import StreamingDataset
-fc.cached(StreamingDataset(local={}, batch_size=1), None, "cache")""",
+data = StreamingDataset(local={}, batch_size=1)
+fc.cached(range(data.size), lambda batch: [data[i] for i in batch], "cache", collate_fn=list)""",
     ),
     "LitData": (
         r"(.*)/chunk-\d+-\d+(\.\w+)?\.bin",
         """\
 from litdata import StreamingDataset
-fc.cached(StreamingDataset({}), None, "cache")""",
+data = StreamingDataset({})
+fc.cached(range(len(data)), lambda batch: [data[i] for i in batch], "cache", collate_fn=list)""",
     ),
     "Zarr": (
         r"(.*\.zarr\.zip)|(.*)/(zarr\.json|\.zarray|\.zgroup)",

@@ -19,8 +19,8 @@ REFUSALS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, Ove
 
 def spelled(types: Types, names: Collection[str]) -> Types:
     """`types` under the `names` that a file has for them. As in SQL, a column ID stands for a key id."""
-    folded = {name.lower(): type for name, type in types.items()}
-    return {name: types.get(name) or folded[name.lower()] for name in names if name.lower() in folded}
+    folded = {name.lower(): type for name, type in types.items() if name not in names}
+    return {name: type for name in names if (type := types.get(name) or folded.get(name.lower()))}
 
 
 def to_array(values: Any, where: str, type: pa.DataType | None = None) -> pa.Array | pa.ChunkedArray:

@@ -21,6 +21,8 @@ _SEPARATORS = ",;\t|"
 _ROWS = 100
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 _YEAR = re.compile(r"(19|20)\d\d")
+_VALUE = re.compile(r"(?i)true|false|\w+://.*|.*\.(jpe?g|png|wav|flac|mp[34]|npy)|(\S+ +){3}.+")
+"""A truth value, a URL, a file name or a sentence."""
 _NO_HEADER = f"If the file has no header, {give('header=False or a list of names')}."
 _Rows = list[tuple[int, int, list[str]]]
 
@@ -145,6 +147,7 @@ def _doubt_header(names: list[str], rows: list[list[str]], where: str, notes: li
             numbers.append(float(name.replace(",", ".")))
         like = [cell for cell in below if _signs(cell) == _signs(name) != set() and not _NUMBER.fullmatch(cell)]
         alike |= name in filter(None, below) or 2 * len(like) > len(below)
+        alike |= bool(_VALUE.fullmatch(name)) and any(map(_VALUE.fullmatch, below or [name]))
     rising = (
         len(numbers) > 1 and numbers == sorted({*numbers}) and (len(numbers) < len(names) or not numbers[0])
     )

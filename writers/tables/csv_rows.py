@@ -115,7 +115,7 @@ def _settle_quotes(text: TextFile) -> Dialect:
     borders, doubled = holds(value[0])
     lines = filter(str.strip, itertools.islice(text.rewound(), dialect.skip, None))
     even = borders and all(line.count(dialect.separator) == between for line in lines)
-    if (even and between) or (dialect.bare and (even or borders == 2 or not (borders or doubled))):
+    if even or (dialect.bare and (borders == 2 or not (borders or doubled))):
         text.notes.append(
             f"{block.place(value.start())} has {brief(value[0], 40)}, and its quotes may be text or enclose a value. "
             f"They were taken {'as text' if dialect.bare and even else 'to enclose it'}. To settle that, {_AS_TEXT} "

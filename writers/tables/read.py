@@ -16,7 +16,7 @@ from featcache.format.errors import SchemaError, brief, count, log
 from featcache.format.scalars import fits_nanoseconds
 from featcache.format.storage.locations import downloaded, is_url
 from featcache.format.storage.store import Store
-from featcache.writers.tables.casts import REFUSALS, Types, cast, plain_column, to_array
+from featcache.writers.tables.casts import REFUSALS, Types, cast, plain_column, spelled, to_array
 from featcache.writers.tables.text import stream_text
 from featcache.writers.tables.text_file import TextOptions
 
@@ -46,7 +46,7 @@ def read_table(
             table = _from_file(path, types, options or TextOptions(), what)
     else:
         table = _from_object(source, types, what)
-    columns = {}
+    columns, types = {}, spelled(types, table.column_names)
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name in columns:
             times = Counter(table.column_names)[name]

@@ -68,6 +68,7 @@ def test_a_spreadsheets_line_breaks_stay_in_their_cell(read, caplog):
 def test_quotes_that_may_be_either_are_pointed_out(read, caplog):
     assert read(tsv([("a", '"Go."')]), "t.tsv") == [("a", "Go.")] and 'quote=""' in caplog.text
     assert read('a,b\nx,"one\ny,two"\n') == [("x", "one\ny,two")] and 'quote=""' in caplog.text
+    assert read('a\n"one\ntwo"\n', "t.txt") == [("one\ntwo",)] and 'quote=""' in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -77,6 +78,10 @@ def test_quotes_that_may_be_either_are_pointed_out(read, caplog):
         "ann,yes\nbob,no\ncy,yes\n",
         "3fa9b2\n77c1e0\n",
         "cat,10,20\ndog,3,4\n",
+        "a.jpg,cat\n",
+        "x,true\ny,false\n",
+        "https://example.org/a\nhttps://example.org/b?c=1\n",
+        "spam\tWin a free prize now\nham\tSee you at noon\n",
     ],
 )
 def test_a_first_line_like_the_others_is_pointed_out(read, caplog, content):
