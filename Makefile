@@ -35,7 +35,8 @@ test-oldest: $(INSTALLED:.venv/%=.venv-oldest/%)
 
 # The manual as a site with search, in build/site. A broken link fails it.
 docs: $(INSTALLED)/dev
-	@rm -rf build/manual && mkdir -p build/manual && cp -R README.md SPEC.md docs examples build/manual
+	@rm -rf build/manual && mkdir -p build/manual
+	@tar cf - README.md SPEC.md docs examples tests/conformance/README.md | tar xf - -C build/manual
 	$(RUN) -m mkdocs build --strict
 
 # On your own text: make demo INPUT=file.csv

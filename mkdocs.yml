@@ -31,6 +31,7 @@ nav:
       - docs/guarantees.md
       - docs/benchmarks.md
       - The format: SPEC.md
+      - tests/conformance/README.md
       - docs/architecture.md
 validation:
   omitted_files: warn

@@ -1,4 +1,4 @@
-"""The manual's Python runs, and its links lead somewhere."""
+"""The manual's Python runs. `make docs` checks its links."""
 
 import re
 import sys
@@ -32,20 +32,3 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
         code = compile(source, page, "exec")
         if runs:
             exec(code, vars(module))
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)$", page.read_text(encoding="utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-
-def test_every_link_leads_to_a_file_and_heading_that_exist():
-    broken = []
-    for page in [*PAGES, ROOT / "SPEC.md", *ROOT.glob("examples/*.md")]:
-        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose):
-            path, _, anchor = link.partition("#")
-            target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {link}")
-    assert broken == []
