@@ -34,9 +34,10 @@ test-oldest: $(INSTALLED:.venv/%=.venv-oldest/%)
 		.venv-oldest/bin/python -m pytest -n 2 -m "not full" --core $(addprefix --ignore=tests/,$(NOT_CORE))
 
 # The manual as a site with search, in build/site. A broken link fails it.
+CONFORMANCE := tests/conformance/README.md tests/format/manifests/test_conformance.py
 docs: $(INSTALLED)/dev
 	@rm -rf build/manual && mkdir -p build/manual
-	@tar cf - README.md SPEC.md docs examples tests/conformance/README.md | tar xf - -C build/manual
+	@tar cf - README.md SPEC.md docs examples $(CONFORMANCE) | tar xf - -C build/manual
 	$(RUN) -m mkdocs build --strict
 
 # On your own text: make demo INPUT=file.csv

@@ -16,6 +16,7 @@ nav:
       - docs/building.md
       - docs/plans.md
       - docs/training.md
+      - docs/trainers.md
       - docs/cookbook.md
       - docs/querying.md
       - docs/importing.md
@@ -51,7 +52,7 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            filters: ["!^_", "^__(contains|getitem|iter|len)__$"]
+            filters: ["!^_", "^__(contains|getitem|iter|len)__$", "!^(drop_last|use_stateful_dataloader)$"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
