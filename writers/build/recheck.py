@@ -116,6 +116,7 @@ def _stale(work: WorkList, position: int, difference: str) -> IdentityError:
         f"{work.header.url} is stale: when the stored key {some_rows(work.keys(np.array([position])))} is encoded "
         f"again, {difference}. The likely causes are changed preprocessing or code, other data under the same key "
         "(as when a dataset that is keyed by index is reordered), random augmentation, and dropout (call "
-        'model.eval()). If the change is meant, use another path, or force="a name for it" to encode all again. '
+        "model.eval()). If the change is meant, use another path; or, if the columns and their types stay the "
+        'same, pass force="a name for the change" to encode all again here. '
         "If the encoder is random on purpose, pass recheck=0. Nothing was changed."
     )

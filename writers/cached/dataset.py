@@ -39,7 +39,7 @@ def checked_length(dataset: Any) -> int:
     )
     if streams or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise CacheError(
-            f"dataset is a {kind}, whose items cannot be asked for by index, so a build could not resume. Give "
+            f"The items of this {kind} cannot be asked for by index, so a build could not resume. As dataset, give "
             "something with len() and [index], such as a list; or write a stream with fc.Cache.writer."
         )
     if not (length := len(dataset)):
@@ -97,6 +97,8 @@ def _items(dataset: Any, indices: list[int]) -> tuple[Any, dict[int, Exception]]
 
 class DatasetLoader(Loader):
     """Without workers it reads in the caller's thread, since many datasets cannot be shared between threads."""
+
+    step = "the dataset"
 
     def __init__(
         self, dataset: Any, collate: Collate, workers: int, unreadable: Mapping[int, Exception]

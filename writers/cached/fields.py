@@ -52,8 +52,8 @@ def list_items(dataset: Any, length: int, key: Key, settings: Settings, workers:
         names, getters["key"] = ("key",), key
     else:
         names = _key_names(key, length)
-    fields = [*names, *as_names(settings.bucket_by), *as_names(settings.keep_together)]
-    fields += [*(settings.budget or ())[:1], *[settings.stamp] * isinstance(settings.stamp, str)]  # type: ignore[list-item]
+    fields = [*names, *batch_fields(settings), *as_names(settings.keep_together)]
+    fields += [settings.stamp] if isinstance(settings.stamp, str) else []
     for name in dict.fromkeys(name for name in fields if name not in columns and name not in getters):
         if is_a(dataset, "datasets", "Dataset") and name in dataset.column_names:
             columns[name] = dataset.select_columns(name).with_format("arrow")[:][name]
@@ -70,6 +70,11 @@ def list_items(dataset: Any, length: int, key: Key, settings: Settings, workers:
                 column = [0 if index in unreadable else value for index, value in enumerate(column)]
             columns[name] = _array(name, column)
     return Listing(pa.table(columns), names, unreadable)
+
+
+def batch_fields(settings: Settings) -> list[str]:
+    """The fields that decide which items share a batch."""
+    return [*as_names(settings.bucket_by), *([settings.budget[0]] if settings.budget else [])]
 
 
 def _key_names(key: Any, length: int) -> tuple[str, ...]:

@@ -27,6 +27,7 @@ from featcache.writers.intake.work_list import WorkList
 
 MOST_FIRST_ITEMS = 8
 LEAST_ITEMS = 4
+NOTHING_STORED = 'No cache was made. If only some items are bad, on_error="skip" goes on without them.'
 
 
 def inferred(work: WorkList, settings: Settings, loader: Loader, declared: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def inferred(work: WorkList, settings: Settings, loader: Loader, declared: Mappi
     most_tried = most if settings.max_failed is not None else min(most, MOST_FAILURES_IN_A_ROW - 1)
     for number, sample in enumerate(_samples(work, settings), 1):
         for batch in [caller.batch(sample[start:stop]) for start, stop in caller.sizes.spans(sample, sample)]:
-            for result in caller.results(batch, observe):
+            for result in caller.results(batch, observe, NOTHING_STORED):
                 if isinstance(result, Failed):
                     failed, reasons[result.skip] = failed + (not result.skip), result.reason
                 else:
@@ -100,7 +101,7 @@ def _samples(work: WorkList, settings: Settings) -> Iterator[Ints]:
     The first two differ in size, so that an axis that only happens to be as long as a batch is not taken for one.
     """
     size = min(MOST_FIRST_ITEMS, max(LEAST_ITEMS, settings.batch_size))
-    first = np.arange(min(size, len(work)))
+    first = np.arange(min(size, len(work) // 2 + 1))
     spread = [np.linspace(0, len(work) - 1, size).round().astype(np.int64)]
     if names := as_names(settings.bucket_by):
         spread.append(np.unique(work.codes(names), return_index=True)[1][:size])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 
 from featcache.format.errors import brief
 from featcache.format.memory.arrays import is_array
+from featcache.writers.cached.unpad import Unpadded
 from featcache.writers.encode.calls import ColumnMismatch
 from featcache.writers.encode.options import Encode
 from featcache.writers.identity.as_json import is_a
@@ -32,7 +35,7 @@ def encoded(encode: Encode, batch: Any) -> Any:
     if is_array(result) or isinstance(result, list):
         return {FEATURES: _column(FEATURES, result)}
     raise ColumnMismatch(
-        f"encode returned a {type(result).__name__}, {brief(result)}. Return a tensor, or a dict that names each "
+        f"encode returned {brief(result)}, of type {type(result).__name__}. Return a tensor, or a dict that names each "
         'column, such as {"x": features, "labels": labels}.'
     )
 
@@ -46,7 +49,11 @@ def _row(item: Any) -> Mapping[str, Any]:
     if isinstance(item, tuple):
         names = getattr(item, "_fields", None) or [f"item_{at}" for at in range(len(item))]
         return dict(zip(names, item, strict=True))
-    return item if isinstance(item, Mapping) else {FEATURES: item}
+    if isinstance(item, Mapping):
+        return item
+    if dataclasses.is_dataclass(item):
+        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    return {FEATURES: item}
 
 
 def _column(name: str, values: Any) -> Any:
@@ -55,12 +62,14 @@ def _column(name: str, values: Any) -> Any:
             f"encode returned a {type(values).__name__} as the column {brief(name)}. Return only tensors, arrays "
             'and lists with one value for each item, as in {"x": output.last_hidden_state}.'
         )
-    if isinstance(values, list | tuple) and any(is_a(value, "PIL.Image", "Image") for value in values):
-        return [_value(value) for value in values]
-    return values
+    if getattr(values, "is_nested", False):
+        return Unpadded(values.unbind())
+    return [_value(value) for value in values] if type(values) in (list, tuple) else values
 
 
 def _value(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if not is_a(value, "PIL.Image", "Image"):
         return value
     # The pixels of a palette image are only numbers of colours.

@@ -9,12 +9,13 @@ from typing import Any
 
 from featcache.format.errors import SchemaError, brief
 from featcache.format.manifests.header import HEADER, CacheHeader, create_header, libraries, read_header
+from featcache.format.manifests.versions import read_head
 from featcache.format.schema import Names, as_names, declare
 from featcache.format.storage.store import Store
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.writers.build.run import build
 from featcache.writers.cached.dataset import Collate, DatasetLoader, checked_length
-from featcache.writers.cached.fields import STAMP, Key, Listing, list_items
+from featcache.writers.cached.fields import STAMP, Key, Listing, batch_fields, list_items
 from featcache.writers.cached.infer import explain, inferred
 from featcache.writers.encode.loading import Loader
 from featcache.writers.encode.options import Settings
@@ -22,6 +23,7 @@ from featcache.writers.identity.as_json import plain
 from featcache.writers.identity.create import check_shape_names, open_header, plain_identity
 from featcache.writers.intake.work_list import read_work_list
 from featcache.writers.upkeep.open_snapshot import open_snapshot, snapshot_at
+from featcache.writers.upkeep.wanted_keys import declaration
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,9 @@ def cached(
     given = replace(
         given, identity=plain_identity(given.identity), metadata=metadata and plain(metadata, "metadata")
     )
+    if _is_done(store, dataset, length, given.key, settings):
+        # Only a recheck is left, which is not worth reading every item's length or bucket for.
+        settings = replace(settings, budget=None, bucket_by=None, batch_size=1)
     listing = list_items(dataset, length, given.key, settings, workers, store.url)
     settings = replace(settings, stamp=STAMP) if callable(settings.stamp) else settings
     with DatasetLoader(dataset, collate, workers, listing.unreadable) as loader:
@@ -62,6 +67,20 @@ def cached(
         explaining = functools.partial(explain, header.url, header.schema, given.columns)
         done = build(header, listing.table, settings, loader, explaining)
     return snapshot_at(header, done.complete) if done.complete else open_snapshot(header, None, False)
+
+
+def _is_done(store: Store, dataset: Any, length: int, key: Key, settings: Settings) -> bool:
+    """Whether the cache is complete for a dataset whose items would be read only to form batches."""
+    fields = batch_fields(settings)
+    known = (key is None or isinstance(key, Mapping)) and settings.stamp is None
+    if not fields or not known or settings.force is True or settings.retry or HEADER not in store.names(""):
+        return False
+    listing = list_items(dataset, length, key, Settings(settings.encode), 0, store.url)
+    schema, head = (header := read_header(store)).schema, read_head(header)
+    if not head.complete or schema.key != listing.key or schema.columns.keys() & fields:
+        return False
+    work = read_work_list(header, listing.table, None)
+    return head.work_list == declaration(work, bool(settings.prune), settings.token)
 
 
 def _create(

@@ -35,7 +35,10 @@ class Skip(Exception):
 
 
 class ColumnMismatch(SchemaError):
-    """The encoder's result does not fit the columns, through no fault of the item. It always stops the build."""
+    """The encoder's result does not fit the columns, through no fault of the item.
+
+    It always stops the build, and reaches the user as a plain `SchemaError`.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +81,7 @@ class Caller:
         """
         failed: list[int] = []
         for place, error in batch.items.errors().items():
-            yield (found := self._failed(batch, np.array([place]), error, "load", advice))
+            yield (found := self._failed(batch, np.array([place]), error, self._loader.step, advice))
             failed.append(found.group)
         sound = np.flatnonzero(~np.isin(batch.groups, failed)) if failed else np.arange(len(batch.groups))
         tries, fitted, reason = deque(self._cut(batch, sound)), self.sizes.fits, None
@@ -135,8 +138,10 @@ class Caller:
         positions = batch.positions[places]
         if not self._goes_on(error):
             keys, url = some_rows(self._work.keys(positions)), self._work.header.url
-            advice = "" if isinstance(error, ColumnMismatch) else f" {advice}"
-            error.add_note(f"This happened in {step}, for {keys} of {url}.{advice}")
+            where = f"This happened in {step}, for {keys} of {url}."
+            if isinstance(error, ColumnMismatch):
+                raise SchemaError(f"{error} {where}") from None
+            error.add_note(f"{where} {advice}")
             raise error
         return Failed(positions, int(batch.groups[places[0]]), reason_of(error), isinstance(error, Skip))
 

@@ -29,6 +29,8 @@ class Loader:
 
     ahead = 1
     """How many batches must be under way to keep them all busy."""
+    step = "load"
+    """What the user calls the code that it runs."""
 
     def __init__(self, function: Callable[[Any], Any], threads: int, workers: int, dumps: Dumps) -> None:
         self._function, self._count, self._dumps = function, workers, dumps

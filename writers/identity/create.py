@@ -43,8 +43,9 @@ def open_header(
         header = create_header(store, schema, given, described, libraries())
     if (columns is not None or identity is not None) and (found := differences(header.identity, given)):
         raise IdentityError(
-            f"{header.url} was made with another identity: {_listed(found)}. Use another path, or "
-            "fc.Cache.under(root, ...) to keep both; fc.Cache(path) alone opens it as it is."
+            f"{header.url} was made with another identity: {_listed(found)}. Use another path for this one, or "
+            "delete that folder to replace it. If you make the cache with fc.Cache, fc.Cache.under(root, ...) "
+            "picks a path for each identity. fc.open(path) reads the cache as it is."
         )
     if found := list(schema_differences(header.schema, schema)):
         raise SchemaError(

@@ -1,6 +1,7 @@
 """`fc.cached` with the datasets, models and results that people bring."""
 
 import collections
+import dataclasses
 import logging
 import os
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import datasets
 import ml_dtypes
@@ -86,6 +88,22 @@ def test_a_second_call_reads_only_what_it_rechecks_and_says_that_all_is_done(pat
         again = fc.cached(dataset := Items(100), doubled, path, recheck=recheck)
     assert again.version == first.version and dataset.read == [0, 33, 66, 99][:recheck]
     assert caplog.messages == [f"{path}: nothing to encode, reused 100, failed 0"]
+
+
+@pytest.mark.parametrize("options", [{"budget": ("n", 6)}, {"bucket_by": "n"}])
+def test_lengths_and_buckets_are_read_only_when_there_is_something_to_encode(path, options):
+    class Clips(Items):
+        def __getitem__(self, index):
+            values, label = super().__getitem__(index)
+            return {"wave": values[: 1 + label], "n": 1 + label}
+
+    def encode(batch):
+        assert len(set(batch["n"].tolist())) == 1
+        return {"x": 2 * batch["wave"][:, :1]}
+
+    fc.cached(Clips(40), encode, path, **options)
+    assert len(fc.cached(same := Clips(40), encode, path, **options)) == 40 and same.read == [0, 13, 26, 39]
+    assert numbers(fc.cached(Clips(49), encode, path, **options)) == list(range(49))
 
 
 def test_a_dataset_may_grow_and_shrink_but_not_move_under_an_index(path, caplog):
@@ -189,6 +207,7 @@ def test_items_themselves_are_stored_with_the_types_that_they_have(path):
         ("text", ["features"]),
         ((np.ones(2), 1), ["item_0", "item_1"]),
         (collections.namedtuple("Pair", "x y")(np.ones(2), 1), ["x", "y"]),
+        (dataclasses.make_dataclass("File", ["path", "x"])(Path("a.png"), np.ones(2)), ["path", "x"]),
     ],
 )
 def test_items_that_are_not_dicts_get_column_names(path, item, names):
@@ -237,6 +256,14 @@ def test_padding_that_is_stored_is_pointed_out_and_is_no_false_alarm_later(path,
         )
     assert list(snapshot.get(0)) == ["index", "last_hidden_state", "pooler_output"]
     assert caplog.text.count("fc.unpad") == 1
+
+
+def test_a_nested_tensor_is_stored_as_its_rows(path):
+    rows = [torch.full((1 + n // 9, 2), float(n)) for n in range(10)]
+    snapshot = fc.cached(
+        rows, lambda some: torch.nested.nested_tensor(some, layout=torch.jagged), path, collate_fn=list
+    )
+    assert [row["features"].tolist() for row in snapshot.plan()] == [row.tolist() for row in rows]
 
 
 def test_unpadded_rows_may_vary_even_if_the_first_do_not(path):
@@ -310,8 +337,8 @@ def test_callers_that_start_together_make_one_cache_though_they_infer_differentl
         (Items(3), doubled, {"key": lambda item: 1.5}, "Declare it as str, int or bytes"),
         (Items(3), doubled, {"columns": {"x": fc.Tensor("float32", [5])}}, r"has shape \[4\]"),
         (Items(3), doubled, {"columns": {"y": int}}, "lacks the column 'y'"),
-        (Items(3), tuple, {}, "returned a tuple"),
-        (Items(3), lambda batch: None, {"on_error": "skip"}, "returned a NoneType"),
+        (Items(3), tuple, {}, "of type tuple"),
+        (Items(3), lambda batch: None, {"on_error": "skip"}, "returned None"),
         (
             Items(3),
             lambda batch: batch[0].mean(0),
@@ -322,6 +349,7 @@ def test_callers_that_start_together_make_one_cache_though_they_infer_differentl
         (Items(3), lambda batch: {"index": batch[1] + 1}, {}, "pass key='index'"),
         (Items(3), lambda batch: {"_x": batch[0]}, {"on_error": "skip"}, "cannot name a column"),
         ([{"x": list(range(8))}] * 30, dict, {}, "turns items' Python lists sideways"),
+        ([{"x": list(range(8))}] * 8, dict, {}, "turns items' Python lists sideways"),
         ([{"x": None}], None, {}, 'cannot be inferred.*columns={"x": str}'),
         ([object()], None, {}, "cannot be stored"),
         ([Image.new("L", (2, 2))] * 3, doubled, {"on_error": "skip"}, "pass collate_fn"),
@@ -331,9 +359,10 @@ def test_callers_that_start_together_make_one_cache_though_they_infer_differentl
     ],
 )
 def test_bad_input_is_explained_and_creates_nothing(path, dataset, encode, options, message):
-    with pytest.raises(fc.CacheError, match=message):
+    with pytest.raises(fc.CacheError, match=message) as refusal:
         fc.cached(dataset, encode, path, **options)
-    assert not path.exists()
+    assert not path.exists() and type(refusal.value).__name__ in fc.__all__
+    assert "committed" not in str(getattr(refusal.value, "__notes__", ""))
 
 
 def test_an_option_that_it_does_not_have_is_named(path):
@@ -353,9 +382,38 @@ def test_another_model_is_refused_and_one_in_training_mode_is_pointed_out(path, 
     fc.Cache(path, identity={"model": model, "size": 4})
     assert "identity.model is a Sequential whose part '1' is in training mode" in caplog.text
     model[0].bias.data += 1
-    for identity in ({"model": model, "size": 4}, None):
-        with pytest.raises(fc.IdentityError, match="model: stored"):
+    for identity, found in (({"model": model, "size": 4}, "the weights"), (None, "given nothing")):
+        with pytest.raises(fc.IdentityError, match=f"model: stored.*{found}"):
             fc.cached(Items(3), doubled, path, identity=identity)
+
+
+# Kills and several processes
+
+KILLED = """
+import os, sys, featcache as fc, numpy as np
+def encode(items):
+    os.write(1, b"".join(b"%d\\n" % item for item in items))
+    calls.append(items)
+    if len(calls) == int(sys.argv[2]):
+        os.kill(os.getpid(), 9)
+    return {"x": 2.0 * np.array(items)[:, None]}
+calls = []
+fc.cached(range(400), encode, sys.argv[1], collate_fn=list, batch_size=8, num_workers=1, commit_seconds=0, recheck=0)
+"""
+
+
+def test_killed_callers_leave_their_rows_to_the_next(path):
+    def run(*kill_at):
+        command = [sys.executable, "-c", KILLED, path]
+        callers = [subprocess.Popen([*command, str(at)], stdout=subprocess.PIPE) for at in kill_at]
+        encoded = [int(line) for caller in callers for line in caller.communicate(timeout=200)[0].split()]
+        return encoded, [caller.returncode for caller in callers]
+
+    assert run(6, 9)[1] == [-9, -9]
+    missing = fc.Cache(path).missing()["index"].to_pylist()
+    encoded, statuses = run(0, 0)
+    assert statuses == [0, 0] and sorted(encoded) == sorted(missing) and len(missing) < 400
+    assert numbers(fc.open(path)) == list(range(400))
 
 
 # Bad items
