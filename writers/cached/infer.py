@@ -15,7 +15,7 @@ from featcache.format.errors import CacheError, SchemaError, brief, log
 from featcache.format.memory.arrays import is_array
 from featcache.format.memory.rows import Ints
 from featcache.format.scalars import scalar_type, with_leaves
-from featcache.format.schema import Schema, as_names, declare
+from featcache.format.schema import Schema, as_names, check_width, declare
 from featcache.format.tensor import Tensor
 from featcache.writers.build.failure_limit import MOST_FAILURES_IN_A_ROW, most_failed, too_many
 from featcache.writers.cached.kinds import NULL, VARIES, Kind, as_code, joined, kinds_of, with_names
@@ -37,14 +37,16 @@ def inferred(work: WorkList, settings: Settings, loader: Loader, declared: Mappi
 
     def observe(result: Any, positions: Ints) -> None:
         columns = _columns(work.header.schema, result, len(positions))
+        with _stopping():
+            check_width(len(columns))
         if "index" in columns and work.header.schema.key == ("index",):
             _check_index(work, columns["index"], positions)
         kinds = {name: kinds_of(name, values) for name, values in columns.items() if name not in declared}
         # A column that is all None so far may have any type.
         trial = _declaration(work, {name: _filled(joined(found)) for name, found in kinds.items()}, declared)
-        checked_rows(
-            replace(work, header=replace(work.header, schema=_schema(work, trial))), columns, positions
-        )
+        with _stopping():
+            schema = declare(trial, work.header.schema.key)
+        checked_rows(replace(work, header=replace(work.header, schema=schema)), columns, positions)
         for name, found in kinds.items():
             seen[name] += found
         stacked.update(name for name in kinds if is_array(columns[name]) and len(positions) > 1)
@@ -164,8 +166,10 @@ def _declaration(work: WorkList, kinds: Mapping[str, Kind], declared: Mapping[st
     return {name: with_names(name, kind, taken) for name, kind in columns.items()}
 
 
-def _schema(work: WorkList, columns: Mapping[str, Any]) -> Schema:
+@contextlib.contextmanager
+def _stopping() -> Iterator[None]:
+    """For a fault of the columns, which must not be taken for one of an item and skipped."""
     try:
-        return declare(columns, work.header.schema.key)
+        yield
     except SchemaError as error:
         raise ColumnMismatch(str(error)) from None

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import threading
+import typing
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import featcache as fc
+from featcache.writers.encode.options import BuildOptions, SharedOptions
 
 
 class Items:
@@ -350,6 +352,7 @@ def test_callers_that_start_together_make_one_cache_though_they_infer_differentl
         (Items(3), lambda batch: {"_x": batch[0]}, {"on_error": "skip"}, "cannot name a column"),
         ([{"x": list(range(8))}] * 30, dict, {}, "turns items' Python lists sideways"),
         ([{"x": list(range(8))}] * 8, dict, {}, "turns items' Python lists sideways"),
+        ([{f"c{n}": n for n in range(20_000)}], None, {"on_error": "skip"}, "columns, not 20,000"),
         ([{"x": None}], None, {}, 'cannot be inferred.*columns={"x": str}'),
         ([object()], None, {}, "cannot be stored"),
         ([Image.new("L", (2, 2))] * 3, doubled, {"on_error": "skip"}, "pass collate_fn"),
@@ -363,6 +366,14 @@ def test_bad_input_is_explained_and_creates_nothing(path, dataset, encode, optio
         fc.cached(dataset, encode, path, **options)
     assert not path.exists() and type(refusal.value).__name__ in fc.__all__
     assert "committed" not in str(getattr(refusal.value, "__notes__", ""))
+
+
+def test_the_types_of_the_options_are_those_of_build():
+    arguments = typing.get_type_hints(fc.Cache.build)
+    assert typing.get_type_hints(BuildOptions) == {
+        name: arguments[name] for name in fc.Cache.build.__kwdefaults__
+    }
+    assert all(f"`{name}`" in fc.cached.__doc__ for name in SharedOptions.__annotations__)
 
 
 def test_an_option_that_it_does_not_have_is_named(path):
