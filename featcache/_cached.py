@@ -39,6 +39,7 @@ def cached(
 
     A later call encodes only the items that the cache lacks, so a run that was killed goes on where it stopped.
     Any number of processes can make the same call at the same time, and they share the work.
+    Rows are stored as they are finished, so use `snapshot.plan(order_by="index")` for the dataset's own order.
 
     Args:
         dataset: Anything with a length and items by index: a torch or Hugging Face dataset, or a list.
