@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from featcache.format.errors import CacheError
-from featcache.format.manifests.header import HEADER, read_header
+from featcache.format.manifests.header import HEADER, STAGED_HEADER, read_header
 from featcache.format.manifests.plan_file import MANIFEST, read_plan
 from featcache.format.manifests.state import read_state
 from featcache.format.storage.store import Store
@@ -36,6 +36,8 @@ def _visit(root: Store, folder: str) -> tuple[dict[str, Any] | None, list[str]]:
         if MANIFEST in names:
             entry["kind"] = "plan"
             return entry | _plan(store), []
+        if "work" in names and store.has(STAGED_HEADER):
+            return entry | {"kind": "cache", "state": "copying"}, []
     except CacheError as error:
         return entry | {"state": "unreadable", "problem": str(error)}, []
     inner = [f"{folder}/{name}" if folder else name for name in store.folders("") if not name.startswith(".")]
