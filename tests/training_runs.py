@@ -234,9 +234,8 @@ def lightning(cache, folder):
 
     starts = ("step=3", f"step={STOP}", "step=16", "epoch=0")
     seen = {"whole": run()} | {start: run(start) for start in starts}
-    return seen | {
-        f"drawn {start}": run(start, drawn_of) for start in (None, "step=3", "step=8", "step=11", "epoch=1")
-    }
+    starts = (None, "step=3", "step=8", "step=11", "epoch=0", "epoch=1")
+    return seen | {f"drawn {start}": run(start, drawn_of) for start in starts}
 
 
 class Head(torch.nn.Module):

@@ -49,5 +49,9 @@ def measure_again(sampler: object) -> None:
             limits[at] = frame.f_globals["_parse_num_batches"](stage, len(loader), share)
     if training and loop._data_fetcher.length is not None:
         loop.max_batches = loop._data_fetcher.length = len(loaders)
+        progress = loop.epoch_loop.batch_progress
+        if progress.is_last_batch and getattr(loop.epoch_loop, "restarted_on_train_batch_end", False):
+            # The checkpoint ended the epoch before. Lightning counts from 0 again only if that was as long as this.
+            progress.current.completed = loop.max_batches - 1
         if trainer.val_check_batch is not None and isinstance(trainer.val_check_interval, float):
             trainer.val_check_batch = max(1, int(loop.max_batches * trainer.val_check_interval))

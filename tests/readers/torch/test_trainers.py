@@ -186,7 +186,7 @@ def test_lightning_trains_validates_and_resumes_from_its_own_checkpoints(cache, 
     assert sorted(key for run in whole for key in run["validated"][4:]) == sorted(
         [*range(8), *range(16), *range(24)]
     )
-    for start, step in {"step=3": 3, "step=8": 8, "step=11": 11, "epoch=1": 11}.items():
+    for start, step in {"step=3": 3, "step=8": 8, "step=11": 11, "epoch=0": 3, "epoch=1": 11}.items():
         assert_continues(whole[0] | {"steps": drawn["steps"]}, [rank[f"drawn {start}"] for rank in ranks], step)
 
 
