@@ -7,7 +7,7 @@ from collections import deque
 
 import numpy as np
 
-from featcache.format.memory.rows import Array, bounds_of
+from featcache.format.memory.rows import Array
 
 WINDOW = 256
 """How many examples wait to fill gaps."""
@@ -27,7 +27,13 @@ def bins_of(lengths: Array, room: int, most: int, window: int) -> Array:
     """
     count = len(lengths)
     found = np.full(count, -1, np.min_scalar_type(-count - 1))
-    bin_of, size, ends = memoryview(found), memoryview(lengths), memoryview(bounds_of(lengths))
+    sums = np.zeros(count + 1, np.min_scalar_type(int(lengths.sum())))
+    sums[1:] = lengths
+    bin_of, size, ends = (
+        memoryview(found),
+        memoryview(lengths),
+        memoryview(np.cumsum(sums, dtype=sums.dtype, out=sums)),
+    )
     # An example waits as `length * count + index`, so that one list is sorted by length and knows who is who.
     waiting: list[int] = []
     arrived: deque[int] = deque()

@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from featcache.format.memory.mapped_table import MappedTable
-from featcache.format.memory.rows import Array, Ints, bounds_of, counting, one_array
+from featcache.format.memory.rows import Array, Ints, bounds_of, counting
 from featcache.readers.batches.best_fit import WINDOW, bins_of
-from featcache.readers.batches.columns import compact, pieces_of_range, sizes_of, sorted_positions
+from featcache.readers.batches.columns import compact, pieces_of_range, sizes_of, sorted_positions, viewed
 from featcache.readers.batches.order import Order, RankSteps
 
 FULL_SHARE = 0.98
@@ -56,7 +56,7 @@ class Bins:
         return Bins(MappedTable.of_arrays(position=line), starts, firsts, np.array(steps), ranks)
 
     def positions(self, index: Ints) -> Ints:
-        return _viewed(self.members)[index].astype(np.int64)
+        return viewed(self.members)[index].astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class BinOrder(Order):
         return bounds_of(self.bins.steps)
 
     def dropped(self) -> int:
-        bins, starts = self.bins, _viewed(self.bins.starts)
+        bins, starts = self.bins, viewed(self.bins.starts)
         used = np.minimum(bins.firsts[:-1] + bins.steps * bins.ranks, bins.firsts[1:])
         return int((starts[bins.firsts[1:]] - starts[used]).sum())
 
@@ -78,7 +78,7 @@ class BinOrder(Order):
         return sum(int(self._share(steps, rank, ranks)[2].sum()) for rank in range(ranks))
 
     def fullest(self, ranks: int) -> int:
-        ends = bounds_of(_lengths(self)[_viewed(self.bins.members)])
+        ends = bounds_of(_lengths(self)[viewed(self.bins.members)])
         shares = (self._share(np.arange(len(self)), rank, ranks) for rank in range(ranks))
         return max(int((ends[first + counts] - ends[first]).max(initial=0)) for first, counts, _ in shares)
 
@@ -93,7 +93,7 @@ class BinOrder(Order):
 
         A rank takes whole bins. In a step with fewer bins than ranks, neighbouring ranks divide one.
         """
-        starts, segments = _viewed(self.bins.starts), np.searchsorted(self._steps, steps, "right") - 1
+        starts, segments = viewed(self.bins.starts), np.searchsorted(self._steps, steps, "right") - 1
         first = self.bins.firsts[segments] + (steps - self._steps[segments]) * self.bins.ranks
         bins = np.minimum(self.bins.ranks, self.bins.firsts[segments + 1] - first)
         own = rank * bins // ranks
@@ -106,7 +106,7 @@ class BinOrder(Order):
 
     def _first_positions(self, segments: Ints, within: Ints) -> Ints:
         return self.bins.positions(
-            _viewed(self.bins.starts)[self.bins.firsts[segments] + within * self.bins.ranks]
+            viewed(self.bins.starts)[self.bins.firsts[segments] + within * self.bins.ranks]
         )
 
 
@@ -119,9 +119,4 @@ def _a_stretch_for_each_rank(bins: int, ranks: int) -> Array:
 
 def _lengths(order: Order) -> Array:
     assert order.layout.lengths is not None
-    return _viewed(order.layout.lengths)
-
-
-def _viewed(table: MappedTable) -> Array:
-    values: Array = one_array(table.table[0]).to_numpy()
-    return values
+    return viewed(order.layout.lengths)

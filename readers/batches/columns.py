@@ -10,12 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.format.errors import PlanError, count
-from featcache.format.memory.mapped_table import CHUNK_ROWS
-from featcache.format.memory.rows import Array, Ints, bounds_of, codes_of, ints_of
+from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
+from featcache.format.memory.rows import Array, Ints, bounds_of, codes_of, ints_of, one_array
 from featcache.format.scalars import is_list
 from featcache.readers.plans.examples import PlanExamples
 
 MOST_IN_A_STEP = 1 << 60
+COUNTED_BITS = 16
+"""NumPy sorts keys of up to this width by radix."""
 FLOAT_BITS = 24
 """Lengths that are floats are rounded up to this many binary digits of the longest, and then counted as integers."""
 
@@ -105,12 +107,18 @@ def compact(values: Array) -> Array:
     return values.astype(np.min_scalar_type(int(values.max(initial=0))), copy=False)
 
 
-def sorted_positions(*keys: Array) -> Ints:
+def sorted_positions(*keys: Array) -> Array:
     """The positions, by the first key, then the next, and at last by position. No key is negative.
 
     Where they fit, keys and position are sorted as one word in place, which needs a third of the memory of an argsort.
     """
     length, widths = len(keys[0]), [int(key.max(initial=0)).bit_length() for key in keys]
+    if sum(widths) <= COUNTED_BITS:
+        joined = np.zeros(length, np.uint8 if sum(widths) < 8 else np.uint16)
+        for key, width in zip(keys, widths, strict=True):
+            joined <<= width
+            joined |= key.astype(joined.dtype, copy=False)
+        return _by_counting(joined)
     if sum(widths) + length.bit_length() > 63:
         return np.lexsort(keys[::-1])
     words = np.arange(length, dtype=np.int64)
@@ -124,9 +132,26 @@ def sorted_positions(*keys: Array) -> Ints:
     return words
 
 
+def _by_counting(key: Array) -> Array:
+    """A stable argsort in linear time, a piece at a time, into the smallest integers."""
+    positions, free = np.empty(len(key), np.min_scalar_type(len(key))), bounds_of(sizes_of(key))[:-1]
+    for piece in pieces_of_range(len(key)):
+        sizes = np.bincount(key[piece], minlength=len(free))
+        places = np.repeat(free - bounds_of(sizes)[:-1], sizes) + np.arange(piece.stop - piece.start)
+        positions[places] = np.argsort(key[piece], kind="stable") + piece.start
+        free += sizes
+    return positions
+
+
+def viewed(table: MappedTable) -> Array:
+    """The values of a table's only column."""
+    values: Array = one_array(table.table[0]).to_numpy()
+    return values
+
+
 def sizes_of(groups: Array) -> Ints:
     """How often each number occurs. `np.bincount` alone would first widen them all."""
-    sizes = np.zeros(int(groups.max()) + 1, np.int64)
+    sizes = np.zeros(int(groups.max(initial=0)) + 1, np.int64)
     for piece in pieces_of_range(len(groups), max(CHUNK_ROWS, len(sizes))):
         sizes += np.bincount(groups[piece].astype(np.int64), minlength=len(sizes))
     return sizes

@@ -23,6 +23,7 @@ from featcache.readers.batches.columns import (
     lengths_of,
     sizes_of,
     sorted_positions,
+    viewed,
 )
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.selection import Selection
@@ -53,7 +54,7 @@ class Segments:
     """What a length of 1 here is in the budget's column."""
 
     def positions(self, index: Ints) -> Ints:
-        return index if self.members is None else self.members.ints("position")[index]
+        return index if self.members is None else viewed(self.members)[index].astype(np.int64)
 
 
 def lay_out(

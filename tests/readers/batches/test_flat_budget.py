@@ -57,9 +57,9 @@ def test_every_length_gets_a_bin_and_no_bin_is_empty_or_too_full(lengths, room, 
     assert window or (np.diff(bins) >= 0).all()
 
 
-@pytest.mark.parametrize("widest", [3, 2**40, 2**62])
+@pytest.mark.parametrize("widest", [1, 3, 64, 2**14, 2**15, 2**40, 2**62])
 def test_keys_of_any_width_sort_as_lexsort_does(widest):
-    keys = np.random.default_rng(widest).integers(0, [[4], [widest]], (2, 500))
+    keys = np.random.default_rng(widest).integers(0, [[4], [widest]], (2, 300_000))
     np.testing.assert_array_equal(sorted_positions(*keys), np.lexsort(keys[::-1]))
 
 
