@@ -12,6 +12,7 @@ import numpy as np
 
 from featcache.format.errors import PlanError, brief, one_of, whole_number
 from featcache.format.schema import Names, as_names
+from featcache.readers.batches.columns import MOST_IN_A_STEP
 from featcache.readers.batches.order import SHUFFLES
 from featcache.readers.snapshot.packing import Packing
 
@@ -25,6 +26,7 @@ class SharedOptions(TypedDict, total=False):
     batch_size: int | None
     shuffle: Literal["none", "blocks", "full"]
     seed: int
+    block_rows: int | None
     budget: tuple[str, float] | None
     bucket_by: Names
     remainder: Literal["keep", "drop"]
@@ -48,6 +50,7 @@ class StreamOptions:
     batch_size: int | None
     shuffle: str
     seed: int
+    block_rows: int | None
     budget: tuple[str, float] | None
     bucket_by: tuple[str, ...]
     rank: int
@@ -74,6 +77,7 @@ def checked_options(
     batch_size: int | None = None,
     shuffle: str = "none",
     seed: int = 0,
+    block_rows: int | None = None,
     budget: tuple[str, float] | None = None,
     bucket_by: Names = None,
     rank: int = 0,
@@ -92,6 +96,10 @@ def checked_options(
         if not (isinstance(budget, tuple | list) and len(budget) == 2 and isinstance(budget[0], str)):
             raise PlanError(f'budget is {brief(budget)}. Give a column and a padded total, like ("T", 16000).')
         budget = budget[0], checked_total(budget[1], "The budget")
+    if block_rows is not None and shuffle != "blocks":
+        raise PlanError(
+            f"block_rows has no effect with shuffle={brief(shuffle)}. Pass shuffle='blocks', or leave it out."
+        )
     world_size = whole_number(world_size, "world_size", 1, PlanError)
     if whole_number(rank, "rank", 0, PlanError) >= world_size:
         raise PlanError(f"rank is {rank}, but world_size is {world_size}. Ranks count from 0.")
@@ -107,6 +115,9 @@ def checked_options(
         None if batch_size is None else whole_number(batch_size, "batch_size", 1, PlanError),
         one_of(shuffle, "shuffle", SHUFFLES, PlanError),
         whole_number(seed, "seed", 0, PlanError),
+        None
+        if block_rows is None
+        else min(whole_number(block_rows, "block_rows", 1, PlanError), MOST_IN_A_STEP),
         budget,
         as_names(bucket_by),
         int(rank),

@@ -118,6 +118,8 @@ def _differences(stream: Stream, saved: Mapping[str, Any]) -> list[str]:
         )
     elif saved["blocks"] and own["blocks"] and saved["blocks"][1:] != own["blocks"][1 : len(saved["blocks"])]:
         found.append("the rows are stored in another order, on which shuffle='blocks' depends")
+    if saved["blocks"] and options.block_rows not in (None, saved["blocks"][0]):
+        found.append(f"block_rows was {saved['blocks'][0]} and is {options.block_rows}")
     was = saved["budget"] and Budget(*saved["budget"])
     # With another number of ranks the total may differ, as long as the saved steps fit it.
     elastic = was and options.budget and was.column == options.budget[0] and was.ranks != options.world_size
