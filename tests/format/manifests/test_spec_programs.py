@@ -209,6 +209,24 @@ def test_the_reader_tells_the_missing_keys_in_every_state(cache, monkeypatch):
     check([1, 2])
 
 
+def test_the_reader_finds_a_trimmed_snapshot_in_its_heir(cache):
+    versions = [cache.build(todo(rows), encode).snapshot.version for rows in (3, 5, 8)]
+    cache.compact(order_by="-id")
+    found = reader.Cache(cache.path)
+    expected = [declared(found.snapshot(number)) for number in versions[:2]]
+    for version in map(found.version, versions[:2]):
+        for listed in version["keys"], version["snapshot"]["files"], version["snapshot"]["index"]:
+            os.remove(Path(cache.path, listed["path"]))
+    for number, rows in zip(versions[:2], expected, strict=True):
+        found.snapshot(number).check()
+        assert declared(found.snapshot(number)) == rows
+    # The compaction extends nothing, so the last build's snapshot has no heir.
+    os.remove(Path(cache.path, found.version(versions[2])["snapshot"]["index"]["path"]))
+    for number in versions:
+        with pytest.raises(reader.Refused, match="rule 5.7"):
+            found.snapshot(number)
+
+
 @pytest.fixture(scope="module")
 def snapshots(tmp_path_factory):
     """Two with different dtypes, whose rows have 0 to 3 steps or are null."""

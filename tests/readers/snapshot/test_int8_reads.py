@@ -119,6 +119,27 @@ def test_fetches(pair):
     plans[0].check()
 
 
+def test_spans_over_an_edge(pair):
+    fetch = {
+        "padded": fc.Fetch("c", "odd", span=(-2, 4), edge="pad", pad=-1),
+        "repeated": fc.Fetch("c", "vector", span=(-3, 75), edge="repeat", stride=2),
+    }
+    plans = [fc.plan("SELECT id FROM c", tables={"c": snapshot}, fetch=fetch) for snapshot in pair]
+    assert_alike(plans, lambda plan: [*plan, *plan.batches(batch_size=5, shuffle="full")])
+
+
+@pytest.mark.parametrize("name", ["steps", "wave"])
+def test_unnested_steps(pair, name):
+    plans = [snapshot.plan(columns=name).unnest(name) for snapshot in pair]
+    assert_alike(plans, lambda plan: [plan[7], *plan.batches(batch_size=64, shuffle="full")])
+
+
+@pytest.mark.parametrize("options", [{"flat": True}, {"masks": True, "pad_to": 4}])
+def test_flat_and_masked_batches(pair, options):
+    plans = [snapshot.plan(columns=["steps", "odd", "wave", "grid"]) for snapshot in pair]
+    assert_alike(plans, lambda plan: list(plan.batches(batch_size=5, shuffle="full", **options)))
+
+
 def test_a_mixture_of_an_int8_and_a_plain_cache(pair):
     def mixed(first):
         plans = {"a": (first.plan(), 1), "b": (pair[1].plan(), 1)}
