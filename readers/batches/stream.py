@@ -23,12 +23,13 @@ from featcache.readers.batches.order import Order, RankSteps, block_rows
 from featcache.readers.batches.segments import Segments, lay_out
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.prefetch import prefetch
-from featcache.readers.snapshot.ahead import finished, needs_no_thread
+from featcache.readers.snapshot.background_copies import finished, needs_no_thread
 from featcache.readers.snapshot.located import LocatedExamples
 from featcache.readers.snapshot.packing import check_packing
+from featcache.readers.snapshot.reader import Checked
 from featcache.readers.tensors.column import Access
-from featcache.readers.tensors.copier import Jobs
-from featcache.readers.tensors.page_cache import PageCacheMonitor, most_preloaded
+from featcache.readers.tensors.copier import Jobs, finish
+from featcache.readers.tensors.page_cache import PageCacheMonitor
 
 RUN_ROWS = 32_768
 RUN_BYTES = 64 << 20
@@ -155,13 +156,17 @@ class Stream:
         window = order.window() if self.options.shuffle == "blocks" else 0
         length, first = 1, steps.start
         access: Access = "later" if self._remote else "cold"
+        checked: Checked | None = (
+            {} if any(spec.spanned for spec in self.examples.header.fetches.values()) else None
+        )
         while steps:
             some, steps = steps[:length], steps[length:]
-            dealt, run = self._run(order, np.arange(some.start, some.stop, some.step), access)
+            dealt, run = self._run(order, np.arange(some.start, some.stop, some.step), access, checked)
             yield dealt, run
             if self._mappable:
-                if some.start == first and steps and page_cache.missed():
-                    page_cache.preload(self._worth_preloading(run.size / len(dealt.positions)))
+                if some.start == first and steps and self.options.shuffle != "none":
+                    files = [source.open_files for source in self.examples.sources]
+                    page_cache.expect_shuffle(files, run.size / len(dealt.positions) * len(self.examples))
                 access = page_cache.access()
             most_bytes = LONG_RUN_BYTES if window or (access == "warm" and run.mapped) else RUN_BYTES
             most_rows = WINDOW_RUN_ROWS if window else RUN_ROWS
@@ -174,14 +179,6 @@ class Stream:
                 wanted = to_its_end + more_windows * window // steps.step
             length = max(1, int(min(room, wanted)))
 
-    def _worth_preloading(self, example_bytes: float) -> list[str]:
-        """All data files, if they fit in memory and a shuffled epoch reads at least half of their bytes."""
-        sources = self.examples.sources
-        most = min(most_preloaded(), 2 * example_bytes * len(self.examples))
-        if self.options.shuffle == "none" or sum(source.files.size for source in sources) > most:
-            return []
-        return [source.header.store.location(path) for source in sources for path in source.files.paths]
-
     @property
     def _mappable(self) -> bool:
         return all(source.open_files.mappable for source in self.examples.sources)
@@ -190,25 +187,31 @@ class Stream:
     def _remote(self) -> bool:
         return {source.header.store.remote for source in self.examples.sources} == {True}
 
-    def _run(self, order: Order, steps: Ints, access: Access) -> tuple[RankSteps, LocatedExamples]:
+    def _run(
+        self, order: Order, steps: Ints, access: Access, checked: Checked | None = None
+    ) -> tuple[RankSteps, LocatedExamples]:
         dealt = order.deal(steps, self.options.rank, self.options.world_size)
-        return dealt, self.examples.run(dealt.positions, access, checksums=self.options.checksums)
+        return dealt, self.examples.run(
+            dealt.positions, access, checksums=self.options.checksums, checked=checked
+        )
 
-    def _cut(self, dealt: RankSteps, run: LocatedExamples, epoch: int) -> Iterator[tuple[Any, Jobs, int]]:
-        """A run's batches, started, for `finished`. Their numbers are slices of the run's arrays, and never overlap."""
-        positions, repeats = dealt.positions.copy(), np.repeat(dealt.repeats, np.diff(dealt.bounds))
-        plain = self.options.transform is None and self.options.collate is None
-        size, packing, remote = run.size // len(dealt.repeats), self.options.packing, self._remote
-        for start, stop in itertools.pairwise(dealt.bounds.tolist()):
-            marks = {"_position": positions[start:stop], "_repeat": repeats[start:stop]}
-            jobs: Jobs = []
-            if not plain:
-                yield self._custom(run.examples(start, stop), marks, epoch), jobs, size
-            elif remote:
-                # Looking ahead could wait for the next run's requests while this batch is ready.
-                yield run.batch(start, stop, packing) | marks, jobs, size
-            else:
-                yield run.started(start, stop, packing, jobs) | marks, jobs, size
+    def _cut(self, dealt: RankSteps, run: LocatedExamples, epoch: int) -> Iterator[tuple[list[Any], Jobs, int]]:
+        """A run's batches, started, for `finished`. Their numbers are slices of larger arrays, and never overlap."""
+        marks: dict[str, Any] = {
+            "_position": dealt.positions.copy(),
+            "_repeat": np.repeat(dealt.repeats, np.diff(dealt.bounds)),
+        }
+        bounds, remote = dealt.bounds.tolist(), self._remote
+        if self.options.transform is not None or self.options.collate is not None:
+            for start, stop in itertools.pairwise(bounds):
+                own = {name: values[start:stop] for name, values in marks.items()}
+                yield [self._custom(run.examples(start, stop), own, epoch)], [], 0
+            return
+        for batches, jobs, size in run.started(bounds, self.options.packing, marks):
+            if remote:
+                # Looking ahead could wait for the next run's requests while these batches are ready.
+                finish(jobs)
+            yield batches, [] if remote else jobs, size
 
     def _custom(self, examples: list[Any], marks: dict[str, Any], epoch: int) -> Any:
         """A batch by way of the user's `transform` or `collate`."""

@@ -96,6 +96,8 @@ class LocatedFetch:
             len(shapes) and self.values.valid.all() and (not shapes.strides[0] or (shapes == shapes[0]).all())
         )
         self._only_shape: list[int] | None = shapes[0].tolist() if alike else None
+        self.alike = bool(alike) and not spec.listed
+        """Whether all values have one shape, so that a slice of a batch is the batch of those examples."""
         self._as_stored = self._stored == self._dtype and spec.edge != "pad"
         self.size = int(ranges.sizes.sum()) + 32 * len(ranges.sizes)
         """About how many bytes it reads or holds."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from featcache.format.manifests.plan_file import PlanHeader
-from featcache.format.memory.rows import one_array
+from featcache.format.memory.rows import Array, one_array
 from featcache.readers.snapshot.entries import batch_entries, example_entries
 from featcache.readers.snapshot.gather import LocatedFetch
 from featcache.readers.snapshot.packing import PADDED, Packing
@@ -18,6 +18,9 @@ from featcache.readers.tensors.column import Access
 from featcache.readers.tensors.copier import Jobs, finish
 
 Batch = dict[str, Any]
+TOGETHER_BYTES = 2 << 20
+"""Small batches are copied together, up to this size, since starting a copy costs as much as making a small one."""
+TOGETHER_BATCHES = 32
 
 
 class LocatedExamples:
@@ -37,17 +40,33 @@ class LocatedExamples:
             gathered.fetch()
 
     def batch(self, start: int, stop: int, packing: Packing = PADDED) -> Batch:
-        jobs: Jobs = []
-        batch = self.started(start, stop, packing, jobs)
+        (batch,), jobs, _ = next(self.started([start, stop], packing, {}))
         finish(jobs)
         return batch
 
-    def started(self, start: int, stop: int, packing: Packing, jobs: Jobs) -> Batch:
-        """A batch whose tensors are whole only once `jobs`, to which this adds, have finished."""
-        batch = {name: cut(start, stop) for name, cut in self._cutters.items()}
-        for fetch in self._fetches:
-            batch |= batch_entries(fetch, start, stop, packing, jobs)
-        return batch
+    def started(
+        self, bounds: Sequence[int], packing: Packing, marks: Mapping[str, Array]
+    ) -> Iterator[tuple[list[Batch], Jobs, int]]:
+        """The batches between `bounds`, a few at a time: with the jobs that still fill them, and about their size.
+
+        Each batch also gets its slice of the `marks`.
+        """
+        size, together = self.size // (len(bounds) - 1) + 1, 1
+        if not packing.flat and all(fetch.alike for fetch in self._fetches):
+            together = max(1, min(TOGETHER_BATCHES, TOGETHER_BYTES // size))
+        for first in range(0, len(bounds) - 1, together):
+            edges = bounds[first : first + together + 1]
+            jobs: Jobs = []
+            cuts = list(map(slice, edges, edges[1:]))
+            own = [slice(cut.start - edges[0], cut.stop - edges[0]) for cut in cuts]
+            columns: dict[str, Any] = {name: map(cut, cuts) for name, cut in self._cutters.items()}
+            for fetch in self._fetches:
+                for name, whole in batch_entries(fetch, edges[0], edges[-1], packing, jobs).items():
+                    columns[name] = map(whole.__getitem__, own) if len(own) > 1 else [whole]
+            for name, whole in marks.items():
+                columns[name] = map(whole.__getitem__, cuts)
+            rows = zip(*columns.values(), strict=True) if columns else [()] * len(cuts)
+            yield [dict(zip(columns, row, strict=False)) for row in rows], jobs, size * len(cuts)
 
     def examples(self, start: int, stop: int) -> list[Batch]:
         columns = {name: column[start:stop].to_pylist() for name, column in self._scalars.items()}
@@ -56,14 +75,14 @@ class LocatedExamples:
         return [{name: values[at] for name, values in columns.items()} for at in range(stop - start)]
 
 
-def _cutter(column: pa.Array) -> Callable[[int, int], Any]:
+def _cutter(column: pa.Array) -> Callable[[slice], Any]:
     """Numbers become an array; everything else, and numbers among which there is a null, a list."""
     kind = column.type
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         if column.null_count:
-            return lambda a, b: column[a:b].to_pylist() if column[a:b].null_count else np.array(column[a:b])
-        numbers = column.to_numpy(zero_copy_only=False, writable=True)
-        return lambda a, b: numbers[a:b]
+            return lambda cut: column[cut].to_pylist() if column[cut].null_count else np.array(column[cut])
+        numbers: Array = column.to_numpy(zero_copy_only=False, writable=True)
+        return numbers.__getitem__
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return lambda a, b: column[a:b].to_numpy(zero_copy_only=False).tolist()
-    return lambda a, b: column[a:b].to_pylist()
+        return lambda cut: column[cut].to_numpy(zero_copy_only=False).tolist()
+    return lambda cut: column[cut].to_pylist()

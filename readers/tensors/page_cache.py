@@ -1,9 +1,10 @@
-"""Whether a stream's mapped bytes are in the page cache, and the quickest way to get a small cache there."""
+"""Whether a stream's mapped bytes are in the page cache, and what to do if they are not."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import random
 import resource
 import threading
 from collections import deque
@@ -11,20 +12,32 @@ from collections.abc import Sequence
 
 from featcache.format.memory.limits import usable_memory
 from featcache.readers.tensors.column import Access
+from featcache.readers.tensors.open_files import OpenFiles
 
 MOST_PRELOADED_BYTES = 8 << 30
 """Batches come slowly until a preload ends, so it must end within seconds."""
 PRELOADED_MEMORY_SHARE = 0.25
 PRELOADING_THREADS = 8
 PIECE_BYTES = 8 << 20
+BYPASS_TIMES_MEMORY = 3
+"""A shuffle of this many times the memory finds little in the page cache, and filling it costs more than reading."""
+SAMPLES = 16
 
 
 def disk_reads() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
-def most_preloaded() -> float:
-    return min(MOST_PRELOADED_BYTES, usable_memory() * PRELOADED_MEMORY_SHARE)
+def _mostly_cached(sources: Sequence[OpenFiles]) -> bool:
+    """Judged by a few bytes. A container's files can be in pages that somebody else's memory pays for."""
+    rng, found = random.Random(), 0
+    for source in rng.choices(sources, [one.files.size for one in sources], k=SAMPLES):
+        file = source.files[rng.randrange(len(source.files))]
+        before = disk_reads()
+        with contextlib.suppress(OSError), open(source.header.store.location(file.path), "rb", 0) as opened:
+            os.pread(opened.fileno(), 1, rng.randrange(file.size))
+        found += disk_reads() == before
+    return found > SAMPLES // 2
 
 
 class PageCacheMonitor:
@@ -33,14 +46,21 @@ class PageCacheMonitor:
     def __init__(self) -> None:
         self._reads = deque([disk_reads()] * 3, maxlen=3)
         self._threads: list[threading.Thread] = []
-        self._stopped = False
+        self._stopped = self._bypassed = False
 
-    def missed(self) -> bool:
-        """Whether anything was read from disk since `access` was last called."""
-        return disk_reads() != self._reads[-1]
+    def expect_shuffle(self, sources: Sequence[OpenFiles], epoch_bytes: float) -> None:
+        """Call it after the first run. Files that fit well are read whole, and those far too large past the cache."""
+        size, memory = sum(source.files.size for source in sources), usable_memory()
+        most_preloaded = min(MOST_PRELOADED_BYTES, PRELOADED_MEMORY_SHARE * memory, 2 * epoch_bytes)
+        if min(size, epoch_bytes) > BYPASS_TIMES_MEMORY * memory:
+            self._bypassed = not _mostly_cached(sources)
+        elif size <= most_preloaded and disk_reads() != self._reads[-1]:
+            self._preload([one.header.store.location(path) for one in sources for path in one.paths])
 
     def access(self) -> Access:
         """For the next run. Call it once after each."""
+        if self._bypassed:
+            return "direct"
         if self._threads:
             # Small reads would break up the large ones. They come back if the files do not stay in memory.
             self._threads = [thread for thread in self._threads if thread.is_alive()]
@@ -48,7 +68,7 @@ class PageCacheMonitor:
         self._reads.append(disk_reads())
         return "warm" if self._reads[0] == self._reads[-1] else "cold"
 
-    def preload(self, paths: Sequence[str]) -> None:
+    def _preload(self, paths: Sequence[str]) -> None:
         """Read whole files in the background. That is several times cheaper than the same bytes in a shuffle."""
         waiting = deque(paths)
         for _ in paths[:PRELOADING_THREADS]:

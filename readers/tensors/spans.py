@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from featcache.format.errors import PlanError
+from featcache.format.manifests.plan_file import MOST_STEPS_OUTSIDE
 from featcache.format.memory.rows import Flags, Ints, bounds_of, counting
 from featcache.format.tensor import MOST_VALUE_BYTES
 
 FARTHEST = 1 << 61
-MOST_STEPS_OUTSIDE = 1_000_000
 
 
 def row_end(edge: str | None) -> int:

@@ -15,8 +15,7 @@ from featcache.readers.batches.stream import Stream
 from featcache.readers.prefetch import prefetch
 from featcache.readers.torch import guards, lightning, ranks
 from featcache.readers.torch.shared import EPOCH, MOVES, READER, STEP, Shared
-from featcache.readers.torch.tensors import as_tensors, torch
-from featcache.readers.torch.transfer import for_sending
+from featcache.readers.torch.tensors import as_tensors, shared, torch
 
 AHEAD = 2
 """How many batches a thread reads ahead where there are no workers."""
@@ -123,7 +122,7 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
             as_tensors(batch) for batch in stream.batches(stream.order(cursor.epoch), steps)
         )
         if torch.utils.data.get_worker_info():
-            batches = (for_sending(batch) for batch in batches)
+            batches = (shared(batch) for batch in batches)
         elif not (self._serving or stream.reads_ahead):
             batches = prefetch(batches, AHEAD)
         return cursor.counted(batches, cursor.epoch, steps)

@@ -25,6 +25,8 @@ FIXED = {
     "batch_sampler": (None, "The plan and the Dataset's options decide the order."),
     "in_order": (True, "A position counts batches, so they must arrive in order."),
 }
+IN_PROCESS = ("collate_fn", "pin_memory")
+"""The options that apply without workers."""
 
 
 class LoaderOptions(TypedDict, total=False):
@@ -45,6 +47,10 @@ class Loader(torch.utils.data.DataLoader[Any]):
     """A DataLoader that knows its position, so that a run can resume with any number of workers and ranks.
 
     After a complete loop it goes on to the next epoch, unless `set_epoch` is called before the next loop.
+
+    Workers are started only if they have something to do. Plain batches from a file system come several times faster
+    from threads in this process, so `num_workers` takes effect with a `transform`, `collate`, `collate_fn`,
+    `checksums`, `worker_init_fn` or `multiprocessing_context`, for remote caches, and for tensors that Python decodes.
 
     Args:
         dataset: A `Dataset`, which decides the size and the order of the batches.
@@ -106,12 +112,13 @@ class Loader(torch.utils.data.DataLoader[Any]):
         yield from cursor.counted(batches, cursor.epoch, steps)
 
     def _batches(self, start: Cursor) -> Iterator[Any]:
-        only_reads = not (self.num_workers or self.pin_memory) and self.collate_fn is _unchanged
-        if only_reads and start.stream.reads_ahead:
+        only_reads = start.stream.reads_ahead and self.collate_fn is _unchanged
+        workers = self.num_workers if self._wants_processes() or not only_reads else 0
+        if only_reads and not (workers or self.pin_memory):
             yield from self.sampler.dataset._serve(start)
             return
-        loader = self._loader_at(start)
-        if not self.num_workers:
+        loader = self._loader_at(start, workers)
+        if not workers:
             pinning = self.pin_memory and torch.accelerator.is_available()
             device = torch.accelerator.current_device_index() if pinning else None
             yield from prefetch(_on_device(loader, device), AHEAD)
@@ -124,23 +131,32 @@ class Loader(torch.utils.data.DataLoader[Any]):
                     "Another loop over this Loader has taken its persistent workers. Give that loop its own Loader."
                 )
 
-    def _loader_at(self, start: Cursor) -> torch.utils.data.DataLoader[Any]:
+    def _wants_processes(self) -> bool:
+        """Whether workers are asked for more than reading, which the kernel's threads do several times faster."""
+        own_loop = type(self.sampler.dataset).__iter__ is not StreamDataset.__iter__
+        return own_loop or self.worker_init_fn is not None or self.multiprocessing_context is not None
+
+    def _loader_at(self, start: Cursor, workers: int) -> torch.utils.data.DataLoader[Any]:
         """A plain DataLoader over a private copy of the dataset, set to read from `start`."""
         served: Any = self._persistent.dataset if self._persistent is not None else None
-        if self._persistent is not None and (
-            served._cursor.stream is start.stream or start.epochs.vary(start.stream)
+        if (
+            workers
+            and self._persistent is not None
+            and (served._cursor.stream is start.stream or start.epochs.vary(start.stream))
         ):
             served._cursor = start
             served._publish()
             return self._persistent
-        if self.num_workers:
+        if workers:
             start.stream.prepare()
         # Seeding workers from torch's global generator would put a resumed run's dropout one draw out of step.
         seed = hash((torch.initial_seed(), start.epoch, start.step, start.stream.options.rank))
-        options = {name: getattr(self, name) for name in LoaderOptions.__annotations__}
+        options = {
+            name: getattr(self, name) for name in (LoaderOptions.__annotations__ if workers else IN_PROCESS)
+        }
         options["generator"] = self.generator or torch.Generator().manual_seed(seed)
         loader = torch.utils.data.DataLoader(self.sampler.dataset._serve(start), batch_size=None, **options)
-        self._persistent = loader if self.persistent_workers else None
+        self._persistent = loader if loader.persistent_workers else None
         return loader
 
     def __getstate__(self) -> dict[str, Any]:

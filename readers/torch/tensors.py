@@ -19,15 +19,26 @@ _EXTENDED = {DTYPES[name]: getattr(torch, name) for name in EXTENDED_DTYPES}
 
 def as_tensors(value: Any) -> Any:
     """`value` with its arrays of numbers as tensors that share their memory, also in dicts, lists and tuples."""
+    if isinstance(value, np.ndarray):
+        kind = value.dtype
+        if kind not in _EXTENDED and kind.kind not in "biufc":
+            return value
+        if not value.flags.writeable or (value.strides and min(value.strides) < 0):
+            value = value.copy()
+        if kind in _EXTENDED:
+            return torch.from_numpy(value.view(f"i{value.itemsize}")).view(_EXTENDED[kind])
+        return torch.from_numpy(value)
     if type(value) is dict:
-        return {name: as_tensors(item) for name, item in value.items()}
+        return dict(zip(value, map(as_tensors, value.values()), strict=True))
     if type(value) in (list, tuple):
         # Columns of text are common and long, so they are passed over without a call for each value.
         return value if set(map(type, value)) <= {str} else type(value)(map(as_tensors, value))
-    if not isinstance(value, np.ndarray) or not (value.dtype in _EXTENDED or value.dtype.kind in "biufc"):
-        return value
-    if not value.flags.writeable or min(value.strides, default=0) < 0:
-        value = value.copy()
-    if value.dtype in _EXTENDED:
-        return torch.from_numpy(value.view(f"i{value.itemsize}")).view(_EXTENDED[value.dtype])
-    return torch.from_numpy(value)
+    return value
+
+
+def shared(batch: Any) -> Any:
+    """A worker's batch in shared memory. The thread that would move it there later cannot report that it is full."""
+    for value in batch.values() if type(batch) is dict else ():
+        if type(value) is torch.Tensor and value.layout == torch.strided:
+            value.share_memory_()  # type: ignore[no-untyped-call]
+    return batch

@@ -9,14 +9,17 @@ import pytest
 
 import featcache as fc
 from featcache.format.memory import kernel
+from featcache.readers.tensors.page_cache import PageCacheMonitor
 
 ROWS = 600
 
 
-@pytest.fixture(params=["mmap", "pread", "numpy"])
+@pytest.fixture(params=["mmap", "pread", "direct", "numpy"])
 def snapshot(request, tmp_path, monkeypatch):
     if request.param == "numpy":
         monkeypatch.setattr(kernel, "compiled", None)
+    elif request.param == "direct":
+        monkeypatch.setattr(PageCacheMonitor, "access", lambda _: "direct")
     else:
         monkeypatch.setenv("FEATCACHE_IO", request.param)
     tensors = {"x": fc.Tensor("int32", ["T", 64]), "y": fc.Tensor("int16", [40])}
@@ -58,3 +61,15 @@ def test_flipped_bytes_give_an_error_or_the_stored_values(snapshot, tmp_path):
         except fc.CorruptError:
             refused += 1
     assert refused >= 8
+
+
+def test_each_pass_over_spans_checks_their_rows_again(snapshot):
+    sql = "SELECT id, w.start, w.stop FROM c, windows(c.T, 1, 1) w ORDER BY ALL"
+    plan = fc.plan(sql, tables={"c": snapshot}, fetch={"x": fc.Fetch("c", "x", span=("start", "stop"))})
+    batches, path = plan.batches(batch_size=50, shuffle="full", checksums=True), Path(snapshot.files[0])
+    assert sum(len(batch["x"]) for batch in batches) == 3 * ROWS
+    with path.open("r+b") as file:
+        file.seek(path.read_bytes().index(np.full(64, 300, np.int32).tobytes()))
+        file.write(b"?")
+    with pytest.raises(fc.CorruptError, match=r"digest is wrong in 1 row \(299\)"):
+        list(batches)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import featcache as fc
+from featcache.format.memory import kernel
 from featcache.format.memory.mapped_table import map_file
 from featcache.readers.tensors import page_cache
 
@@ -83,6 +84,24 @@ def test_a_sparse_ordered_or_large_plan_is_not_preloaded(cold, sent, monkeypatch
     plan = cold.plan(where=where)
     assert len(read(plan, shuffle)) == len(plan)
     assert sent == []
+
+
+def disk_share(plan, shuffle):
+    """How much of its bytes an epoch takes from the disk."""
+    before = page_cache.disk_reads()
+    assert read(plan, shuffle) == list(range(ROWS))
+    return (page_cache.disk_reads() - before) * 512 / SIZE
+
+
+@pytest.mark.skipif(kernel.compiled is None, reason="the C extension is not in use")
+@pytest.mark.parametrize("shuffle", ["full", "blocks"])
+def test_a_shuffle_far_larger_than_memory_goes_past_the_page_cache_unless_it_is_there(
+    cold, monkeypatch, shuffle
+):
+    monkeypatch.setattr(page_cache, "usable_memory", lambda: SIZE // 4)
+    assert min(disk_share(cold.plan(), shuffle) for _ in range(2)) > 0.7
+    disk_share(cold.plan(), "none")
+    assert disk_share(cold.plan(), shuffle) < 0.3
 
 
 def test_a_preload_ends_with_its_iterator(cold, monkeypatch):

@@ -381,7 +381,9 @@ def test_without_workers_a_thread_reads_ahead_and_ends_with_the_loop(plan, kind)
 def test_memory_is_pinned_by_the_reading_thread_through_the_callers_device(plan, monkeypatch):
     """With a stand-in for the accelerator, so that it runs anywhere."""
     devices, pinned = {}, []
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    # An older DataLoader asks CUDA.
+    for module in torch.accelerator, torch.cuda:
+        monkeypatch.setattr(module, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 5)
     monkeypatch.setattr(
         torch.accelerator, "set_device_index", lambda n: devices.update({threading.get_ident(): n})

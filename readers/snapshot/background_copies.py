@@ -16,15 +16,15 @@ from featcache.readers.tensors.copier import Jobs, finish
 
 T = TypeVar("T")
 AHEAD_BYTES = 8 << 20
-AHEAD_BATCHES = 32
+MOST_AHEAD = 32
 
 
-def finished(started: Iterator[tuple[T, Jobs, int]]) -> Iterator[T]:
-    """Each item once its jobs have finished. `started` gives items with their jobs and about how many bytes they hold.
+def finished(started: Iterator[tuple[list[T], Jobs, int]]) -> Iterator[T]:
+    """Each item once its jobs have finished. `started` gives some items at a time, their jobs, and about their bytes.
 
     The first item is not held up by others. A failure to start an item waits its turn.
     """
-    waiting: deque[tuple[T, Jobs, int]] = deque()
+    waiting: deque[tuple[list[T], Jobs, int]] = deque()
     failure: Exception | None = None
     handed_out = depth = 0
     while True:
@@ -34,16 +34,16 @@ def finished(started: Iterator[tuple[T, Jobs, int]]) -> Iterator[T]:
                 for entry in started:
                     waiting.append(entry)
                     room = max(1, AHEAD_BYTES // max(1, entry[2])) if entry[1] else 0
-                    if len(waiting) > (depth := min(room, AHEAD_BATCHES, 2 * handed_out)):
+                    if len(waiting) > (depth := min(room, MOST_AHEAD, 2 * handed_out)):
                         break
             except Exception as error:
                 failure = error
         if not waiting:
             break
-        item, jobs, _ = waiting.popleft()
+        items, jobs, _ = waiting.popleft()
         finish(jobs)
         handed_out += 1
-        yield item
+        yield from items
     if failure is not None:
         raise failure
 
