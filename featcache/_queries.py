@@ -99,10 +99,4 @@ def _table(name: str, table: Any, types: Mapping[str, pa.DataType], near: list[S
         raise PlanError(
             f"The table {brief(name)} is a cache or a folder. Give fc.open(path) or fc.Plan.load(path)."
         )
-    if not is_text_file(table):
-        return read_table(table, what=f"the table {brief(name)}", near=near)
-    found = read_table(table, types, near=near)
-    # SQL ignores case, so a header may spell a key in another.
-    folded = {key.lower(): kind for key, kind in types.items()}
-    spelled = {column: folded[column.lower()] for column in found.column_names if column.lower() in folded}
-    return found if spelled.keys() <= types.keys() else read_table(table, spelled | dict(types), near=near)
+    return read_table(table, types if is_text_file(table) else None, what=f"the table {brief(name)}", near=near)
