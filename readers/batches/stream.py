@@ -64,7 +64,7 @@ class Stream:
             budget=budget,
             by_address=options.shuffle == "blocks",
         )
-        block = block_rows(examples.row_bytes(), int(layout.batch[:1].sum()))
+        block = options.block_rows or block_rows(examples.row_bytes(), int(layout.batch[:1].sum()))
         return Stream(examples, options, layout, block, budget, epoch)
 
     @cached_property
