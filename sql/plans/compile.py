@@ -48,7 +48,7 @@ def compile_plan(
                 read = [c for c in visible if c in stored.header.schema.key or any(s.reads(c) for s in selects)]
                 _load(engine, name, number, stored, read, fetched)
             result = collected(scope.reader(sql))
-            scope.describe("the plan, for require", result.rows.schema.names)
+            scope.describe_result(result.rows.schema.names)
             with engine.seeing("_plan", result.rows.table):
                 for rule in rules:
                     _require(scope, rule, result)

@@ -38,7 +38,7 @@ def addresses(
     # Each piece of the user's text ends its line, so that a comment in it ends there too.
     sql = f"SELECT _address FROM rows WHERE (\n{condition}\n) ORDER BY\n" + "\n, ".join(order)
     with Engine() as engine:
-        scope, visible = Scope(engine, sql, params), stored.visible(sql)
+        scope, visible = Scope(engine, sql, params, "rows"), stored.visible(sql)
         scope.describe("rows", visible, schema.tensors)
         with scope.explaining():
             # Text that parses both with and without parentheses around it is one expression.

@@ -40,7 +40,9 @@ def run_query(
                     raise PlanError("This statement gives no rows. End the SQL with a SELECT.")
                 return engine.call(relation.to_arrow_table)
         except PlanError as error:
-            for cause in itertools.chain(buckets.failures if buckets else [], _damage(tables, str(error))):
+            for cause in itertools.chain(
+                buckets.failures if buckets else [], _damage(tables, error.cause or "")
+            ):
                 raise cause from None
             raise
 

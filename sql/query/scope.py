@@ -6,6 +6,7 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,14 @@ TENSOR_HINT = (
 )
 NUMBER = r"^\s*-?\d+([.,]\d+)?\s*$"
 MACROS = re.compile(r"windows|rand|pack|from_", re.IGNORECASE)
+UNKNOWN = re.compile(r'(?:Referenced column|column named) "([^"]+)"')
+INTERNAL = [
+    # DuckDB sees only the columns that the SQL names, and featcache's own, so its suggestions would mislead.
+    (re.compile(r'\s*(Candidate bindings:.*|Did you mean "(pg_|duckdb_|sqlite_|_).*)'), ""),
+    (re.compile(rf'(?s)(.*STRUCT\("{HANDLE}.*?)\s*Candidate functions:.*'), r"\1"),
+    (re.compile(rf'STRUCT\("{HANDLE}[^)]*\)'), "TENSOR"),
+]
+"""What to take out of DuckDB's messages."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,11 +97,11 @@ class SnapshotTable:
 
 
 class Scope:
-    def __init__(self, engine: Engine, sql: str, params: Mapping[str, Any] | None) -> None:
-        """`sql` is all the user's text that will be run."""
+    def __init__(self, engine: Engine, sql: str, params: Mapping[str, Any] | None, unnamed: str = "") -> None:
+        """`sql` is all the user's text that will be run. Messages do not name the table `unnamed`."""
         if params is not None and not (isinstance(params, Mapping) and all(isinstance(n, str) for n in params)):
             raise PlanError(f"params is {brief(params)}. Give a dict, and write its names as $name in the SQL.")
-        self.engine, self._columns = engine, dict[str, Sequence[str]]()
+        self.engine, self._columns, self._unnamed = engine, dict[str, Sequence[str]](), unnamed
         self.params = {n: v.item() if isinstance(v, np.generic) else v for n, v in (params or {}).items()}
         self._hint, self._sql, self._added = "", sql.lower(), dict[str, pa.Table]()
         if MACROS.search(sql):
@@ -107,6 +116,10 @@ class Scope:
         self._columns[name] = columns
         if tensors:
             self._hint = TENSOR_HINT
+
+    def describe_result(self, columns: Sequence[str]) -> None:
+        """From now on, the SQL is about the columns of an earlier result."""
+        self._columns = {self._unnamed: columns}
 
     def add(self, name: str, table: pa.Table) -> None:
         self.describe(name, table.column_names)
@@ -134,11 +147,22 @@ class Scope:
             if self.engine.is_exhaustion(error):
                 raise
             message = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in str(error))
-            listed = [f"\n  {brief(n)}: {', '.join(map(brief, names))}" for n, names in self._columns.items()]
-            columns = "\nThe columns available are:" + "".join(listed) if listed else ""
             hint = self._hint if HANDLE in message or "STRUCT" in message.upper() else ""
             hint += "".join(self._text_for_numbers()) if "VARCHAR" in message else ""
-            raise PlanError(f"{message.rstrip()}{columns}{hint}") from None
+            for pattern, replacement in INTERNAL:
+                message = pattern.sub(replacement, message)
+            raise PlanError(f"{message.rstrip()}{self._known(message)}{hint}", cause=message) from None
+
+    def _known(self, message: str) -> str:
+        """The columns that there are, and the nearest to one that DuckDB did not find."""
+        lines = []
+        if unknown := UNKNOWN.search(message):
+            columns = [column for names in self._columns.values() for column in names]
+            lines += [f"Did you mean {brief(name)}?" for name in get_close_matches(unknown[1], columns, n=1)]
+        for name, names in self._columns.items():
+            table = f" in {brief(name)}" * (name != self._unnamed)
+            lines.append(f"The columns available{table} are: {', '.join(map(brief, names))}.")
+        return "".join(f"\n{line}" for line in lines)
 
     def _text_for_numbers(self) -> Iterator[str]:
         """Why columns that the SQL names, and that may have been meant as numbers, are text."""

@@ -175,7 +175,7 @@ def frames(**options):
         ("SELECT id, pooled AS x FROM c", frames(), "selects 'pooled'"),
         ("SELECT id FROM c", {"fetch": {"x": fc.Fetch("c", "frame")}}, "Did you mean 'frames'"),
         ("SELECT id, T AS ID FROM c", {}, "2 columns named 'id'"),
-        ("SELECT lenght FROM c", {}, r"(?s)lenght.*'c': 'id', 'domain', 'pooled', 'frames', 'T'"),
+        ("SELECT lenght FROM c", {}, r"(?s)lenght.*'c' are: 'id', 'domain', 'pooled', 'frames', 'T'"),
         ("SELECT list_sum(frames) FROM c", {}, "not computed with"),
         ("SELECT unnest(frames) FROM c", {}, "not computed with"),
         ("SELECT {a: frames} AS x FROM c", {}, "nests tensors"),
@@ -186,7 +186,7 @@ def frames(**options):
         ("FROM query('SELECT random()')", {}, "cannot check"),
         ("CREATE TABLE t AS SELECT 1", {}, "one SELECT"),
         ("SELECT INTERVAL 1 DAY AS i", {}, "cannot hold 'i'"),
-        ("SELECT id FROM c", {"require": "T > 0"}, r"(?s)for require': 'id'"),
+        ("SELECT id FROM c", {"require": "T > 0"}, r"available are: 'id'\.$"),
     ],
 )
 def test_what_could_fail_in_training_is_refused_when_the_plan_is_made(snapshot, sql, options, message):
@@ -376,3 +376,26 @@ def test_sql_sees_the_keys_that_a_build_skipped(cache):
     assert fc.query(sql, tables=tables).to_pylist() == [{"id": 2, "_reason": "too short"}]
     tables["c_skipped"] = {"id": [9], "_reason": ["mine"]}
     assert fc.query(sql, tables=tables).to_pylist() == [{"id": 9, "_reason": "mine"}]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "hint"),
+    [
+        (
+            lambda c: c.plan(where="domains = 'read'"),
+            "Did you mean 'domain'?\nThe columns available are: 'id', ",
+        ),
+        (lambda c: c.plan(order_by="domains"), "Did you mean 'domain'?"),
+        (lambda c: fc.plan("SELECT c.domains FROM c", tables={"c": c}), "Did you mean 'domain'?"),
+        (lambda c: fc.plan("SELECT id FROM clip", tables={"clips": c}), "Did you mean"),
+        (lambda c: fc.plan("SELECT id FROM d", tables={"c": c}), "available in 'c' are: 'id', "),
+        (lambda c: fc.plan("SELECT id FROM c", tables={"c": c}, require="ids > 0"), "Did you mean 'id'?"),
+        (lambda c: fc.plan("SELECT frames + 1 FROM c", tables={"c": c}), "'+(TENSOR, "),
+    ],
+)
+def test_a_mistake_in_sql_gets_the_nearest_name_and_none_of_featcaches_own(snapshot, mistake, hint):
+    with pytest.raises(fc.PlanError) as caught:
+        mistake(snapshot)
+    message = str(caught.value)
+    assert hint in message and message.count("Did you mean") < 2 and len(message.splitlines()) < 8
+    assert not [name for name in ('"_', "'_", "'rows'", "pg_", "Candidate") if name in message]
