@@ -140,11 +140,16 @@ def write_plan(
     tables: Iterable[pa.Table],
     *,
     counted: bool,
+    skips: bool,
 ) -> bool:
-    """Examples first, manifest last. False if the folder already has a plan. `counted` tables have `_steps`."""
+    """Examples first, manifest last. False if the folder already has a plan.
+
+    `counted` tables have `_steps`. `skips` says that a source has skipped keys.
+    """
     schema, specs = header.counted if counted else header.stored, header.fetches.values()
     examples = write_list(store, schema, tables, folder="examples", group_rows=GROUP_ROWS)
     features = {"edge": any(spec.edge for spec in specs), "unnest": any(spec.single for spec in specs)}
+    features[documents.SKIPS] = skips
     document = {
         "format": "featcache-plan",
         "format_version": documents.FORMAT_VERSION,

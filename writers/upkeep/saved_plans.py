@@ -7,11 +7,11 @@ import posixpath
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from featcache.format.errors import CacheError, CorruptError, PlanError, StorageError, brief, choices, log, some
+from featcache.format.errors import CorruptError, PlanError, StorageError, brief, choices, log, some
 from featcache.format.manifests.documents import parsing
 from featcache.format.manifests.header import read_header
 from featcache.format.manifests.plan_file import AGAIN, MANIFEST, PlanHeader, SnapshotRef, read_plan, write_plan
-from featcache.format.manifests.versions import SnapshotRecord, read_version
+from featcache.format.manifests.versions import SnapshotRecord, head_number, read_version
 from featcache.format.storage.locations import Location
 from featcache.format.storage.store import Store
 from featcache.readers.plans.examples import PlanExamples
@@ -51,9 +51,8 @@ def save_plan(examples: PlanExamples, store: Store, reach: Callable[[Location], 
                     error,
                 )
         table, counted = examples.table, isinstance(examples.table, Steps)
-        if write_plan(
-            store, examples.header, named, counted_rows(table) if counted else table.scan(), counted=counted
-        ):
+        rows, skips = counted_rows(table) if counted else table.scan(), any(s.skipped for _, s in snapshots)
+        if write_plan(store, examples.header, named, rows, counted=counted, skips=skips):
             return
     saved, sources, _ = read_plan(store)
     if saved.fingerprint != examples.header.fingerprint:
@@ -118,12 +117,8 @@ def _source(
             f"{store.url} reads the cache {named.name!r}, which is not at {brief(found.url, 400)}. {remedy}"
         )
     header = read_header(found)
-    try:
-        snapshot = read_version(header, named.version).snapshot if header.uuid == named.uuid else None
-    except CacheError as error:
-        if type(error) is not CacheError:
-            raise
-        snapshot = None
+    there = header.uuid == named.uuid and named.version <= head_number(header)
+    snapshot = read_version(header, named.version).snapshot if there else None
     if snapshot is None or (snapshot.content, snapshot.order) != (named.content, named.order):
         other = "does not have the version" if header.uuid == named.uuid else "is another cache than the one"
         raise PlanError(

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import COLUMNS, length, row, write
+from support import COLUMNS, length, row, todo, write
 from varied import plain, reader
 
 import featcache as fc
@@ -142,6 +142,22 @@ def test_saving_over_a_plan_whose_cache_was_rebuilt_is_refused_and_one_that_stil
     shutil.rmtree(root / "plan")
     again.save(root / "plan")
     assert as_lists(fc.Plan.load(root / "plan")) == as_lists(again)
+
+
+def test_a_plan_declares_the_skips_of_its_cache_and_passes_on_an_unknown_feature_there(cache, tmp_path):
+    def encode(items):
+        if any(item["id"] == 2 for item in items):
+            raise fc.Skip("too short")
+        return [row(item["id"]) for item in items]
+
+    snapshot = cache.build(todo(4), encode).snapshot
+    snapshot.plan().save(tmp_path / "p")
+    assert json.loads((tmp_path / "p/plan.json").read_text())["features"] == ["skips"]
+    assert len(fc.Plan.load(tmp_path / "p")) == 3
+    version = tmp_path / f"cache/versions/{snapshot.version:010}.json"
+    version.write_text(json.dumps(json.loads(version.read_text()) | {"features": ["later"]}))
+    with pytest.raises(fc.CacheError, match="Upgrade featcache"):
+        fc.Plan.load(tmp_path / "p")
 
 
 def test_an_interrupted_save_is_no_plan_and_can_be_repeated(root):
