@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import featcache as fc
+from featcache.cli.support.fetches import fetch_option, parsed_fetches
 from featcache.cli.support.options import command, json_option, names_option
 from featcache.cli.support.printing import say, say_json, to_json
 from featcache.readers.display.text import counted
@@ -16,8 +17,11 @@ from featcache.readers.display.text import counted
     "check",
     "plans/curriculum",
     "plans/curriculum --batch-size 8 --shuffle full --workers 2 --report check.json",
+    "caches/speech --budget T 16000 --flat --pad-to 128 --shuffle full",
+    'caches/episodes --fetch "chunk=c.actions span=-2,16 edge=repeat" --masks',
 )
 @click.argument("path")
+@fetch_option
 @click.option("--report", metavar="FILE", help="Write the result here as JSON, even if the check fails.")
 @click.option(
     "--examples", type=click.IntRange(0), default=32, metavar="N", help="Random examples to compare; 32."
@@ -29,19 +33,28 @@ from featcache.readers.display.text import counted
 @click.option("--batch-size", type=click.IntRange(1), metavar="N", help="Rows in a batch; 32 without a budget.")
 @click.option("--shuffle", type=click.Choice(["none", "blocks", "full"]), help="By default none.")
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="For the shuffle and the random examples; 0.")
-@click.option("--budget", type=(str, int), metavar="COLUMN TOTAL", help="Fill batches up to a padded total.")
+@click.option(
+    "--budget", type=(str, float), metavar="COLUMN TOTAL", help="Fill batches up to this total of lengths."
+)
 @names_option("--bucket-by", help="Columns that are equal within a batch.")
+@click.option("--flat", is_flag=True, default=None, help="Join the examples of a batch without padding.")
+@click.option("--masks", is_flag=True, default=None, help="Add a mask for each tensor that is padded.")
+@click.option(
+    "--pad-to", type=click.IntRange(1), metavar="N", help="Round padded lengths up to a multiple of N."
+)
 @json_option
-def check(path: str, report: str | None, workers: int, as_json: bool, **options: Any) -> None:
+def check(
+    path: str, fetch: dict[str, str], report: str | None, workers: int, as_json: bool, **options: Any
+) -> None:
     """Compare a plan's batches with an independent read.
 
-    PATH is a saved plan or a cache. It also measures padding and throughput. A difference exits with 4.
+    PATH is a saved plan or a cache. With --fetch it must be a cache, which is the table `c`, and only those tensors
+    are read from each row. The command also measures padding and throughput. A difference exits with 4.
     """
     from featcache.cli.support import paths
 
     try:
-        opened = paths.open_either(path)
-        plan = opened if isinstance(opened, fc.Plan) else opened.plan()
+        plan = _plan(paths.open_either(path), parsed_fetches(fetch))
     except fc.CacheError as error:
         if report:
             paths.write_file(
@@ -49,6 +62,8 @@ def check(path: str, report: str | None, workers: int, as_json: bool, **options:
             )
         raise
     given = {name: value for name, value in options.items() if value not in (None, [])}
+    if (budget := given.get("budget")) and budget[1].is_integer():
+        given["budget"] = (budget[0], int(budget[1]))
     found = plan.check(report=report, num_workers=workers, **given)
     if as_json:
         say_json(found)
@@ -60,3 +75,14 @@ def check(path: str, report: str | None, workers: int, as_json: bool, **options:
         *(f"Padding is {share:.1%} of {name}." for name, share in found["padding"].items()),
         f"It gives {found['throughput']['examples_per_second']:,.0f} examples a second.",
     )
+
+
+def _plan(opened: fc.Plan | fc.Snapshot, fetches: dict[str, fc.Fetch]) -> fc.Plan:
+    from featcache.sql.engine import quoted
+
+    if not fetches:
+        return opened if isinstance(opened, fc.Plan) else opened.plan()
+    if isinstance(opened, fc.Plan):
+        raise click.UsageError("A saved plan has its fetches already. Leave out --fetch, or give a cache.")
+    scalars = ", ".join(map(quoted, opened._source.header.schema.plain.names))
+    return fc.plan(f"SELECT {scalars} FROM c", tables={"c": opened}, fetch=fetches)

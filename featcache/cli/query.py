@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import shlex
 import sys
 from typing import Any
 
@@ -12,6 +11,7 @@ import click
 
 import featcache as fc
 from featcache.cli.info import show_plan
+from featcache.cli.support.fetches import fetch_option, parsed_fetches
 from featcache.cli.support.options import command, json_option, named_option, partial_option
 from featcache.cli.support.output import Output, output_options
 from featcache.cli.support.printing import say, say_json
@@ -85,15 +85,12 @@ def view(cache: str, name: str, macros: bool, as_json: bool) -> None:
     "plan",
     "curriculum.sql plans/curriculum -t c=caches/speech -t l=labels.csv",
     'windows.sql plans/windows -t e=caches/episodes --fetch "obs=e.patches span=start,stop"',
+    'chunks.sql plans/chunks -t e=caches/episodes --fetch "actions=e.actions span=first,last edge=repeat"',
 )
 @click.argument("file")
 @click.argument("destination")
 @table_option
-@named_option(
-    "--fetch",
-    metavar="NAME=TABLE.COLUMN",
-    help="A tensor to fetch. In the same argument may follow: on=A,B span=START,STOP stride=N concat dtype=D pad=X",
-)
+@fetch_option
 @click.option("--require", metavar="SQL", multiple=True, help="A condition that every example must meet.")
 @param_option
 @json_option
@@ -114,7 +111,7 @@ def plan(
     from featcache.cli.support import paths
     from featcache.readers.display import describe
 
-    fetches = {name: _fetch(text) for name, text in fetch.items()}
+    fetches = parsed_fetches(fetch)
     with paths.open_tables(tables, partial=False) as opened:
         made = fc.plan(_read_sql(file), tables=opened, fetch=fetches, require=require, params=_values(params))
     made.save(destination)
@@ -147,24 +144,3 @@ def _value(text: str) -> Any:
 
 def _values(params: dict[str, str]) -> dict[str, Any]:
     return {name: _value(text) for name, text in params.items()}
-
-
-def _fetch(text: str) -> fc.Fetch:
-    parsers: dict[str, Any] = {
-        "on": lambda value: value.split(","),
-        "span": lambda value: tuple(int(edge) if edge.isdecimal() else edge for edge in value.split(",")),
-        "stride": int,
-        "concat": {"": True, "true": True, "false": False}.__getitem__,
-        "dtype": str,
-        "pad": lambda value: int(value) if value.lstrip("-").isdecimal() else float(value),
-    }
-    try:
-        tensor, *settings = shlex.split(text)
-        table, column = tensor.split(".", 1)
-        options = {name: parsers[name](value) for name, _, value in (each.partition("=") for each in settings)}
-    except (KeyError, ValueError):
-        raise click.BadParameter(
-            f"{text!r} is not TABLE.COLUMN and then any of on=A,B span=START,STOP stride=N concat dtype=D pad=X.",
-            param_hint="--fetch",
-        ) from None
-    return fc.Fetch(table, column, **options)
