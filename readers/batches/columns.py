@@ -118,7 +118,7 @@ def sorted_positions(*keys: Array) -> Array:
         for key, width in zip(keys, widths, strict=True):
             joined <<= width
             joined |= key.astype(joined.dtype, copy=False)
-        return _by_counting(joined)
+        return counted_positions(joined)
     if sum(widths) + length.bit_length() > 63:
         return np.lexsort(keys[::-1])
     words = np.arange(length, dtype=np.int64)
@@ -132,10 +132,10 @@ def sorted_positions(*keys: Array) -> Array:
     return words
 
 
-def _by_counting(key: Array) -> Array:
-    """A stable argsort in linear time, a piece at a time, into the smallest integers."""
+def counted_positions(key: Array) -> Array:
+    """A stable argsort into the smallest integers, a piece at a time. It is fast for narrow or nearly sorted keys."""
     positions, free = np.empty(len(key), np.min_scalar_type(len(key))), bounds_of(sizes_of(key))[:-1]
-    for piece in pieces_of_range(len(key)):
+    for piece in pieces_of_range(len(key), max(CHUNK_ROWS, len(free))):
         sizes = np.bincount(key[piece], minlength=len(free))
         places = np.repeat(free - bounds_of(sizes)[:-1], sizes) + np.arange(piece.stop - piece.start)
         positions[places] = np.argsort(key[piece], kind="stable") + piece.start
