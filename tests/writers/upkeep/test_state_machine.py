@@ -1,6 +1,6 @@
 """Any sequence of builds, crashes and upkeep agrees with a model made of dictionaries.
 
-For a longer run: FEATCACHE_TEST_RUNS=500 pytest -m full tests/test_state_machine.py
+For a longer run: FEATCACHE_TEST_RUNS=500 pytest -m full tests/writers/upkeep/test_state_machine.py
 """
 
 import contextlib
@@ -22,9 +22,15 @@ from support import COLUMNS, row, todo
 
 import featcache as fc
 from featcache.format.errors import StorageError
+from featcache.format.manifests import versions
 from featcache.format.storage.local import LocalStore
 
 KEYS = st.sets(st.integers(0, 7), min_size=1).map(sorted)
+
+
+@pytest.fixture(autouse=True)
+def trimming_at_once(monkeypatch):
+    monkeypatch.setattr(versions, "UNTRIMMED_VERSIONS", 1)
 
 
 class Crash(Exception):
@@ -53,6 +59,7 @@ class Machine(RuleBasedStateMachine):
         self.merged = set()
         self.late = []  # Commits on their way: path, content, and the salts of those rows that may still count.
         self.pins = {}
+        self.snapshots = {}  # The salts in each version that has been seen since the last gc.
         self.must_open = False
 
     def teardown(self):
@@ -162,16 +169,36 @@ class Machine(RuleBasedStateMachine):
             fc.Cache(failing(self.cache.path, step, after=True)).compact(order_by=order_by)
             self.must_open = True
 
-    @precondition(lambda self: set(self.rows) == set(self.wanted) and self.wanted)
-    @rule()
-    def pin(self):
-        plan, path = self.cache.merge().plan(), self.folder / f"plan-{next(self.salts)}"
-        plan.save(path)
-        self.pins[path] = salts_of(plan)
+    @rule(keys=KEYS, keep=st.sampled_from(["first", "last"]))
+    def absorb(self, keys, keep):
+        other = fc.Cache(self.folder / str(next(self.salts)), key="id", columns=COLUMNS, partition_by="domain")
+        made, keys = [], [key for key in keys if self.wanted.get(key, self.sources[key]) == self.sources[key]]
+        # The model does not say how a choice falls among more rivals than these two.
+        if not keys or self.late or any(len(salts) > 1 for salts in self.rows.values()):
+            return
+        self.run_build(keys, made, cache=other)
+        self.cache.absorb(other, on_conflict=keep)
+        self.forget(keys if keep == "last" else [])
+        due = self.declare(keys)
+        for salts in made:
+            self.arrived({key: salts[key] for key in due & salts.keys()})
+        self.must_open = True
+
+    @precondition(lambda self: any(self.snapshots.values()))
+    @rule(at=st.integers(0, 7), pin=st.booleans())
+    def read_an_old_snapshot(self, at, pin):
+        numbers = [number for number, salts in self.snapshots.items() if salts]
+        snapshot = fc.open(self.cache.path, version=numbers[at % len(numbers)])
+        salts = self.snapshots[snapshot.version]
+        assert salts_of(snapshot.plan()) == salts and snapshot.keys() == sorted(salts)
+        if pin:
+            snapshot.plan().save(path := self.folder / f"plan-{next(self.salts)}")
+            self.pins[path] = salts
 
     @rule()
     def gc(self):
         self.cache.gc(dry_run=False, retention_days=0)
+        self.snapshots.clear()
         for _, _, salts in self.late:
             salts.clear()
 
@@ -179,7 +206,8 @@ class Machine(RuleBasedStateMachine):
     def agrees(self):
         missing = sorted(set(self.wanted) - set(self.rows))
         try:
-            found = salts_of(fc.open(self.cache.path).plan())
+            snapshot = fc.open(self.cache.path)
+            found = self.snapshots[snapshot.version] = salts_of(snapshot.plan())
         except fc.IncompleteError as error:
             assert error.missing["id"].to_pylist() == missing
             assert missing or not self.must_open

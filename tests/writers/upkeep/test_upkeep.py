@@ -271,3 +271,20 @@ def test_a_saved_plan_pins_its_snapshot_until_it_is_unpinned(built, tmp_path):
     assert len([path for path in stored(built) if path.startswith("data/")]) == 3
     with pytest.raises(fc.CorruptError, match="Version 2 .* has lost files"):
         plan.save(tmp_path / "again")
+
+
+def test_the_newest_complete_version_opens_while_keys_are_being_added(built):
+    built.expect(todo(20))
+    write(built, [18])
+    assert_holds(fc.open(built.path, version="complete"), range(18))
+    write(built, [19])
+    assert fc.open(built.path, version="complete").version == 2
+    built.merge()
+    assert_holds(fc.open(built.path, version="complete"), range(20))
+
+
+def test_a_cache_that_was_never_complete_has_no_complete_version(cache):
+    cache.expect(todo(2))
+    write(cache, [0])
+    with pytest.raises(fc.IncompleteError, match="1 of 2 keys"):
+        fc.open(cache.path, version="complete")
