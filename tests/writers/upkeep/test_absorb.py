@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import COLUMNS, assert_holds, encode, row, run, run_json, todo, write
+from web_servers import WebServer
 
 import featcache as fc
 from featcache.format.errors import StorageError
@@ -45,6 +46,15 @@ def test_each_key_of_either_cache_has_one_row(cache, other, ours_declared, their
     assert_holds(snapshot, range(9))
     assert contents(other) == before and cache.verify(deep=True).ok
     assert cache.absorb(other).version == snapshot.version
+
+
+def test_a_bucket_absorbs_a_cache_from_a_web_server(remote, other):
+    cache = fc.Cache(
+        remote.url, key="id", columns=COLUMNS, partition_by="domain", storage_options=remote.options
+    )
+    fill(other, range(5), True)
+    with WebServer(Path(other.path)) as server:
+        assert_holds(cache.absorb(server.url), range(5))
 
 
 def test_absorbed_rows_are_reused_and_replaced_like_any_others(cache, other):

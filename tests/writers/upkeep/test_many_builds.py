@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import COLUMNS, assert_holds, encode, todo
+from web_servers import WebServer
 
 import featcache as fc
 from featcache.format.manifests import versions
@@ -73,6 +74,11 @@ def test_every_version_opens_with_the_rows_that_it_had(grown):
     assert not has_own_lists(grown, 2)
     for builds in range(1, BUILDS):
         assert_reads(pickle.loads(pickle.dumps(fc.open(grown.path, version=2 * builds))), builds)
+
+
+def test_a_trimmed_version_opens_from_a_web_server(grown):
+    with WebServer(Path(grown.path)) as server:
+        assert_reads(fc.open(server.url, version=4), 2)
 
 
 def test_a_snapshot_that_is_open_does_not_notice(cache):
