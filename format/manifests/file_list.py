@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -84,7 +85,11 @@ class FileList:
         return len(self.table)
 
     def __getitem__(self, at: int) -> DataFile:
-        return _parse(self.table.slice(at, 1).to_pylist()[0])
+        return _parse({name: column[at].as_py() for name, column in self._columns.items()})
+
+    @cached_property
+    def _columns(self) -> dict[str, pa.Array]:
+        return {name: one_array(self.table[name]) for name in self.table.column_names}
 
     def __iter__(self) -> Iterator[DataFile]:
         return map(_parse, self.table.to_pylist())

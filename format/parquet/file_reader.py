@@ -42,7 +42,7 @@ class FileReader:
     def __init__(self, store: Store, schema: Schema, file: DataFile) -> None:
         self._store, self._schema, self.file = store, schema, file
         with self.as_corrupt_error():
-            guess = min(file.size, FOOTER_GUESS * (1 + len(file.groups)) if store.remote else 8)
+            guess = min(file.size, FOOTER_GUESS * (1 + len(file.groups)))
             end = bytes(store.read_range(file.path, file.size - guess, guess))
             size = footer_size(end, file.size) + 8
             if size > guess:

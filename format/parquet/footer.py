@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from featcache.format.parquet import thrift
 from featcache.format.parquet.pages import DATA_PAGE, DATA_PAGE_V2, PLAIN, UNCOMPRESSED
@@ -13,8 +13,7 @@ MAGIC = b"PAR1"
 MOST_FOOTER_BYTES = 64 << 20
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(NamedTuple):
     start: int
     size: int
     num_values: int
@@ -82,9 +81,10 @@ def _chunk(metadata: thrift.Struct, end: int) -> Chunk:
     start, size = dictionary or _number(metadata, 9), _number(metadata, 7)
     if start < len(MAGIC) or start + size > end:
         raise ValueError("a column chunk lies outside the file")
-    pages = [[_number(stats, n) for n in (1, 2, 3)] for stats in _items(metadata, 13)] if 13 in metadata else []
-    one_plain_page = pages in ([[DATA_PAGE, PLAIN, 1]], [[DATA_PAGE_V2, PLAIN, 1]])
-    direct = one_plain_page and not dictionary and _number(metadata, 4) == UNCOMPRESSED
+    direct = not dictionary and 13 in metadata and _number(metadata, 4) == UNCOMPRESSED
+    if direct:
+        pages = [[_number(stats, n) for n in (1, 2, 3)] for stats in _items(metadata, 13)]
+        direct = pages in ([[DATA_PAGE, PLAIN, 1]], [[DATA_PAGE_V2, PLAIN, 1]])
     return Chunk(start, size, _number(metadata, 5), _number(metadata, 1), direct)
 
 

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from featcache.format.memory import kernel
+
 TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, MAP, STRUCT = range(1, 13)
 MOST_DEPTH = 32
 Struct = dict[int, tuple[int, Any]]
@@ -57,7 +59,8 @@ def _write(out: bytearray, kind: int, value: Any) -> None:
 def decode(data: bytes) -> Struct:
     """The struct at the start of `data`. Raises `ValueError` on damage; memory is linear in `len(data)`."""
     try:
-        struct: Struct = _read(data, 0, STRUCT, MOST_DEPTH)[0]
+        quickly = kernel.compiled and kernel.compiled.decode_thrift(data)
+        struct: Struct = quickly or _read(data, 0, STRUCT, MOST_DEPTH)[0]
     except IndexError:
         raise ValueError("the metadata ends early") from None
     return struct
