@@ -21,7 +21,7 @@ from featcache.readers.plans.selection import Picked, Selection
 from featcache.readers.plans.steps import Steps
 from featcache.readers.snapshot.gather import references, split
 from featcache.readers.snapshot.located import LocatedExamples
-from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.readers.snapshot.reader import Checked, SnapshotReader
 from featcache.readers.tensors.column import Access
 from featcache.readers.tensors.row_groups import Table
 
@@ -40,11 +40,13 @@ class PlanExamples:
     def __len__(self) -> int:
         return len(self.table)
 
-    def run(self, positions: Ints, access: Access, *, checksums: bool = False) -> LocatedExamples:
+    def run(
+        self, positions: Ints, access: Access, *, checksums: bool = False, checked: Checked | None = None
+    ) -> LocatedExamples:
         table = self.table.take(positions)
         if checksums:
             for number, addresses in self.referenced(table).items():
-                self.sources[number].check_rows(addresses, access)
+                self.sources[number].check_rows(addresses, access, checked)
         return LocatedExamples(self.header, self.sources, table, access)
 
     def at(self, positions: Sequence[int]) -> list[dict[str, Any]]:
