@@ -13,10 +13,11 @@ import pyarrow as pa
 from featcache.format.errors import CorruptError, SchemaError, brief, choices
 from featcache.format.manifests import documents
 from featcache.format.manifests.header import CacheHeader
-from featcache.format.manifests.plan_file import read_plan
+from featcache.format.manifests.plan_file import STEPS, FetchSpec, read_plan
 from featcache.format.manifests.state import State, read_state
 from featcache.format.manifests.versions import read_version, version_path
 from featcache.format.memory.json_values import json_values
+from featcache.format.memory.rows import bounds_of, ints_of
 from featcache.format.scalars import NAMES, is_list
 from featcache.format.schema import Schema
 from featcache.format.storage.store import Store
@@ -117,10 +118,15 @@ def describe_plan(store: Store) -> dict[str, Any]:
     shares = [Counter[str]() for _ in plan_header.stages]
     ends, start = np.cumsum([stage.rows for stage in plan_header.stages]), 0
     for table in reader if "_source" in plan_header.scalars.names else ():
-        for counter, stage, end in zip(shares, plan_header.stages, ends - start, strict=True):
-            part = table["_source"][max(0, end - stage.rows) : max(0, end)].drop_null()
-            counter.update({pair["values"]: pair["counts"] for pair in part.value_counts().to_pylist()})
-        start += len(table)
+        # In an unnested plan, one row may stand for many examples.
+        counts = ints_of(table[STEPS]) if reader.schema != plan_header.stored else np.ones(len(table), np.int64)
+        firsts = start + bounds_of(counts)
+        rows = {"stage": np.searchsorted(ends, firsts[:-1], "right"), "source": table["_source"], "n": counts}
+        for sums in (
+            pa.table(rows).drop_null().group_by(["stage", "source"]).aggregate([("n", "sum")]).to_pylist()
+        ):
+            shares[min(sums["stage"], len(ends) - 1)][sums["source"]] += sums["n_sum"]
+        start = firsts[-1]
     return {
         "kind": "plan",
         "path": store.url,
@@ -132,7 +138,7 @@ def describe_plan(store: Store) -> dict[str, Any]:
                 "name": name,
                 "dtype": spec.dtype,
                 "from": [f"{sources[part.source].name}.{part.column}" for part in spec.parts],
-                "traits": [trait for trait in ("spanned", "listed", "concat") if getattr(spec, trait)],
+                "traits": fetch_traits(spec),
             }
             for name, spec in plan_header.fetches.items()
         ],
@@ -148,6 +154,12 @@ def describe_plan(store: Store) -> dict[str, Any]:
         ],
         "sql": plan_header.sql,
     }
+
+
+def fetch_traits(spec: FetchSpec) -> list[str]:
+    flags = ["unnested"] if spec.single else [t for t in ("spanned", "listed", "concat") if getattr(spec, t)]
+    strides = sorted({part.stride for part in spec.parts} - {1})
+    return [*flags, *(f"stride {stride}" for stride in strides), *[f"edge {spec.edge}"] * bool(spec.edge)]
 
 
 def first_examples(examples: PlanExamples, rows: int, names: Sequence[str] = ()) -> dict[str, list[Any]]:

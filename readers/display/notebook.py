@@ -11,7 +11,13 @@ from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.state import read_state
 from featcache.format.memory.json_values import json_values
 from featcache.readers.display import html
-from featcache.readers.display.describe import describe_schema, first_examples, summarize, type_name
+from featcache.readers.display.describe import (
+    describe_schema,
+    fetch_traits,
+    first_examples,
+    summarize,
+    type_name,
+)
 from featcache.readers.display.text import cache_state, counted, fields, figure, size
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.snapshot.reader import SnapshotReader
@@ -38,7 +44,7 @@ def plan_html(examples: PlanExamples) -> str:
     columns = [[field.name, type_name(field.type), ""] for field in header.scalars]
     for name, spec in header.fetches.items():
         origins = " or ".join(f"{named[part.source][0]}.{part.column}" for part in spec.parts)
-        columns.append([name, f"{spec.dtype} tensor", origins])
+        columns.append([name, f"{spec.dtype} tensor", ", ".join([origins, *fetch_traits(spec)])])
     caches = [[name, s.snapshot.version, figure(len(s)), size(s.files.size), s.header.url] for name, s in named]
     stages = [[stage.name, figure(stage.rows)] for stage in header.stages if stage.name is not None]
     return html.page(
