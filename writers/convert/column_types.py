@@ -174,7 +174,7 @@ class ColumnType:
     def notes(self, name: str) -> list[str]:
         """How the column `name` will differ from the source."""
         if self.mixed:
-            return [f"Column {brief(name)} has no one type and is kept as JSON text."]
+            return [f"Column {brief(name)} has no one type that a cache stores, and is kept as JSON text."]
         if (stored := self._without_decimals()) != self.type:
             reason = "which keeps all their digits" if self.decimals_fit else "since numbers would round some"
             return [f"Column {brief(name)} holds decimals. It is stored as {stored}, {reason}."]
@@ -212,7 +212,7 @@ class ColumnType:
                 return Tensor(dtype, shape, nullable=self.present < rows, finite=False)
             return pa.string() if self.mixed else scalar_type(_storable(self._without_decimals()))
         except SchemaError as error:
-            if self.loose and not self.arrays:
+            if (self.loose and not self.arrays) or _has(self.type, pa.struct([]).equals):
                 self.mixed = True
                 return pa.string()
             raise SchemaError(
@@ -227,7 +227,7 @@ class ColumnType:
     def conform(self, values: Any, kind: pa.DataType | Tensor, where: Where) -> Any:
         """`values` as the writer takes them for a column declared as `kind`."""
         if self.mixed:
-            return self._as_json(values, where)
+            return self._as_json(values.to_pylist() if isinstance(values, pa.Array) else values, where)
         if self.arrays and isinstance(kind, Tensor):
             return values
         if isinstance(values, list):
@@ -243,7 +243,8 @@ class ColumnType:
                 # By way of text, since Arrow's direct cast to a float is not correctly rounded.
                 values = cast(values.cast(_unsized(values.type)), self.type, place)
                 values = values.cast(_decimals_as(self.type, _text)).cast(self._without_decimals())
-            return cast(values.cast(_unsized(values.type)) if _has_map(values.type) else values, kind, place)
+            has_map = _has(values.type, pa.types.is_map)
+            return cast(values.cast(_unsized(values.type)) if has_map else values, kind, place)
         values = values if _unsized(values.type) == self.type else cast(values, self.type, place)
         if kind.shape:
             return values
@@ -286,8 +287,8 @@ def _unsized(type: pa.DataType) -> pa.DataType:
     return with_leaves(type, lambda leaf: leaf)
 
 
-def _has_map(type: pa.DataType) -> bool:
-    return pa.types.is_map(type) or any(_has_map(type.field(at).type) for at in range(type.num_fields))
+def _has(type: pa.DataType, kind: Callable[[pa.DataType], bool]) -> bool:
+    return kind(type) or any(_has(type.field(at).type, kind) for at in range(type.num_fields))
 
 
 def _storable(type: pa.DataType) -> pa.DataType:

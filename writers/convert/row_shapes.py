@@ -28,7 +28,7 @@ def folded_rows(format: str, fields: Mapping[str, ColumnType], rows: int) -> lis
     """A note, if some columns look like rows: each occurs once only, or they are numbered like photos."""
     suspects = [name for name, field in fields.items() if field.present == 1 and name != NAME]
     if format == "webdataset":
-        members = {name.partition("/")[0] for name in suspects if rows > 1}
+        members = {name.partition("/")[0] for name in suspects}
         numbered = {name.partition("/")[0] for name in fields if re.match(r"\d[^/]*\.", name)}
         dotted = sorted(member for member in members | numbered if "." in member)
         suffixes = Counter(member.rpartition(".")[2] for member in dotted)

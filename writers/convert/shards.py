@@ -11,7 +11,7 @@ from featcache.format.errors import SHOWN, count
 from featcache.writers.importers.inputs import Input
 
 _OF = re.compile(r"(.*?)(?<!\d)(\d{1,9})([-_.]of[-_.](\d{1,9}))(?!\d)[^/]*")
-_NUMBERED = re.compile(r"(.*?)(?<!\d)(\d{1,9})((?:[-_][A-Za-z]+)*)(?:\.[A-Za-z]\w*)*")
+_NUMBERED = re.compile(r"(.*?)(?<![\d=])(\d{1,9})((?:[-_/][A-Za-z]+)*)(?:\.[A-Za-z]\w*)*")
 _DATED = re.compile(r"(?<!\d)(19|20)\d\d([-_/]?\d\d){,2}$")
 
 

@@ -29,7 +29,7 @@ def _open(source: Input) -> Any:
 
 def _read_parquet(source: Input, request: Request) -> Iterator[Batch]:
     options = {"pre_buffer": False, "buffer_size": READ_BUFFER, "page_checksum_verification": True}
-    with _open(source) as stream, open_parquet(stream, **options) as file:
+    with _open(source) as stream, open_parquet(stream, source.location, **options) as file:
         _describe(file.schema_arrow, source, request)
         start, decoded = 0, 0.0
         for number in range(file.num_row_groups):

@@ -102,6 +102,10 @@ def _settle_quotes(text: TextFile) -> Dialect:
 
     try:
         dialect = find_dialect(text, '"')
+        lines = filter(str.strip, itertools.islice(text.rewound(), dialect.skip, None))
+        even = all(line.count(dialect.separator) == len(dialect.names) - 1 for line in lines)
+        if not even and not dialect.bare:
+            return dialect
         cell = re.compile(rf'"(?<![^{re.escape(dialect.separator)}\r\n]")(?:[^"]++|"")*+"')
         values = ((block, value) for block in _blocks(text, dialect) for value in cell.finditer(block.text))
         if not (widest := max(values, key=lambda found: holds(found[1][0]), default=None)):
@@ -111,10 +115,9 @@ def _settle_quotes(text: TextFile) -> Dialect:
             if (dialect := find_dialect(text, "")).bare:
                 return dialect
         raise
-    (block, value), between = widest, len(dialect.names) - 1
+    block, value = widest
     borders, doubled = holds(value[0])
-    lines = filter(str.strip, itertools.islice(text.rewound(), dialect.skip, None))
-    even = borders and all(line.count(dialect.separator) == between for line in lines)
+    even = even and borders > 0  # Whether every line is a whole row, although quotes seem to join cells.
     if even or (dialect.bare and (borders == 2 or not (borders or doubled))):
         text.notes.append(
             f"{block.place(value.start())} has {brief(value[0], 40)}, and its quotes may be text or enclose a value. "

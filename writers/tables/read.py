@@ -6,10 +6,11 @@ import contextlib
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from featcache.format.errors import SchemaError, brief, count, log
@@ -80,7 +81,7 @@ def _from_file(path: str, types: Types, options: TextOptions, name: str) -> pa.T
     if _is_parquet(path):
         try:
             with pa.OSFile(path) as file:
-                return open_parquet(file).read()
+                return open_parquet(file, name).read()
         except (OSError, pa.ArrowInvalid) as error:
             raise SchemaError(f"{name} cannot be read ({error}). Check the file, or write it again.") from None
     notes: list[str] = []
@@ -91,14 +92,33 @@ def _from_file(path: str, types: Types, options: TextOptions, name: str) -> pa.T
             log.warning("%s", note)
 
 
-def open_parquet(file: Any, **options: int) -> pq.ParquetFile:
+def open_parquet(file: Any, name: str, **options: int) -> pq.ParquetFile:
     """Spark's old INT96 timestamps are read as nanoseconds, unless some lie where those would wrap round."""
     coarse = pq.ParquetFile(file, coerce_int96_timestamp_unit="us", **options)
+    fine = pq.ParquetFile(file, metadata=coarse.metadata, **options)
     old = [column.path for column in coarse.schema if column.physical_type == "INT96"]
-    far = old and not all(
-        fits_nanoseconds(part) for batch in coarse.iter_batches(columns=old) for part in batch
-    )
-    return coarse if far else pq.ParquetFile(file, metadata=coarse.metadata, **options)
+    if all(fits_nanoseconds(times) for path in old for times in _leaves(coarse, path)):
+        return fine
+    for path in old:
+        for micro, nano in zip(_leaves(coarse, path), _leaves(fine, path), strict=True):
+            # The product wraps round just as the nanoseconds did.
+            if not pc.multiply(micro.cast(pa.int64()), 1000).equals(nano.cast(pa.int64())):
+                raise SchemaError(
+                    f"Column {brief(path)} of {name} has nanoseconds, and the file also has times before 1677 or "
+                    "after 2262. No timestamp holds both: round them to microseconds."
+                )
+    return coarse
+
+
+def _leaves(file: pq.ParquetFile, path: str) -> Iterator[pa.Array]:
+    """The values of one Parquet column, out of the lists and structs that hold them."""
+    for batch in file.iter_batches(columns=[path], use_threads=False):
+        values = batch[0]
+        while pa.types.is_nested(values.type):
+            values = (
+                values.field(values.type.num_fields - 1) if pa.types.is_struct(values.type) else values.values
+            )
+        yield values
 
 
 def _from_object(source: Any, types: Types, what: str) -> pa.Table:

@@ -34,6 +34,8 @@ from featcache.writers.importers.inputs import Input
         (["a/0-of-2.tar", "a/1-of-2.tar", "b/0-of-2.tar"], "'b/1-of-2'"),
         (["00000.tar", "00001.tar", "00003.tar"], "'00002'"),
         (["00002.tar.gz", "00003.tar.gz"], "'00001'"),
+        (["rank0/data.parquet", "rank2/data.parquet"], "'rank1/data'"),
+        (["label=0/data.parquet", "label=2/data.parquet"], None),
         (["s-9.tar", "s-11.tar"], "'s-10'"),
         (["00000.tar", "00000_stats.json", "00001_stats.json"], "'00001'"),
         (["0-of-999999999.tar"], "999,999,998 shards"),
@@ -84,6 +86,7 @@ def test_a_table_formats_folder_is_refused_by_name_with_the_way_to_convert_it(fo
         (["day1.001.jpg", "day1.002.jpg", "day2.003.jpg"], True),
         (["cat.0.jpg", "cat.1.jpg", "dog.0.jpg", "dog.1.jpg"], True),
         (["ann.lee.jpg", "ann.roy.jpg", "bob.jpg"], True),
+        (["www.a.com.html", "www.b.org.html"], True),
         (["x_0.5.jpg", "x_1.7.jpg"], True),
         (["a.left.jpg", "a.right.jpg", "b.left.jpg", "b.right.jpg", "b.seg.png"], False),
     ],
@@ -112,6 +115,16 @@ def test_times_far_from_today_keep_their_value_beside_files_of_nanoseconds():
     assert pq.read_table(fc.convert("in/4.parquet", "fine").files[0])["t"].chunk(0).equals(fine)
     with pytest.raises(fc.SchemaError, match="nanoseconds in .*4.parquet"):
         fc.convert("in", "both")
+    int96("5.parquet", pa.StructArray.from_arrays([pa.array(far[:1]), fine], ["far", "fine"]))
+    with pytest.raises(fc.SchemaError, match="'t.fine' of .*5.parquet has nanoseconds"):
+        fc.convert("in/5.parquet", "one")
+    int96("6.parquet", pa.array([[("k", far[0])]], pa.map_(pa.string(), pa.timestamp("us"))))
+    assert fc.read_table("in/6.parquet")["t"].to_pylist() == [[("k", far[0])]]
+
+
+def test_an_object_that_is_always_empty_is_kept_as_json_text(caplog):
+    snapshot = fc.convert(write("in/a.jsonl", '{"m": {"custom": {}, "n": 1}}\n{"m": null}\n'), "out")
+    assert column(snapshot, "m") == ['{"custom": {}, "n": 1}', None] and "JSON text" in caplog.text
 
 
 def test_decimals_become_numbers_where_that_keeps_their_digits_and_else_text(caplog):
