@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.snapshot.take import take_rows
 from featcache.writers.build.stored_rows import stored_rows
 from featcache.writers.encode.calls import Caller, Failed
-from featcache.writers.encode.difference import scalar_difference, tensor_difference
+from featcache.writers.encode.difference import scalar_difference, tensor_difference, watching_precision
 from featcache.writers.encode.encoder import returned_columns
 from featcache.writers.encode.options import Settings
 from featcache.writers.intake.batch import scalar_column
@@ -47,29 +48,57 @@ def recheck(work: WorkList, settings: Settings, caller: Caller) -> None:
     for _ in source.verified_rows(addresses):
         pass
 
-    def differences(result: Any, some: Ints) -> list[tuple[int, str]]:
-        columns = returned_columns(header.schema, result, len(some))
-        found = _differences(work, columns, source, np.array([address_of[at] for at in some.tolist()]))
-        return [(int(some[row]), text) for row, text in found]
+    def first_difference(computed: Collection[str] = ()) -> tuple[int, str] | None:
+        def compare(result: Any, some: Ints) -> tuple[int, str] | None:
+            columns = returned_columns(header.schema, result, len(some))
+            stored = np.array([address_of[at] for at in some.tolist()])
+            found = _differences(work, columns, source, stored, computed)
+            return next(((int(some[row]), text) for row, text in found), None)
 
+        return _encode_again(work, caller, positions, groups, compare)
+
+    # Watching a model changes how it runs, so that is done only to explain a difference.
+    if (difference := first_difference()) and "torch" in sys.modules:
+        with watching_precision() as computed:
+            again = first_difference(computed)
+        # An encoder that is random gets no second chance.
+        difference = again if computed & {"bfloat16", "float16"} else difference
+    if difference:
+        raise _stale(work, *difference)
+
+
+def _encode_again(
+    work: WorkList,
+    caller: Caller,
+    positions: Ints,
+    groups: Ints,
+    compare: Callable[[Any, Ints], tuple[int, str] | None],
+) -> tuple[int, str] | None:
+    """The position of the first row that differs, and how it does."""
     failed, compared = list[Failed](), 0
     for start, stop in caller.sizes.spans(positions, groups):
         batch = caller.batch(positions[start:stop], groups[start:stop])
-        for result in caller.results(batch, differences, UNCHECKED):
+        for result in caller.results(batch, compare, UNCHECKED):
             if not isinstance(result, Failed):
                 compared += 1
                 if result.value:
-                    raise _stale(work, *result.value[0])
+                    return result.value
             elif result.skip:
-                raise _stale(work, int(result.positions[0]), f"it is now skipped, with {brief(result.reason)}")
+                return int(result.positions[0]), f"it is now skipped, with {brief(result.reason)}"
             else:
                 failed.append(result)
     if failed:
-        keys = some_rows(work.keys(np.concatenate([each.positions for each in failed])))
-        text = f"{header.url} could not recheck the stored keys {keys}, which now raise {brief(failed[0].reason, 400)}."
+        keys, reason = (
+            some_rows(work.keys(np.concatenate([each.positions for each in failed]))),
+            failed[0].reason,
+        )
+        text = (
+            f"{work.header.url} could not recheck the stored keys {keys}, which now raise {brief(reason, 400)}."
+        )
         if not compared:
             raise CacheError(f"{text} Correct that, or pass recheck=0 to use the stored rows unchecked.")
         log.warning("%s Their rows are kept.", text)
+    return None
 
 
 def _chosen(work: WorkList, positions: Ints, count: int) -> tuple[Ints, Ints]:
@@ -87,7 +116,7 @@ def _chosen(work: WorkList, positions: Ints, count: int) -> tuple[Ints, Ints]:
 
 
 def _differences(
-    work: WorkList, columns: dict[str, Any], source: SnapshotReader, addresses: Ints
+    work: WorkList, columns: dict[str, Any], source: SnapshotReader, addresses: Ints, computed: Collection[str]
 ) -> Iterator[tuple[int, str]]:
     """The rows, by their place among `addresses`, in which the encoder's `columns` are not what is stored."""
     header, schema = work.header, work.header.schema
@@ -105,18 +134,20 @@ def _differences(
             batched = is_array(given) and not hasattr(given, "to_pylist")
             values = to_numpy(given) if batched else given.to_pylist() if hasattr(given, "to_pylist") else given
             padded = batched and bool(named_axes(tensor))
-            found = [tensor_difference(tensor, *pair, padded) for pair in zip(before, values, strict=True)]
+            found = [
+                tensor_difference(tensor, *pair, padded, computed) for pair in zip(before, values, strict=True)
+            ]
         else:
-            found = list(scalar_difference(before, scalar_column(header, name, given).to_pylist()))
+            found = list(scalar_difference(before, scalar_column(header, name, given).to_pylist(), computed))
         yield from ((row, f"the column {name!r} {text}") for row, text in enumerate(found) if text)
 
 
 def _stale(work: WorkList, position: int, difference: str) -> IdentityError:
     return IdentityError(
         f"{work.header.url} is stale: when the stored key {some_rows(work.keys(np.array([position])))} is encoded "
-        f"again, {difference}. The likely causes are changed preprocessing or code, other data under the same key "
-        "(as when a dataset that is keyed by index is reordered), random augmentation, and dropout (call "
-        "model.eval()). If the change is meant, use another path; or, if the columns and their types stay the "
+        f"again, {difference}. The likely causes are changed preprocessing, code or precision, other data under "
+        "the same key (as when a dataset that is keyed by index is reordered), random augmentation, and dropout "
+        "(call model.eval()). If the change is meant, use another path; or, if the columns and their types stay the "
         'same, pass force="a name for the change" to encode all again here. '
         "If the encoder is random on purpose, pass recheck=0. Nothing was changed."
     )

@@ -398,6 +398,29 @@ def test_another_model_is_refused_and_one_in_training_mode_is_pointed_out(path, 
             fc.cached(Items(3), doubled, path, identity=identity)
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_noise_of_autocast_is_no_stale_cache_but_the_same_difference_in_float32_is(path, compiled):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Linear(64, 64)).eval()
+    model = torch.compile(layers, backend="eager") if compiled else layers
+
+    def call(folder, scale, half):
+        def encode(batch):
+            with torch.autocast("cpu", torch.bfloat16, enabled=half):
+                states = model(batch[0])
+            # As after a last normalization, the values no longer show what they were computed in.
+            return {"x": (x := states.float() * scale / 3), "score": x.norm(dim=1)}
+
+        return fc.cached(Items(8), encode, path / folder)
+
+    assert call("half", 1, True).version == call("half", 1.015, True).version
+    call("full", 1, False)
+    for arguments, tolerance in ((("half", 1.1, True), "4.0%"), (("full", 1.015, False), "0.5%")):
+        with pytest.raises(fc.IdentityError, match=f"tolerance is {tolerance}"):
+            call(*arguments)
+    assert not torch.nn.modules.module._global_forward_hooks
+
+
 # Kills and several processes
 
 KILLED = """
