@@ -1,6 +1,6 @@
 """What encoding="int8" saves and costs. It fails if a target is missed.
 
-    python benchmarks/quantized.py [--megabytes 600] [--rounds 3]    # the speed of reading, as in `make bench`
+    python benchmarks/quantized.py [--megabytes 400] [--rounds 3]    # the speed of reading, as in `make bench`
     python benchmarks/quantized.py --quality                         # size, error and a probe, for docs/int8.md
 
 Measuring speed needs Linux, a `--data` folder on a real disk, and SeaweedFS, which `make bench` installs.
@@ -215,7 +215,7 @@ def remote(folders: list[Path], batch: int, rounds: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--quality", action="store_true")
-    parser.add_argument("--megabytes", type=int, default=600, help="of each plain cache")
+    parser.add_argument("--megabytes", type=int, default=400, help="of each plain cache")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--data", type=Path, default=Path(__file__).parents[1] / ".bench")
     given = parser.parse_args()
