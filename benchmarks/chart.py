@@ -15,7 +15,7 @@ WORKLOADS = ("pooled", "clips", "patches")
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
-    rows = {"In memory": results["warm"], "Four times larger than memory": results.get("beyond")}
+    rows = {"In memory": results["warm"], "4 times memory": results.get("beyond")}
     rows = {title: found for title, found in rows.items() if found}
     figure = Figure((11, 0.5 + 3.3 * len(rows)), layout="constrained")
     figure.suptitle("Shuffled, collated batches: thousands of examples a second")

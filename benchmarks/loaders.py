@@ -1,89 +1,98 @@
-"""Batches of torch tensors through a DataLoader, with no workers and with two persistent ones."""
+"""Batches of torch tensors: with no workers, with two persistent ones, and beside a training step."""
 
 from __future__ import annotations
 
 import itertools
 import time
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
-from contenders import MEMMAP, MMAP, Contender, Featcache, contenders
+from contenders import MEMMAP, MMAP, contenders
 from measure import Settings, capped, rate, read_through
 from workloads import Workload, workloads
 
 from featcache.torch import Dataset, Loader
 
-WORKERS = (2, 0)
-warnings.filterwarnings("ignore", "The given NumPy array is not writable|lance is not fork-safe")
+WORKERS = {"num_workers": 2, "persistent_workers": True}
+PROCESSES = WORKERS | {"multiprocessing_context": "fork"}
+"""A Loader that is told how to start workers does start them."""
+USUAL_STEP_SECONDS = 0.01
 
 
 def loaders(settings: Settings) -> dict[str, Any]:
-    """Examples a second by number of workers, workload and contender."""
-    pairs = [
-        (w, contenders(w, [MEMMAP, MMAP], settings.peers)) for w in workloads(settings.root, settings.size)
-    ]
-    # Workers come first: some peers do not work in a fork of a process that has used them.
-    return {
-        str(workers): {
-            workload.name: {one.name: _rate(one, workload, workers, settings) for one in everyone}
-            for workload, everyone in pairs
-        }
-        for workers in WORKERS
+    """Examples a second by workload and way of loading."""
+    return {workload.name: _loaders(workload, settings) for workload in _warmed(settings)}
+
+
+def _loaders(workload: Workload, settings: Settings) -> dict[str, Any]:
+    streams = {
+        "memmap": _endless(_Mapped(workload)),
+        "featcache": _ours(workload),
+        "featcache, `num_workers=2`": _ours(workload, **WORKERS),
+        "featcache, two processes": _ours(workload, **PROCESSES),
+        "memmap, two processes": _endless(torch.utils.data.DataLoader(_Mapped(workload), None, **PROCESSES)),
     }
+    for batches in streams.values():
+        workload.check(itertools.islice(batches, min(4, -(-workload.examples // workload.batch))))
+        rate(partial(iter, batches), settings.seconds)
+    runs = [
+        {name: rate(partial(iter, batches), settings.seconds / 2) for name, batches in streams.items()}
+        for _ in range(settings.rounds)
+    ]
+    return {name: {"rate": median(run[name] for run in runs)} for name in streams}
 
 
 def busy(settings: Settings) -> dict[str, Any]:
-    """The share of its time that a trainer waits, if its step holds the GIL and takes half the warm rate."""
+    """The share of its time that a trainer waits, if its step holds the GIL: at half the warm rate, and for 10 ms."""
     results = {}
-    for workload in workloads(settings.root, settings.size):
-        contenders(workload, [MMAP], with_peers=False)
-        read_through(MMAP.folder(workload))
-        batches = itertools.chain.from_iterable(iter(_epochs(MMAP, workload, 0), None))
-        rate(lambda batches=batches: batches, settings.seconds)
-        step = 2 * workload.batch / rate(lambda batches=batches: batches, settings.seconds)
-        began, working = time.perf_counter(), 0.0
-        for _ in capped(batches, 2 * settings.seconds):
-            start = time.perf_counter()
-            while (now := time.perf_counter()) < start + step:
-                pass
-            working += now - start
-        results[workload.name] = {"step": step, "waiting": 1 - working / (time.perf_counter() - began)}
+    for workload in _warmed(settings):
+        batches = _ours(workload)
+        warm = [rate(partial(iter, batches), settings.seconds) for _ in range(2)][-1]
+        step = 2 * workload.batch / warm
+        results[workload.name] = {
+            "step": step,
+            "waiting": _waiting(batches, step, 2 * settings.seconds),
+            "usual": _waiting(batches, USUAL_STEP_SECONDS, 4 * settings.seconds),
+        }
     return results
 
 
-def _rate(contender: Contender, workload: Workload, workers: int, settings: Settings) -> dict[str, Any]:
-    read_through(contender.folder(workload))
-    epoch = _epochs(contender, workload, workers)
-    workload.check(capped(epoch(), settings.seconds / 2))
-    # A new pass waits for the batches that an unfinished one had asked for, so the passes run on unbroken.
-    endless = itertools.chain.from_iterable(iter(epoch, None))
-    rate(lambda: endless, settings.seconds / 4)
-    runs = [rate(lambda: endless, settings.seconds / 2) for _ in range(3)]
-    return {"rate": median(runs), "runs": runs}
+def _waiting(batches: Iterator[Any], step: float, seconds: float) -> float:
+    began, working = time.perf_counter(), 0.0
+    for _ in capped(batches, seconds):
+        start = time.perf_counter()
+        while (now := time.perf_counter()) < start + step:
+            pass
+        working += now - start
+    return 1 - working / (time.perf_counter() - began)
 
 
-def _epochs(contender: Contender, workload: Workload, workers: int) -> Callable[[], Iterable[torch.Tensor]]:
-    options = {"num_workers": workers, "persistent_workers": bool(workers)}
-    options |= {"multiprocessing_context": "fork"} if workers else {}
-    if isinstance(contender, Featcache):
-        ours = Loader(Dataset(contender.plan(workload), batch_size=workload.batch, shuffle="full"), **options)
-        return lambda: (batch["x"] for batch in ours)
-    theirs = torch.utils.data.DataLoader(_Batches(contender, workload), batch_size=None, **options)
-    return lambda: iter(theirs)
+def _warmed(settings: Settings) -> Iterator[Workload]:
+    for workload in workloads(settings.root, settings.size):
+        for contender in contenders(workload, [MEMMAP, MMAP], with_peers=False):
+            read_through(contender.folder(workload))
+        yield workload
 
 
-class _Batches(torch.utils.data.IterableDataset):
-    """Whole batches, so that torch collates nothing. Each worker opens the data for itself."""
+def _endless(epoch: Any) -> Iterator[Any]:
+    return itertools.chain.from_iterable(itertools.repeat(epoch))
 
-    def __init__(self, contender: Contender, workload: Workload) -> None:
-        self.contender, self.workload, self.reader, self.epoch = contender, workload, None, 0
+
+def _ours(workload: Workload, **options: Any) -> Iterator[torch.Tensor]:
+    dataset = Dataset(MMAP.plan(workload), batch_size=workload.batch, shuffle="full")
+    return (batch["x"] for batch in _endless(Loader(dataset, **options)))
+
+
+class _Mapped(torch.utils.data.IterableDataset):
+    """Whole batches, so that torch collates nothing."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.reader, self.epoch = MEMMAP.open(workload), 0
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        worker = torch.utils.data.get_worker_info()
-        self.reader, self.epoch = self.reader or self.contender.open(self.workload), self.epoch + 1
-        return map(
-            torch.from_numpy, self.reader(self.epoch, *(worker.id, worker.num_workers) if worker else (0, 1))
-        )
+        worker, self.epoch = torch.utils.data.get_worker_info(), self.epoch + 1
+        share = (worker.id, worker.num_workers) if worker else (0, 1)
+        return map(torch.from_numpy, self.reader(self.epoch, *share))

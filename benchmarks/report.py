@@ -7,20 +7,28 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from targets import FIRST_BATCHES, STEPS, Target, growth_targets, scales, targets
+from targets import FIRST_BATCHES, STEPS, Target, growth_targets, targets
 
 
 def blocks(results: dict[str, Any], scripts: Sequence[str]) -> dict[str, str]:
     """By name, for the sections that have results."""
     found = {"machine": results.get("machine", "")}
-    found |= {
-        name: _rates(results[name], "rate") for name in ("warm", "cold", "beyond", "slow") if name in results
-    }
+    rates = [name for name in ("warm", "cold", "beyond", "slow", "loaders") if name in results]
+    found |= {name: _rates(results[name], "rate") for name in rates}
     if warm := results.get("warm"):
         shown = ("memmap", "featcache", "featcache, 1,000 files")
         found["first"] = _rates({name: {one: by[one] for one in shown} for name, by in warm.items()}, "first")
-    for workers, by_workload in sorted(results.get("loaders", {}).items()):
-        found[f"workers-{workers}"] = _rates(by_workload, "rate")
+    if busy := results.get("busy"):
+        lines = {
+            "A step at half the warm rate takes": [
+                f"{number(one['step'] * 1e3, 2)} ms" for one in busy.values()
+            ],
+            "Time waiting, beside that step": [f"{one['waiting']:.1%}" for one in busy.values()],
+            "Time waiting, beside a step of 10 ms": [f"{one['usual']:.1%}" for one in busy.values()],
+        }
+        found["busy"] = _table(["", *busy], ([what, *cells] for what, cells in lines.items()))
+    if packing := results.get("packing"):
+        found["packing"] = _rates(packing, "rate")
     if writing := results.get("writing"):
         found["writing"] = _table(
             [
@@ -41,15 +49,17 @@ def blocks(results: dict[str, Any], scripts: Sequence[str]) -> dict[str, str]:
                 for name, w in writing.items()
             ),
         )
-    if by_rows := scales(results):
-        found["scale"] = _table(
-            ["", *(f"{rows:,} rows" for rows in by_rows)],
-            (
-                [what, *(_costs(at[step]) for at in by_rows.values())]
-                for step, what in (STEPS | FIRST_BATCHES).items()
-            ),
-        )
-    found |= {name: f"```text\n{results[name]}\n```" for name in scripts if name in results}
+    for name in ("scale", "huge"):
+        if by_rows := results.get(name):
+            found[name] = _table(
+                ["", *(f"{int(rows):,} rows" for rows in by_rows)],
+                (
+                    [what, *(_costs(at[step]) for at in by_rows.values())]
+                    for step, what in (STEPS | FIRST_BATCHES).items()
+                ),
+            )
+    printed = {name: results[name] for name in scripts if name in results}
+    found |= {name: text if text.startswith("|") else f"```text\n{text}\n```" for name, text in printed.items()}
     every = list(targets(results))
     if by_workload := [target for target in every if target.workload]:
         found["targets"] = _targets(by_workload)

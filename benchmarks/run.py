@@ -23,16 +23,15 @@ from measure import Settings, in_fresh_process, keep_freed_memory
 from featcache.format.memory.kernel import kernel_in_use
 
 HERE = Path(__file__).resolve().parent
-MEASURED = dict.fromkeys(["warm", "cold", "beyond", "slow"], "reading") | {
-    "loaders": "loaders",
-    "busy": "loaders",
-}
-MEASURED |= {"packing": "packing", "writing": "writing"}
-MEASURED |= {"pushdown": "pushdown", "row": "scale", "scale": "scale", "huge": "scale"}
+MEASURED = dict.fromkeys(["warm", "cold", "beyond", "slow"], "reading")
+MEASURED |= dict.fromkeys(["loaders", "busy"], "loaders") | dict.fromkeys(["row", "scale", "huge"], "scale")
+MEASURED |= {name: name for name in ("packing", "writing", "pushdown")}
 """Each section is the function of that name in this module."""
-SCRIPTS = ["building", "plans", "stream", "quantized", "object_storage", "soak"]
+SCRIPTS = ["building", "plans", "stream", "batching", "shuffling", "quantized", "object_storage", "over_limits"]
+SCRIPTS += ["cached", "small_changes", "soak"]
 """Programs of their own, whose output is kept as it is."""
-ON_REQUEST = ["soak"]
+ON_REQUEST = ["scale", "huge", "cached", "small_changes", "soak"]
+"""Each of these takes five minutes or more."""
 PACKAGES = "featcache numpy pyarrow duckdb torch datasets litdata pylance mosaicml-streaming webdataset"
 PACKAGES += " tensordict vortex-data array_record"
 

@@ -39,12 +39,10 @@ def scales(results: dict[str, Any]) -> dict[int, Any]:
 def targets(results: dict[str, Any]) -> Iterator[Target]:
     warm, beyond, loaders = results.get("warm", {}), results.get("beyond", {}), results.get("loaders", {})
     yield from _ratios("Warm, full shuffle / memmap", warm, "featcache", "memmap", 1.1)
+    yield from _ratios("Warm, `Loader` / memmap", loaders, "featcache", "memmap", 1)
     yield from _ratios(
-        "Warm, `Loader` / memmap in a DataLoader", loaders.get("0", {}), "featcache", "memmap", 1
+        "`Loader`, `num_workers=2` / none", loaders, "featcache, `num_workers=2`", "featcache", 0.8
     )
-    for name, found in loaders.get("2", {}).items():
-        ratio = found["featcache"]["rate"] / loaders["0"][name]["featcache"]["rate"]
-        yield Target("`Loader`, 2 workers / none", ratio, "≥", 0.8, name)
     yield from _ratios("`pread` / C pread", warm, "featcache, pread", "C pread", 0.8)
     yield from _ratios("With checksums / without", warm, "featcache, checksums", "featcache", 0.5)
     yield from _ratios("Beyond memory, `full` / C io_uring", beyond, "featcache", "C io_uring", 0.85)
@@ -55,15 +53,12 @@ def targets(results: dict[str, Any]) -> Iterator[Target]:
         "2 ms a read / threaded C", results.get("slow", {}), "featcache, pread", "C pread, 64 threads", 0.7
     )
     for name, found in results.get("busy", {}).items():
-        yield Target(
-            "Share of time waiting, beside a step that holds the GIL", found["waiting"], "≤", 0.02, name
-        )
+        yield Target("Share of time waiting, at half the warm rate", found["waiting"], "≤", 0.02, name)
     yield from _ratios("Warm, 1,000 files / 16 files", warm, "featcache, 1,000 files", "featcache", 0.7)
     for name, found in warm.items():
         many = found["featcache, 1,000 files"]
         yield Target("1,000 files, first epoch / later ones", many["first"] / many["rate"], "≥", 0.5, name)
     against = {"Warm": warm, "Cold": results.get("cold", {}), "Beyond memory": beyond}
-    against |= {f"`Loader` with {workers} workers": found for workers, found in sorted(loaders.items())}
     for what, by_workload in against.items():
         for name, found in by_workload.items():
             if peers := [figures["rate"] for peer, figures in found.items() if is_peer(peer)]:
