@@ -29,11 +29,9 @@ def bins_of(lengths: Array, room: int, most: int, window: int) -> Array:
     found = np.full(count, -1, np.min_scalar_type(-count - 1))
     sums = np.zeros(count + 1, np.min_scalar_type(int(lengths.sum())))
     sums[1:] = lengths
-    bin_of, size, ends = (
-        memoryview(found),
-        memoryview(lengths),
-        memoryview(np.cumsum(sums, dtype=sums.dtype, out=sums)),
-    )
+    np.cumsum(sums, dtype=sums.dtype, out=sums)
+    # Single items of a memoryview are Python's own integers, and come several times faster than NumPy's.
+    bin_of, size, ends = found.data, lengths.data, sums.data
     # An example waits as `length * count + index`, so that one list is sorted by length and knows who is who.
     waiting: list[int] = []
     arrived: deque[int] = deque()

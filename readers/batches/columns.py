@@ -114,7 +114,7 @@ def sorted_positions(*keys: Array) -> Array:
     """
     length, widths = len(keys[0]), [int(key.max(initial=0)).bit_length() for key in keys]
     if sum(widths) <= COUNTED_BITS:
-        joined = np.zeros(length, np.uint8 if sum(widths) < 8 else np.uint16)
+        joined: Array = np.zeros(length, np.uint8 if sum(widths) < 8 else np.uint16)
         for key, width in zip(keys, widths, strict=True):
             joined <<= width
             joined |= key.astype(joined.dtype, copy=False)

@@ -136,4 +136,7 @@ def checked_total(total: Any, name: str) -> float:
     """A budget's total. It is an int if it is whole, so that 20 and 20.0 are the same in a saved position."""
     if isinstance(total, bool) or not isinstance(total, numbers.Real) or not 0 < float(total) < math.inf:
         raise PlanError(f"{name} is {brief(total)}. Give a number above 0.")
-    return math.floor(total) if total == math.floor(total) else float(total)
+    if isinstance(total, numbers.Integral):
+        return int(total)
+    value = float(total)
+    return int(value) if value.is_integer() else value

@@ -15,10 +15,10 @@ class Accelerated:
     """Made when `accelerator.prepare` marks a Loader. `measured` says that its length was asked for before."""
 
     def __init__(self, measured: bool) -> None:
-        found = (frame.f_locals.get("self") for frame in callers())
-        self._schedulers = (
-            next((one._schedulers for one in found if hasattr(one, "_schedulers")), []) if measured else []
-        )
+        owners: Iterator[Any] = (frame.f_locals.get("self") for frame in callers())
+        found = (one._schedulers for one in owners if measured and hasattr(one, "_schedulers"))
+        self._schedulers: list[Any] = next(found, [])
+        """The accelerator's own list, which also gets the schedulers that are prepared later."""
         self._check_schedulers()
 
     def batches(self, batches: Iterator[Any], steps: int) -> Iterator[Any]:

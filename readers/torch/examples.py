@@ -17,8 +17,8 @@ IGNORED_LABEL = -100
 
 
 def examples_at(plan: PlanExamples, positions: Sequence[int], masks: bool) -> list[dict[str, Any]]:
-    examples = plan.at(positions)
-    examples = as_tensors(with_masks(plan, examples) if masks else examples)
+    read = plan.at(positions)
+    examples: list[dict[str, Any]] = as_tensors(with_masks(plan, read) if masks else read)
     pads = {name: spec.pad for name, spec in plan.header.fetches.items() if spec.pad}
     for example in examples:
         del example["_position"]
