@@ -11,7 +11,6 @@ import json
 import math
 import operator
 import os
-import re
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
@@ -26,7 +25,6 @@ Module = Callable[[Any, str], str]
 MOST_DEPTH = 64
 MOST_ELEMENTS = 1_000_000
 STORED_AND_GIVEN = "stored {}, given {}"
-FINGERPRINT = re.compile("'[0-9a-f]{32}'")
 _ABSENT = object()
 
 
@@ -159,8 +157,6 @@ def differences(stored: Any, given: Any, wording: str = STORED_AND_GIVEN) -> lis
     """
     return [
         f"{place}{': ' if place else ''}{wording.format(*both)}"
-        + " (the weights, code or files behind these fingerprints differ)"
-        * all(map(FINGERPRINT.fullmatch, both))
         for place, *both in _differences(stored, given, "")
     ]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -42,8 +43,10 @@ def open_header(
         check_shape_names(schema)
         header = create_header(store, schema, given, described, libraries())
     if (columns is not None or identity is not None) and (found := differences(header.identity, given)):
+        hashed = re.fullmatch("[0-9a-f]{32}", str(given))
+        what = "another identity" + " (for a model, other weights)" * bool(hashed)
         raise IdentityError(
-            f"{header.url} was made with another identity: {_listed(found)}. Use another path for this one, or "
+            f"{header.url} was made with {what}: {_listed(found)}. Use another path for this one, or "
             "delete that folder to replace it. If you make the cache with fc.Cache, fc.Cache.under(root, ...) "
             "picks a path for each identity. fc.open(path) reads the cache as it is."
         )

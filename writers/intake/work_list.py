@@ -117,6 +117,9 @@ def read_keys(header: CacheHeader, source: Any, what: str) -> pa.Table:
     if not table.num_columns:
         return schema.key_fields.empty_table()
     for name in schema.key:
+        # SQL ignores case, and so a header may spell a key in another.
+        if len(spelled := [given for given in table.column_names if given.lower() == name.lower()]) == 1:
+            table = table.rename_columns([name if given in spelled else given for given in table.column_names])
         if name not in table.column_names:
             raise SchemaError(
                 f"{what.capitalize()} lacks {name!r}, a key column of {header.url}. Add it, or rename the column "

@@ -128,6 +128,13 @@ def test_a_bad_work_list_or_option_is_explained_and_changes_nothing(cache, keys,
     assert not list(Path(cache.path).glob("*/*"))
 
 
+def test_a_work_list_may_spell_the_key_in_another_case(tmp_path):
+    (file := tmp_path / "clips.csv").write_text("ID,seconds\n007,1\n7,2\n")
+    cache = fc.Cache(tmp_path / "cache", key="id", columns={"id": str, "seconds": int})
+    snapshot = cache.build(file, list).snapshot
+    assert [(row["id"], row["seconds"]) for row in snapshot.plan()] == [("007", 1), ("7", 2)]
+
+
 def test_keys_outside_the_list_are_kept_and_counted_until_they_are_pruned(cache, caplog):
     cache.build(todo(10), encode)
     report = cache.build(todo(range(4, 12)), encode)

@@ -393,8 +393,12 @@ def test_another_model_is_refused_and_one_in_training_mode_is_pointed_out(path, 
     fc.Cache(path, identity={"model": model, "size": 4})
     assert "identity.model is a Sequential whose part '1' is in training mode" in caplog.text
     model[0].bias.data += 1
-    for identity, found in (({"model": model, "size": 4}, "the weights"), (None, "given nothing")):
-        with pytest.raises(fc.IdentityError, match=f"model: stored.*{found}"):
+    for identity, found in (
+        ({"model": model, "size": 4}, "model: stored"),
+        (None, "nothing"),
+        (model, "other weights"),
+    ):
+        with pytest.raises(fc.IdentityError, match=found):
             fc.cached(Items(3), doubled, path, identity=identity)
 
 
