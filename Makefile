@@ -45,7 +45,7 @@ demo: $(INSTALLED)/demo
 	$(RUN) examples/demo.py $(if $(value INPUT),'$(subst ','\'',$(value INPUT))')
 
 # Some sections: make bench ONLY="warm cold". Other options of benchmarks/run.py: OPTIONS="--size 0.1".
-bench: $(BENCH_INSTALLED) | $(if $(filter object_storage,$(or $(ONLY),object_storage)),$(WEED))
+bench: $(BENCH_INSTALLED) | $(if $(filter object_storage quantized,$(or $(ONLY),object_storage)),$(WEED))
 	.venv-bench/bin/python benchmarks/run.py $(if $(ONLY),--only $(ONLY)) $(OPTIONS)
 
 $(BENCH_INSTALLED): .venv-bench/peers
