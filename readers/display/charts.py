@@ -76,9 +76,9 @@ def _shares(series: Mapping[str, Any], axes: Any) -> None:
     for _, shares in ranked:
         areas.append(axes.stairs(below + shares, series["edges"], baseline=below, fill=True))
         below = below + shares
-    axes.legend(
-        areas, [_label(name) for name, _ in ranked], loc="upper left", bbox_to_anchor=(1, 1), frameon=False
-    )
+    # Before 3.10, matplotlib leaves out a label that starts with an underscore.
+    labels = [f" {_label(name)}" for name, _ in ranked]
+    axes.legend(areas, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     axes.set(ylabel="share of examples", ylim=(0, 1))
     return _along(series, "Sources", axes)
 
