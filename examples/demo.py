@@ -134,7 +134,7 @@ def docstrings():
 
 def labelled_text(source, text=None, label=None):
     """The id, text and label of each row of a file or table that has both."""
-    # fc.query reads CSV as people save it: any separator or encoding, with title lines and blank rows.
+    # fc.query reads CSV as people save it, and warns where a file can be read in two ways.
     table = fc.query("SELECT COLUMNS(*)::VARCHAR FROM input", tables={"input": source})
     text, label = find_columns(table, source, text, label)
     # "Sport", "sport " and "sport." are one label.

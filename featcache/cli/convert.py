@@ -15,6 +15,7 @@ from featcache.cli.upkeep import show_snapshot
 from featcache.readers.display.text import counted
 
 SOURCES = "webdataset tensors dict array raw hdf5 columns parquet arrow megatron jsonl csv"
+_TRUTH = {"true": True, "false": False}
 
 
 @command(
@@ -83,10 +84,8 @@ def import_(
             say("")
             sys.stdout.flush()
 
-    names = header and {"true": True, "false": False}.get(
-        header.lower(), [n.strip() for n in header.split(",")]
-    )
-    text = ("\t" if delimiter == "\\t" else delimiter, quote, names, encoding)
+    names = None if header is None else [name.strip() for name in header.split(",")]
+    text = ("\t" if delimiter == "\\t" else delimiter, quote, _TRUTH.get(str(header).lower(), names), encoding)
     sizes = [click.INT(size) for size in shape] or None
     options = import_options(format, key, text, dtype, sizes, _encodings(tensor_encoding))
     if tensor_encoding and len(source) == 1 and paths.kind_of(paths.split_version(source[0])[0]) == "cache":

@@ -153,8 +153,8 @@ def datasets(source: Input, request: Request) -> Iterator[dict[str, Any]]:
 def _read_columns(source: Input, request: Request) -> Iterator[Batch]:
     with _opened(source, request) as file:
         columns = {item.name[1:].replace("/", "."): item for item in _below(file, source) if _is_dataset(item)}
-        lengths = {(item.shape or (None,))[0]: name for name, item in columns.items()}
-        if len(lengths) > 1 or None in lengths:
+        lengths = {(item.shape or (-1,))[0]: name for name, item in columns.items()}
+        if len(lengths) > 1 or -1 in lengths:
             shapes = ", ".join(f"{brief(name)} is {columns[name].shape}" for name in list(lengths.values())[:2])
             raise SchemaError(
                 f"The datasets of {source.location} do not share a first axis: {shapes}. "

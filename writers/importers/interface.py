@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import lzma
 import tarfile
 import zipfile
@@ -14,8 +15,9 @@ from typing import Any
 import pyarrow as pa
 import zstandard
 
-from featcache.format.errors import CorruptError, SchemaError, brief
+from featcache.format.errors import CorruptError, SchemaError, StorageError, brief
 from featcache.format.memory.rows import Flags
+from featcache.format.parquet.damage import SYSTEM_ERRORS
 from featcache.writers.importers.inputs import Input
 from featcache.writers.tables.text_file import TextOptions
 
@@ -132,12 +134,17 @@ def _weight(value: Any) -> int:
 
 @contextlib.contextmanager
 def decoding(place: str) -> Iterator[None]:
-    """Turn a decoder's complaint into a `CorruptError` that names `place`."""
+    """Turn a decoder's complaint into a `CorruptError` that names `place`. The machine's troubles are no damage."""
     try:
         yield
+    except MemoryError:
+        raise
     except _DAMAGE as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
         cause = cause if cause.isprintable() and len(cause) < 300 else brief(cause, 300)
-        raise CorruptError(
-            f"{place} cannot be read: {cause.rstrip('.')}. Restore it, or move it out of the source."
-        ) from error
+        problem, facts = f"{place} cannot be read: {cause.rstrip('.')}.", {"path": place, "cause": cause}
+        if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in SYSTEM_ERRORS:
+            raise StorageError(
+                f"{problem} Check the machine and its storage, then try again.", **facts
+            ) from error
+        raise CorruptError(f"{problem} Restore it, or move it out of the source.", **facts) from error

@@ -42,7 +42,7 @@ def encoding_of(sample: bytes | bytearray, path: str, notes: list[str]) -> str:
     if encoding == "cp1252" and (shown := re.search(r"\w{,20}[^\0-\x7f].{,20}", readings[encoding])):
         notes.append(
             f"{path} is not UTF-8, so its encoding was guessed: cp1252 (Windows-1252), which gives "
-            f"{brief(shown[0])}. To confirm or correct that, {give('encoding=')}."
+            f"{brief(shown[0])}. If that is wrong, save it in UTF-8. To name the encoding, {give('encoding=')}."
         )
     return "utf_8_sig" if encoding == "utf_8" else encoding
 

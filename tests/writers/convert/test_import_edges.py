@@ -1,6 +1,7 @@
 """Sources that are not what they seem: with gaps, with dead rows, or with values that are easily changed."""
 
 import datetime
+import errno
 import json
 import os
 import pickle
@@ -13,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support import run
 from test_import import column, here, npy, parquet, same, tar, write  # noqa: F401
 
 import featcache as fc
@@ -226,3 +228,38 @@ def test_a_guess_about_a_file_is_reported_once_and_recorded(caplog):
     snapshot = fc.convert(write("in/a.tsv", 'id\ttext\n1.10\t"Come in\n1.1\tand sit."\n'), "out", key="id")
     assert len(snapshot) == 2 and caplog.text.count("may be text") == 1
     assert len(snapshot.metadata["import"]["notes"]) == 1
+
+
+def test_the_command_takes_the_options_for_text_and_raw_arrays():
+    write("in/a.csv", 'a\t"x\nb\tü"\n'.encode("cp850"))
+    text = r"--delimiter '\t' --quote '' --encoding cp850"
+    for out, header, name in ("named", "'id, text'", "text"), ("numbered", "False", "column1"):
+        assert not run(f"import in/a.csv {out} {text} --header {header}").stderr
+        assert column(fc.open(out), name) == ['"x', 'ü"']
+    run("import --header true", write("in/b.csv", "9,5\n1,2\n"), "headed")
+    assert column(fc.open("headed"), "5") == [2]
+    run("import --dtype uint8 --shape=-1,2", write("in/c.bin", b"abcd"), "raw")
+    assert fc.open("raw").get(1)["value"].tobytes() == b"cd"
+    assert "--header" in run("import in/b.csv unsaid", code=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("trouble", "raised"),
+    [
+        (pa.ArrowMemoryError("malloc failed"), MemoryError),
+        (OSError(errno.EMFILE, "Too many open files"), fc.StorageError),
+        (OSError("Couldn't deserialize thrift"), fc.CorruptError),
+    ],
+)
+def test_only_damage_to_a_source_is_called_damage(monkeypatch, trouble, raised):
+    def fail(*arguments, **options):
+        raise trouble
+
+    path = write("in/a.parquet", parquet(x=[1]))
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", fail)
+    with pytest.raises(raised) as caught:
+        fc.convert(path, "out")
+    assert raised is MemoryError or (caught.value.path, caught.value.cause) == (
+        os.path.abspath(path),
+        str(trouble),
+    )
