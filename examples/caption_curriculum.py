@@ -101,14 +101,17 @@ def main(args):
     compile_stages(data, args.out)
     curriculum = load_curriculum(args.out)
 
+    # `masks` adds codes_mask and reference_codes_mask, which is all false where there is no reference.
+    options = {"batch_size": BATCH_SIZE, "masks": True, "transform": with_prompt}
     if args.workers:
         from featcache.torch import Dataset, Loader
 
-        dataset = Dataset(curriculum, batch_size=BATCH_SIZE, transform=with_prompt)
-        batches = Loader(dataset, num_workers=args.workers, multiprocessing_context="spawn")
+        batches = Loader(
+            Dataset(curriculum, **options), num_workers=args.workers, multiprocessing_context="spawn"
+        )
     else:
-        batches = curriculum.batches(batch_size=BATCH_SIZE, transform=with_prompt)
-    # A trainer would take batch["codes"] and batch["reference_codes"] too.
+        batches = curriculum.batches(**options)
+    # A trainer would take batch["codes"] and batch["reference_codes"] too, with their masks.
     prompts = [prompt for batch in batches for prompt in batch["prompt"]]
     (args.out / "prompts.json").write_text(json.dumps(prompts, indent=0))
     print(

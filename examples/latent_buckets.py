@@ -41,12 +41,14 @@ def build(out, videos, captions):
     return {"latents": latents.snapshot, "texts": texts.snapshot, "captions": captions}
 
 
-def loader(tables, epoch, dropout):
-    fetch = {"text": fc.Fetch("texts", "embedding")}
-    plan = fc.plan(EPOCH, tables=tables, fetch=fetch, params={"epoch": epoch, "dropout": dropout})
-    batches = Loader(Dataset(plan, batch_size=4, shuffle="full", seed=0, bucket_by=["F", "H", "W"]))
-    batches.set_epoch(epoch)
-    return batches
+def loader(tables, dropout):
+    """One loader serves all epochs, and its `state_dict` resumes in any of them."""
+
+    def plan_of(epoch):
+        fetch = {"text": fc.Fetch("texts", "embedding")}
+        return fc.plan(EPOCH, tables=tables, fetch=fetch, params={"epoch": epoch, "dropout": dropout})
+
+    return Loader(Dataset(plan_of, batch_size=4, shuffle="full", seed=0, bucket_by=["F", "H", "W"]))
 
 
 def noise(seed, *shape):
@@ -64,10 +66,11 @@ def sources(count):
 
 
 def main(args):
-    tables = build(args.out, *sources(args.videos))
+    batches = loader(build(args.out, *sources(args.videos)), args.dropout)
     for epoch in range(3):
+        batches.set_epoch(epoch)
         shapes, dropped = set(), 0
-        for batch in loader(tables, epoch, args.dropout):
+        for batch in batches:
             shapes.add(tuple(batch["latent"].shape[1:]))
             dropped += batch["caption"].count("")
         print(f"epoch {epoch}: {batch['latent'].dtype} in {sorted(shapes)}, {dropped} captions dropped")

@@ -46,9 +46,9 @@ def schedule(snapshot, context, rows):
     }
     stages, before = {}, None
     for stage, weights in STAGES.items():
-        # With `after`, each corpus goes on where the stage before left it.
+        # With `start`, each corpus goes on where the stage before left it.
         weighted = {name: (packed[name], weight) for name, weight in weights.items()}
-        stages[stage] = before = fc.mix(weighted, rows=rows, seed=0, after=before)
+        stages[stage] = before = fc.mix(weighted, rows=rows, seed=0, start=before)
     return fc.stages(stages)
 
 

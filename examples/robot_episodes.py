@@ -19,7 +19,7 @@ import torch
 import featcache as fc
 from featcache.torch import Dataset, Loader
 
-VIEWS, ACTIONS = 2, 58
+VIEWS, ACTIONS, CHUNK = 2, 58, 8
 
 
 def load_or_build(root, folder, encoder, rebuild=False):
@@ -59,24 +59,31 @@ def load_or_build(root, folder, encoder, rebuild=False):
 
 
 def recipe(snapshot, window, stride):
-    """Windows of `window` frames, `stride` apart, for training and validation, and the training statistics."""
+    """Plans for training and validation, and the statistics of the training actions.
+
+    Each step of an episode is an example: the last `window` frames, `stride` apart, and the next CHUNK actions.
+    Where these reach past an end of the episode, its first or last step is repeated.
+    """
     # One source in four is held out, with all of its copies.
     split = """SELECT episode, dense_rank() OVER (ORDER BY rand(0, source)) % 4 = 2 AS held_out FROM e"""
     tables = {"e": snapshot, "split": fc.query(split, tables={"e": snapshot})}
     train, validation = (
         fc.plan(
-            """SELECT episode, source, goal, start, stop
-               FROM e JOIN split USING (episode), windows(T, $span, 2)
-               WHERE held_out = $held_out ORDER BY episode, start""",
+            """SELECT episode, source, goal, step, step - $back AS first, step + 1 AS next, step + $chunk AS last
+               FROM e JOIN split USING (episode), range(T) AS steps(step)
+               WHERE held_out = $held_out ORDER BY episode, step""",
             tables=tables,
-            fetch={n: fc.Fetch("e", n, span=("start", "stop"), stride=stride) for n in ("patches", "actions")},
-            params={"span": (window - 1) * stride + 1, "held_out": held_out},
+            fetch={
+                "patches": fc.Fetch("e", "patches", span=("first", "next"), stride=stride, edge="repeat"),
+                "actions": fc.Fetch("e", "actions", span=("step", "last"), edge="repeat"),
+            },
+            params={"back": (window - 1) * stride, "chunk": CHUNK, "held_out": held_out},
         )
         for held_out in (False, True)
     )
     # Over whole episodes, since windows overlap.
     actions = fc.plan("SELECT actions FROM e JOIN split USING (episode) WHERE NOT held_out", tables=tables)
-    return train, validation, actions.stats("actions")
+    return train, validation, actions.stats("actions", quantiles=[0.01, 0.99])
 
 
 def main(args):
@@ -89,10 +96,11 @@ def main(args):
     print(f"{len(train)} windows to train on, {len(validation)} to validate on")
     print(f"action statistics from {stats['count']} training frames")
 
-    mean, deviation = (torch.tensor(stats[name], dtype=torch.float32) for name in ("mean", "std"))
+    low, high = torch.tensor(stats["quantiles"], dtype=torch.float32)
     for batch in Loader(Dataset(train, batch_size=8, shuffle="full", seed=0)):
         # A batch is yours to change in place: the next epoch reads the stored values again.
-        batch["actions"].sub_(mean).div_(deviation + 1e-6)
+        # A loss would leave out the actions for which batch["actions_valid"] is false.
+        batch["actions"].sub_(low).mul_(2 / (high - low + 1e-6)).sub_(1)
     print(f"the last batch: patches {list(batch['patches'].shape)}, actions {list(batch['actions'].shape)}")
 
     in_memory = list(snapshot.plan())

@@ -17,6 +17,8 @@ from tokenizers import Tokenizer
 import featcache as fc
 
 IGNORED = -100
+# The pad id cannot stand in for a mask, since it also ends a sentence. Few lengths keep a compiled model fast.
+BATCHES = {"batch_size": 32, "shuffle": "full", "masks": True, "pad_to": 8}
 SPLITS = ("train", "validation", "test")
 # A sentence of T tokens has T - 1 pairs. The labels are the same span, one token later.
 WINDOWS = """
@@ -75,11 +77,6 @@ def windows(snapshot, split, context):
     )
 
 
-def with_mask(example, rng):
-    """A batch pads the mask with False. The pad id cannot stand in for it, since it also ends a sentence."""
-    return example | {"mask": np.ones(example["length"], bool)}
-
-
 def check_structure(snapshot, plan, split):
     """Over all windows, which no sample can do. It reads lengths, and no tokens."""
     wrong = fc.query(UNCOVERED, tables={"sentences": snapshot, "w": plan}, params={"split": split})["sentence"]
@@ -132,9 +129,7 @@ def main(args):
         if args.workers and split == "train":
             check_backward(plan, tokenizer.get_vocab_size())
         # First, last and random windows, then batches from spawned workers, against pyarrow's reading of the files.
-        found = plan.check(
-            report=reports[split], num_workers=args.workers, batch_size=32, shuffle="full", transform=with_mask
-        )
+        found = plan.check(report=reports[split], num_workers=args.workers, **BATCHES)
         print(f"  {found['throughput']['examples_per_second']:,.0f} windows a second; see {reports[split]}")
 
 

@@ -250,11 +250,15 @@ def test_robot_episodes_are_embedded_once_and_serve_any_recipe(tmp_path, capsys,
     sources = [{example["source"] for example in plan} for plan in (train, validation)]
     assert list(map(len, sources)) == [2, 1] and sources[0].isdisjoint(sources[1])
     for example in train:
-        steps = example["start"] + np.array([0, 2, 4])
-        np.testing.assert_array_equal(example["actions"], episodes[example["episode"]]["actions"][steps])
+        stored, chunk = episodes[example["episode"]]["actions"], example["step"] + np.arange(robot.CHUNK)
+        np.testing.assert_array_equal(example["actions"], stored.take(chunk, axis=0, mode="clip"))
+        np.testing.assert_array_equal(example["actions_valid"], chunk < len(stored))
+        steps = np.maximum(example["step"] - np.array([4, 2, 0]), 0)
         np.testing.assert_array_equal(example["patches"], snapshot.get(example["episode"])["patches"][steps])
     actions = np.concatenate([e["actions"] for e in episodes.values() if str(e["source"]) in sources[0]])
     np.testing.assert_allclose([stats["mean"], stats["std"]], [actions.mean(0), actions.std(0)], atol=1e-4)
+    np.testing.assert_allclose(stats["quantiles"], np.quantile(actions, [0.01, 0.99], axis=0), atol=1e-4)
+    assert len(train) == len(actions)
 
     os.utime(raw / "recording-0-0.npz", (0, 0))
     moved = shutil.move(raw, tmp_path / "elsewhere/raw")
@@ -345,8 +349,8 @@ def test_token_windows_hold_each_pair_once_and_need_no_torch(tmp_path):
 
     snapshot, pairs = fc.open(next((tmp_path / "sentences").iterdir())), Counter()
     for split in script.SPLITS:
-        for batch in script.windows(snapshot, split, 8).batches(batch_size=16, transform=script.with_mask):
-            inputs, labels, mask = batch["inputs"], batch["labels"], batch["mask"]
+        for batch in script.windows(snapshot, split, 8).batches(**script.BATCHES):
+            inputs, labels, mask = batch["inputs"], batch["labels"], batch["inputs_mask"]
             assert inputs.dtype == labels.dtype == np.int64 and mask.sum(1).tolist() == batch["length"].tolist()
             assert (inputs[~mask] == 50256).all() and (labels[~mask] == -100).all()
             pairs.update(zip(inputs[mask].tolist(), labels[mask].tolist(), strict=True))
@@ -388,8 +392,10 @@ def test_latents_come_in_one_shape_a_batch_with_captions_that_change_by_epoch(tm
     tables, chosen = script.build(tmp_path, videos, captions), [{}, {}]
     assert "encoded 1 videos and 0 captions" in capsys.readouterr().out
     videos = {row["video"]: row for row in videos}
+    batches = script.loader(tables, dropout=0.3)
     for epoch in (0, 1):
-        for batch in script.loader(tables, epoch, dropout=0.3):
+        batches.set_epoch(epoch)
+        for batch in batches:
             for at, (name, caption) in enumerate(zip(batch["video"], batch["caption"], strict=True)):
                 video, words = videos[name], 1 + len(caption.split())
                 assert batch["latent"][at].equal(
