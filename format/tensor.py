@@ -185,7 +185,8 @@ def _least_shape(tensor: Tensor) -> list[int]:
 
 def line_bytes(width: Size) -> Size:
     """What the int8 encoding stores for `width` values along the last axis: a byte for each, and their scales."""
-    return width + (width + BLOCK_VALUES - 1) // BLOCK_VALUES * SCALE_BYTES
+    size: Size = width + (width + BLOCK_VALUES - 1) // BLOCK_VALUES * SCALE_BYTES
+    return size
 
 
 def value_bytes(tensor: Tensor, shape: Sequence[int]) -> int:
