@@ -27,7 +27,17 @@ MEASURED = dict.fromkeys(["warm", "cold", "beyond", "slow"], "reading")
 MEASURED |= dict.fromkeys(["loaders", "busy"], "loaders") | dict.fromkeys(["row", "scale", "huge"], "scale")
 MEASURED |= {name: name for name in ("packing", "writing", "pushdown")}
 """Each section is the function of that name in this module."""
-SCRIPTS = ["building", "plans", "stream", "batching", "shuffling", "quantized", "object_storage", "over_limits"]
+SCRIPTS = [
+    "building",
+    "plans",
+    "stream",
+    "batching",
+    "shuffling",
+    "sampling",
+    "quantized",
+    "object_storage",
+    "over_limits",
+]
 SCRIPTS += ["cached", "small_changes", "soak"]
 """Programs of their own, whose output is kept as it is."""
 ON_REQUEST = ["scale", "huge", "cached", "small_changes", "soak"]

@@ -94,7 +94,8 @@ def groups_of(examples: PlanExamples, bucket_by: Sequence[str]) -> Array:
                     f"bucket_by names {name!r}, which is {column.type}. Name columns of single values."
                 )
         stage = stages[start : (start := start + len(columns[0]))]
-        piece = pa.table([stage, *columns], list(map(str, range(1 + len(columns)))))
+        keys = [stage, *columns] if len(rows) > 1 else list(columns)
+        piece = pa.table(keys, list(map(str, range(len(keys)))))
         codes.append(compact(codes_of(piece)))
         distinct.append(piece.take(np.flatnonzero(np.diff(np.maximum.accumulate(codes[-1]), prepend=-1))))
     numbers = compact(codes_of(pa.concat_tables(distinct, promote_options="permissive")))

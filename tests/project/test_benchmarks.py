@@ -16,6 +16,7 @@ run.main()
 """
 
 
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="The benchmarks read /proc.")
 def test_the_benchmarks_run_and_find_the_stored_values(tmp_path):
     sections = [

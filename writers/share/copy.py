@@ -2,10 +2,12 @@
 
 Its `cache.json` waits under `work/` and is published last. So an unfinished copy is no cache, and nobody can open
 it, build on it or collect it. The next run finds that header, and goes on if it names the same rows.
+Runs at the same time, as by every rank of a job, repeat each other's work, and the first to publish its version wins.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -35,7 +37,7 @@ from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.sql.plans.selections import addresses
 from featcache.sql.query.scope import SnapshotTable
 from featcache.writers.share.card import card
-from featcache.writers.share.files import NOTES, copy_files
+from featcache.writers.share.files import NOTES, copy_files, notes_in
 from featcache.writers.share.versions import version_number, write_versions
 from featcache.writers.upkeep.open_snapshot import snapshot_at
 
@@ -64,16 +66,13 @@ def copy_as(
         raise CacheError(f"{store.url} is the folder of the cache being copied, or inside it. Choose another.")
     dest = _claim(store.uncached(), header, schema, _description(source, chosen))
     if not dest.store.has(HEADER):
-        if not dest.store.has(version_path(version_number(source))):
-            # Blocks that are read once would only push others out of the disk cache.
-            direct = replace(header, store=header.store.uncached())
-            write_versions(source, dest, copy_files(direct, source.files, chosen, dest))
+        _write(source, chosen, dest)
         _finish(dest)
     dest.store.clear(NOTES)
     head = _checked_state(dest).head
     if head.snapshot is None or head.snapshot.version != version_number(source) or not head.complete:
         raise CacheError(f"{store.url} was a copy of these rows, and has changed since. Choose a new folder.")
-    return snapshot_at(replace(dest, store=store), head)
+    return snapshot_at(read_header(store), head)
 
 
 def _real(store: Store) -> str:
@@ -117,19 +116,28 @@ def _description(source: SnapshotReader, chosen: Ints | None) -> dict[str, Any]:
 
 def _claim(store: Store, source: CacheHeader, schema: Schema, copy_of: dict[str, Any]) -> CacheHeader:
     """The header of this copy: a new one, or that of an earlier run."""
-    finished = store.has(HEADER)
-    if not finished and not store.has(STAGED_HEADER):
+
+    def begun() -> bool:
+        return store.has(STAGED_HEADER) or store.has(HEADER)
+
+    if not begun():
         others = other_files(store)
         if others == ["work"] and all(entry.path.startswith(f"{NOTES}/") for entry in store.entries("work")):
             # A run was killed before its header was in place, or the header was lost.
-            store.clear(NOTES)
-        elif others:
+            for note in notes_in(store):
+                store.delete(note)
+        elif others and not begun():
             raise CacheError(f"{store.url} holds other files ({some(others)}). Copy to a new or empty folder.")
         store.check_publishing()
         store.publish(
             STAGED_HEADER, header_bytes(schema, source.identity, source.metadata, source.libraries, copy_of)
         )
-    found = read_header(store, HEADER if finished else STAGED_HEADER)
+    try:
+        found = read_header(store, HEADER if (finished := store.has(HEADER)) else STAGED_HEADER)
+    except CacheError:
+        if not (finished := store.has(HEADER)):
+            raise
+        found = read_header(store)
     if (found.copy_of, found.schema) != (copy_of, schema):
         held = (
             "another cache"
@@ -140,16 +148,35 @@ def _claim(store: Store, source: CacheHeader, schema: Schema, copy_of: dict[str,
     return found
 
 
+def _write(source: SnapshotReader, chosen: Ints | None, dest: CacheHeader) -> None:
+    last = version_path(version_number(source))
+    # Blocks that are read once would only push others out of the disk cache.
+    direct = replace(source.header, store=source.header.store.uncached())
+    try:
+        if not dest.store.has(last):
+            write_versions(source, dest, copy_files(direct, source.files, chosen, dest))
+    except CacheError:
+        # Another process that makes the same copy removes this one's files if it finishes first.
+        if not dest.store.has(last):
+            raise
+
+
 def _finish(dest: CacheHeader) -> None:
-    store, state = dest.store, _checked_state(dest)
-    named = {*state.merged.paths, *(listed.path for listed in state.head.lists())}
-    # What a killed run wrote and had not yet noted would show in a glob.
+    """Another process may have finished already, and may even be adding rows."""
+    store = dest.store
     found = [entry.path for folder in ("data", "lists") for entry in store.entries(folder)]
-    for _ in store.each(store.delete, [README, *(path for path in found if path not in named)]):
-        pass
-    store.publish(README, card(dest, state.head, state.merged).encode())
-    store.make_folders(["commits"])
-    store.publish(HEADER, store.read(STAGED_HEADER))
+    state = _checked_state(dest)
+    if state.head.operation == "copy" and not store.names("commits"):
+        # What a killed or overtaken run wrote would show in a glob.
+        named = {*state.merged.paths, *(listed.path for listed in state.head.lists())}
+        for _ in store.each(store.delete, [path for path in found if path not in named]):
+            pass
+    with contextlib.suppress(FileNotFoundError):
+        staged = store.read(STAGED_HEADER)
+        store.delete(README)
+        store.publish(README, card(dest, state.head, state.merged).encode())
+        store.make_folders(["commits"])
+        store.publish(HEADER, staged)
 
 
 def _checked_state(dest: CacheHeader) -> State:

@@ -98,6 +98,10 @@ def check_written(store: Store, file: DataFile | ListFile) -> None:
     )
 
 
+def notes_in(store: Store) -> list[str]:
+    return [f"{NOTES}/{name}" for name in store.names(NOTES) if name[0].isdigit()]
+
+
 def _jobs(files: FileList, addresses: Ints | None) -> Iterator[_Job]:
     cuts = files.starts if addresses is None else np.searchsorted(addresses, files.starts)
     for number, file in enumerate(files):
@@ -110,7 +114,7 @@ def _jobs(files: FileList, addresses: Ints | None) -> Iterator[_Job]:
 def _finished(store: Store) -> dict[str, list[DataFile]]:
     """The files that each note names, if they are all there."""
     sizes = {entry.path: entry.size for entry in store.entries("data")}
-    notes = [f"{NOTES}/{name}" for name in store.names(NOTES) if name[0].isdigit()]
+    notes = notes_in(store)
 
     def read(note: str) -> list[DataFile]:
         try:

@@ -202,6 +202,14 @@ def test_every_write_is_refused(server, url):
         assert "is on a web server, so it is read-only" in failure_of(write)
 
 
+def test_a_password_comes_from_netrc(server, url, tmp_path):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password dummy")
+    server.meddle = lambda request: (
+        None if request.headers.get("authorization") == "Basic bWU6ZHVtbXk=" else (401, {})
+    )
+    assert fc.open(url).get(3)["id"] == 3
+
+
 def test_a_wrong_url_or_answer_is_explained(server, url):
     assert "it has no cache.json" in failure_of(lambda: fc.open(f"{server.url}/other"), fc.CacheError)
     for answer, message in [

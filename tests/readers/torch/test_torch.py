@@ -389,7 +389,7 @@ def test_memory_is_pinned_by_the_reading_thread_through_the_callers_device(plan,
         torch.accelerator, "set_device_index", lambda n: devices.update({threading.get_ident(): n})
     )
     monkeypatch.setattr(
-        torch.Tensor, "pin_memory", lambda t: pinned.append(devices[threading.get_ident()]) or t
+        torch.Tensor, "pin_memory", lambda t, *_: pinned.append(devices[threading.get_ident()]) or t
     )
     tensors = sum(
         torch.is_tensor(value) for batch in loader_of(plan, pin_memory=True) for value in batch.values()

@@ -240,6 +240,7 @@ def test_after_a_kill_finished_files_are_kept_and_the_one_in_hand_is_removed(sou
     killed = subprocess.run([sys.executable, "-c", KILLED, folder_of(source), tmp_path / "copy"])
     left = set((tmp_path / "copy/data").rglob("*.parquet"))
     assert killed.returncode == -signal.SIGKILL and len(left) == 3
+    assert [(each["name"], each["state"]) for each in run_json("ls", tmp_path)] == [("copy", "copying")]
     for attempt, message in [
         (lambda: fc.Cache(tmp_path / "copy", key="id", columns=COLUMNS), "has not finished"),
         (lambda: source.copy(tmp_path / "copy"), "an unfinished copy of another"),
@@ -249,6 +250,26 @@ def test_after_a_kill_finished_files_are_kept_and_the_one_in_hand_is_removed(sou
     copy = source.copy(tmp_path / "copy", columns=["pooled", "domain"])
     assert len(left & set(map(Path, copy.files))) == 2
     assert_is_copy(tmp_path / "copy", KEYS)
+
+
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.full)])
+def test_a_copy_that_another_process_overtakes_at_any_step_ends_as_the_same_copy(cache, tmp_path, stride):
+    source = cache.build(todo([0, 1, 3]), encode).snapshot
+    for step in itertools.count(0, stride):
+        folder, calls, others = tmp_path / str(step), itertools.count(), []
+
+        def overtake(verb, path, call, folder=folder, calls=calls, others=others, step=step):
+            if next(calls) == step:
+                others.append(source.copy(folder, where="id < 3"))
+            return call()
+
+        copy = source.copy(InterceptedStore(folder, overtake), where="id < 3")
+        if not others:
+            break
+        assert_is_copy(folder, [0, 1])
+        assert copy._source.header.uuid == others[0]._source.header.uuid and (folder / "README.md").exists()
+        assert fc.Cache(folder).gc(retention_days=0).files == []
+    assert step > 20
 
 
 def test_copying_again_changes_nothing_and_other_folders_are_refused(source, tmp_path):
