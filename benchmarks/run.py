@@ -27,18 +27,8 @@ MEASURED = dict.fromkeys(["warm", "cold", "beyond", "slow"], "reading")
 MEASURED |= dict.fromkeys(["loaders", "busy"], "loaders") | dict.fromkeys(["row", "scale", "huge"], "scale")
 MEASURED |= {name: name for name in ("packing", "writing", "pushdown")}
 """Each section is the function of that name in this module."""
-SCRIPTS = [
-    "building",
-    "plans",
-    "stream",
-    "batching",
-    "shuffling",
-    "sampling",
-    "quantized",
-    "object_storage",
-    "over_limits",
-]
-SCRIPTS += ["cached", "small_changes", "soak"]
+SCRIPTS = ["building", "plans", "stream", "batching", "shuffling", "sampling", "quantized", "object_storage"]
+SCRIPTS += ["over_limits", "cached", "small_changes", "soak"]
 """Programs of their own, whose output is kept as it is."""
 ON_REQUEST = ["scale", "huge", "cached", "small_changes", "soak"]
 """Each of these takes five minutes or more."""
