@@ -87,8 +87,9 @@ class Edits:
             if isinstance(stored, Values):
                 values, _ = tensor_column(header.schema.tensors[name], given, str)
                 pairs = zip(values.views(), stored.views(), strict=True)
-                differ: Flags = values.valid != stored.valid
-                return differ | np.array([new != old for new, old in pairs], bool)
+                differ: Flags = np.array([new != old for new, old in pairs], bool)
+                differ |= values.valid != stored.valid
+                return differ
             given, stored = scalar_column(header, name, given), stored.cast(header.schema.scalars[name])
         except SchemaError:
             return np.ones(len(positions), bool)
