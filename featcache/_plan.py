@@ -126,6 +126,7 @@ class Plan:
         batch_size: int | None = None,
         shuffle: Literal["none", "blocks", "full"] = "none",
         seed: int = 0,
+        block_rows: int | None = None,
         budget: tuple[str, float] | None = None,
         bucket_by: Names = None,
         rank: int = 0,
@@ -145,6 +146,7 @@ class Plan:
             shuffle: "none" keeps the plan's order and "full" is a true shuffle. "blocks" shuffles runs of
                 neighbouring rows, which is faster where small reads are slow.
             seed: Together with the epoch, it decides the order.
+            block_rows: The rows in one run of "blocks". By default a run is 0.5 to 2 MiB.
             budget: A column of lengths and a total, such as `("T", 16000)`. A batch's rows times its greatest
                 length stay within the total; with `flat`, the sum of its lengths does.
             bucket_by: Columns that must be equal within a step, on all ranks.

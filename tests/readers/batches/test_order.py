@@ -357,7 +357,7 @@ def test_a_transforms_generator_never_changes(plan):
 
 def test_smaller_blocks_bring_more_of_a_sorted_plan_into_a_stretch_of_steps():
     plan = fc.plan("SELECT range // 500 AS label FROM range(100000)")
-    usual, small = (fc.batches(plan, batch_size=32, shuffle="blocks", block_rows=rows) for rows in (None, 8))
+    usual, small = (plan.batches(batch_size=32, shuffle="blocks", block_rows=rows) for rows in (None, 8))
     assert len(set(usual.table(0, 300)["label"].to_pylist())) < 160
     assert len(set(small.table(0, 300)["label"].to_pylist())) > 190
     assert sorted(small.table()["_position"].to_pylist()) == list(range(100_000))
