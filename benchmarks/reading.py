@@ -54,6 +54,8 @@ def _warm(workload: Workload, settings: Settings) -> dict[str, Any]:
             readers[contender.name] = contender.open(workload)
             return readers[contender.name](0, 0, 1)
 
+        # Again, since a virtual machine may have taken idle pages back meanwhile.
+        read_through(contender.folder(workload))
         first[contender.name] = rate(start, math.inf if isinstance(contender, Featcache) else settings.seconds)
     # In turns, so that a slow spell of the machine falls on all alike.
     for epoch in range(1, settings.rounds + 1):
