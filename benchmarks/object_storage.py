@@ -110,7 +110,7 @@ def streaming(
         return {
             "MB/s": round(total / seconds / 1e6),
             "data requests": len(data),
-            "bytes fetched": round(fetched, 3),
+            "times the bytes": round(fetched, 3),
         }
 
     passes: dict[str, list[dict[str, float]]] = {"whole GETs": [], "ranged GETs": [], "blocks": []}
@@ -173,6 +173,12 @@ def measure(megabytes: int, rounds: int) -> dict[str, Any]:
         return {"streaming": streaming(direct, slow, log, megabytes, rounds), **costs(slow, log)}
 
 
+def _in_words(value: float | dict[str, float]) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{number:g} {unit}" for unit, number in value.items())
+    return f"{value:g}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--megabytes", type=int, default=1536)
@@ -181,7 +187,7 @@ def main() -> None:
         del os.environ[name]
     found = measure(**vars(parser.parse_args()))
     for title, lines in found.items():
-        print(title, *(f"  {name:<26}{value}" for name, value in lines.items()), sep="\n")
+        print(title, *(f"  {name:<26}{_in_words(value)}" for name, value in lines.items()), sep="\n")
     speeds = {name: figures["MB/s"] for name, figures in found["streaming"].items()}
     ratio, ranged = (speeds["blocks"] / speeds[plain] for plain in ("whole GETs", "ranged GETs"))
     again = found["streaming"]["disk cache, epoch 2"]["data requests"]

@@ -182,14 +182,14 @@ def warm(folders: list[Path], batch: int, rounds: int) -> list[float]:
 
 
 def beyond(folders: list[Path], batch: int, rounds: int) -> list[float]:
-    """A block shuffle of a cache that is larger than memory, so that every epoch comes from the disk."""
+    """A block shuffle of caches that are both four times the memory or more, so every epoch comes from the disk."""
 
     def once(opened: tuple[Path, fc.Plan], seed: int) -> float:
         drop_pages(opened[0])
         return rate(lambda: epoch(opened[1], batch, "blocks", seed), math.inf)
 
     # featcache decides from this figure, as it would from a cgroup's limit.
-    memory = bytes_in(folders[0]) // 4
+    memory = min(map(bytes_in, folders)) // 4
     with mock.patch("featcache.readers.tensors.page_cache.usable_memory", return_value=memory):
         return in_turns(once, [(folder, fc.open(folder).plan(columns="x")) for folder in folders], 2 * rounds)
 
