@@ -1,1 +1,1 @@
-"""Rows in memory: their buffers, their digests, and tables in mapped scratch files."""
+"""Rows in memory: their buffers, their digests, tables in mapped scratch files, and reading ahead."""

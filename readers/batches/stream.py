@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
+from featcache.format.memory.prefetch import prefetch
 from featcache.format.memory.rows import Ints, ints_of
 from featcache.readers.batches.bins import BinOrder, Bins
 from featcache.readers.batches.collate import collated
@@ -22,7 +23,6 @@ from featcache.readers.batches.options import StreamOptions
 from featcache.readers.batches.order import Order, RankSteps, block_rows
 from featcache.readers.batches.segments import Segments, lay_out
 from featcache.readers.plans.examples import PlanExamples
-from featcache.readers.prefetch import prefetch
 from featcache.readers.snapshot.background_copies import finished, needs_no_thread
 from featcache.readers.snapshot.located import LocatedExamples
 from featcache.readers.snapshot.packing import check_packing

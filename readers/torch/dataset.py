@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any, Self
 
 from featcache.format.errors import PlanError
+from featcache.format.memory.prefetch import prefetch
 from featcache.readers.batches.cursor import Cursor
 from featcache.readers.batches.epochs import Epochs, PlanOfEpoch
 from featcache.readers.batches.stream import Stream
-from featcache.readers.prefetch import prefetch
 from featcache.readers.torch import guards, lightning, ranks
 from featcache.readers.torch.shared import EPOCH, MOVES, READER, STEP, Shared
 from featcache.readers.torch.tensors import as_tensors, shared, torch

@@ -8,8 +8,8 @@ from multiprocessing.context import BaseContext
 from typing import Any, TypedDict, Unpack
 
 from featcache.format.errors import PlanError, brief
+from featcache.format.memory.prefetch import prefetch
 from featcache.readers.batches.cursor import Cursor
-from featcache.readers.prefetch import prefetch
 from featcache.readers.torch import guards, lightning
 from featcache.readers.torch.accelerate import Accelerated
 from featcache.readers.torch.dataset import AHEAD, StreamDataset

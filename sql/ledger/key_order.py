@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featcache.format.memory.prefetch import prefetch
 from featcache.format.memory.rows import Flags, Ints, one_array
 
 Keys = Sequence[pa.Array]
@@ -92,8 +93,11 @@ def places_in(keys: Keys, sought: Keys) -> Ints:
 def side_by_side(
     streams: Sequence[Iterable[pa.Table]], schemas: Sequence[pa.Schema], width: int
 ) -> Iterator[list[pa.Table]]:
-    """Cut sorted streams at the same keys, and give a piece of each for one range of keys after another."""
-    sources = [(table.combine_chunks() for table in stream if len(table)) for stream in streams]
+    """Cut sorted streams at the same keys, and give a piece of each for one range of keys after another.
+
+    The streams are read ahead in threads, so none of them may use a DuckDB connection.
+    """
+    sources = [prefetch((table.combine_chunks() for table in stream if len(table)), 2) for stream in streams]
     held = [schema.empty_table() for schema in schemas]
     while True:
         held = [
@@ -122,6 +126,12 @@ def spliced(
     old: Iterable[pa.Table], dropped: Ints, new: Iterable[pa.Table], schema: pa.Schema, width: int
 ) -> Iterator[pa.Table]:
     """The sorted stream `old` without its rows at the ascending places `dropped`, and with the sorted rows `new`."""
+    return prefetch(_spliced(old, dropped, list(new), schema, width), 2)
+
+
+def _spliced(
+    old: Iterable[pa.Table], dropped: Ints, new: list[pa.Table], schema: pa.Schema, width: int
+) -> Iterator[pa.Table]:
     start = 0
     for rows, added in side_by_side([old, new], [schema, schema], width):
         size, (low, high) = len(rows), np.searchsorted(dropped, [start, start + len(rows)])

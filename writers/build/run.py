@@ -13,7 +13,7 @@ from featcache.format.errors import StorageError, count, log
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.state import read_state
 from featcache.format.manifests.versions import Version, advance, read_version
-from featcache.readers.prefetch import prefetch
+from featcache.format.memory.prefetch import prefetch
 from featcache.writers.build.committer import Committer
 from featcache.writers.build.edits import Edits
 from featcache.writers.build.failure_limit import FailureLimit, too_many

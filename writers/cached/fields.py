@@ -14,8 +14,8 @@ import pyarrow as pa
 
 from featcache.format.errors import SchemaError, brief, choices
 from featcache.format.memory.arrays import is_array
+from featcache.format.memory.prefetch import prefetch
 from featcache.format.schema import as_names
-from featcache.readers.prefetch import prefetch
 from featcache.writers.build.failure_limit import most_failed, too_many
 from featcache.writers.cached.dataset import ITEM, DatasetLoader
 from featcache.writers.encode.calls import Skip, reason_of

@@ -17,6 +17,7 @@ from featcache.format.errors import SchemaError, brief, choices, count, log, som
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.memory.digest import record_bytes
 from featcache.format.memory.mapped_table import CHUNK_ROWS
+from featcache.format.memory.prefetch import prefetch
 from featcache.format.memory.rows import Ints, codes_of, one_array, places_of
 from featcache.format.schema import Names, as_names
 from featcache.sql.ledger.ledger import partition_text
@@ -75,7 +76,7 @@ class WorkList:
     def fingerprint(self) -> str:
         """The same for the same declaration, in whatever order the rows were given."""
         digest = xxhash.xxh3_128()
-        for table in self.declared():
+        for table in prefetch(self.declared(), 1):
             present = [column.null_count < len(column) for column in table.columns]
             digest.update(bytes(present))
             digest.update(
