@@ -15,7 +15,7 @@ from featcache.format.schema import Names
 from featcache.format.storage.locations import Options
 from featcache.readers.batches.batches import Batches, stream_of
 from featcache.readers.batches.epochs import PlanOfEpoch
-from featcache.readers.batches.options import BatchOptions
+from featcache.readers.batches.options import BatchOptions, check_names
 from featcache.readers.plans.examples import PlanExamples
 
 
@@ -42,6 +42,7 @@ def batches(
         follow_links: Read files that are symbolic links to places outside the cache's or plan's folder.
         **options: Those of `Plan.batches`.
     """
+    check_names(options)
     choices = {"columns": columns, "where": where, "order_by": order_by}
     first, later = plans_of(source, choices, storage_options, follow_links)
     return Batches(stream_of(first, options, options.get("rank", 0), options.get("world_size", 1)), later)

@@ -173,8 +173,8 @@ class Cache:
                 ahead of the encoder.
             load_threads: How many threads run `load`.
             load_workers: How many processes run `load` in place of the threads, for decoding that holds the GIL.
-            stamp: A column of `todo`, or a function of a row, whose value changes when the source does. A key is
-                encoded again when its stamp has changed.
+            stamp: A column of `todo`, several, or a function of a row, whose value changes when the source does.
+                A key is encoded again when its stamp has changed.
             keep_together: Columns of `todo` that define groups, such as the episode of a chunk. A group is
                 encoded, committed and replaced as a whole.
             commit_seconds: How often finished rows are made durable, which is the most work that a kill can cost.

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from featcache.format.errors import count
-from featcache.format.schema import Names
+from featcache.format.schema import Names, as_names
 from featcache.format.storage.locations import Location, Options, open_store
 from featcache.readers.batches.batches import Batches, batches_of
 from featcache.readers.batches.options import BatchOptions, Collate, Transform
@@ -88,6 +88,10 @@ class Plan:
 
     def __getitem__(self, position: int) -> dict[str, Any]:
         """One example: scalars as Python values, tensors as NumPy arrays, and `_position`."""
+        if isinstance(position, slice):
+            raise TypeError(
+                "A plan cannot be sliced. For a plan of some examples: plan.select(range(start, stop))."
+            )
         return self.__getitems__([position])[0]
 
     def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
@@ -106,7 +110,7 @@ class Plan:
         """
         return Plan(selected(self._examples, positions))
 
-    def unnest(self, name: str, *others: str) -> Plan:
+    def unnest(self, name: str | Sequence[str]) -> Plan:
         """A plan in which each step along the first axis of the tensor `name` is an example of its own.
 
         A tensor of shape `["T", 768]` gives T examples of shape `[768]`, and a full shuffle mixes the steps of all
@@ -115,10 +119,10 @@ class Plan:
 
         Args:
             name: The tensor to unnest. Tensors of the same row that share its named first axis, such as a label
-                for each frame, are unnested with it.
-            others: More tensors to unnest with it, such as those of another cache. They must be equally long.
+                for each frame, are unnested with it. To unnest others too, such as those of another cache, give
+                a list of names. They must be equally long.
         """
-        return Plan(unnested(self._examples, name, others))
+        return Plan(unnested(self._examples, as_names(name)))
 
     def batches(
         self,

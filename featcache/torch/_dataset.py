@@ -11,7 +11,7 @@ from featcache._batches import plans_of
 from featcache.format.schema import Names
 from featcache.format.storage.locations import Options
 from featcache.readers.batches.batches import stream_of
-from featcache.readers.batches.options import SharedOptions
+from featcache.readers.batches.options import SharedOptions, check_names
 from featcache.readers.torch.dataset import StreamDataset
 
 
@@ -48,6 +48,7 @@ class Dataset(StreamDataset):
         world_size: int | None = None,
         **options: Unpack[SharedOptions],
     ) -> None:
+        check_names(options)
         choices = {"columns": columns, "where": where, "order_by": order_by}
         first, later = plans_of(source, choices, storage_options, follow_links)
         super().__init__(functools.partial(stream_of, first, options), rank, world_size, later)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from featcache.format.errors import count
 from featcache.readers.batches.cursor import Cursor
 from featcache.readers.batches.epochs import Epochs, PlanOfEpoch, announced
-from featcache.readers.batches.options import checked_options
+from featcache.readers.batches.options import check_names, checked_options
 from featcache.readers.batches.order import Order
 from featcache.readers.batches.stream import Stream
 from featcache.readers.plans.examples import PlanExamples
@@ -87,6 +87,7 @@ class Batches:
 
 def batches_of(examples: PlanExamples, **options: Any) -> Batches:
     """`options` are those of `Plan.batches`, not yet checked."""
+    check_names(options)
     return Batches(announced(Stream.of(examples, checked_options(**options))))
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from featcache.format.errors import PlanError, brief, one_of, whole_number
+from featcache.format.errors import PlanError, brief, choices, one_of, whole_number
 from featcache.format.schema import Names, as_names
 from featcache.readers.batches.columns import MOST_IN_A_STEP
 from featcache.readers.batches.order import SHUFFLES
@@ -70,6 +70,23 @@ class StreamOptions:
     @property
     def global_batch(self) -> int | None:
         return self.batch_size and self.batch_size * self.world_size
+
+
+INSTEAD = {
+    "drop_last": 'Pass remainder="drop".',
+    "collate_fn": "Pass collate=.",
+    "num_workers": "Give it to featcache.torch.Loader.",
+    "pin_memory": "Give it to featcache.torch.Loader.",
+    "sampler": "Make a plan of it: plan.select(sampler).",
+    "params": "Make the plan first: snapshot.plan(where=..., params=...).",
+}
+"""For names that people know from elsewhere."""
+
+
+def check_names(options: Iterable[str]) -> None:
+    for name in options:
+        if name not in (known := BatchOptions.__annotations__):
+            raise TypeError(f"Batches have no option {name!r}. {INSTEAD.get(name) or choices(name, known)}")
 
 
 def checked_options(

@@ -54,7 +54,7 @@ def _histogram(axis: str, counts: Sequence[tuple[int, int]], axes: Any) -> None:
 
 def _progress(committed: Sequence[tuple[float, int]], axes: Any) -> None:
     if not committed:
-        return _note(axes, "No commits are left to show the build's progress: gc and copy drop them.")
+        return _note(axes, "No commits are left to show the build's progress. Upkeep drops merged ones.")
     times, rows = np.array(committed).T
     span = times[-1] - times[0]
     unit, seconds = ("hours", 3600) if span > 7200 else ("minutes", 60) if span > 120 else ("seconds", 1)

@@ -18,9 +18,12 @@ from featcache.readers.plans.steps import Steps, strides_of
 from featcache.readers.snapshot.gather import references
 
 
-def unnested(plan: PlanExamples, name: str, others: Sequence[str]) -> PlanExamples:
-    """The steps of `name`, with those of `others` and of every fetch that has the same steps of the same rows."""
-    _check(plan, [name, *others])
+def unnested(plan: PlanExamples, names: Sequence[str]) -> PlanExamples:
+    """The steps of these tensors, with those of every fetch that has the same steps of the same rows as the first."""
+    if not names:
+        raise PlanError("unnest needs the name of a tensor.")
+    _check(plan, names)
+    name, *others = names
     specs = {name: _single(plan, name, optional=False)} | _companions(plan, name, others)
     fetches = plan.header.fetches | specs
     header = replace(

@@ -21,7 +21,7 @@ from featcache.writers.cached.dataset import ITEM, DatasetLoader
 from featcache.writers.encode.calls import Skip, reason_of
 from featcache.writers.encode.options import Settings
 from featcache.writers.identity.as_json import is_a
-from featcache.writers.intake.work_list import stamp_text
+from featcache.writers.intake.work_list import stamp_names, stamp_text
 from featcache.writers.progress import Progress
 
 Key = str | Sequence[str] | Callable[[Any], Any] | Mapping[str, Sequence[Any]] | None
@@ -53,7 +53,7 @@ def list_items(dataset: Any, length: int, key: Key, settings: Settings, workers:
     else:
         names = _key_names(key, length)
     fields = [*names, *batch_fields(settings), *as_names(settings.keep_together)]
-    fields += [settings.stamp] if isinstance(settings.stamp, str) else []
+    fields += stamp_names(settings.stamp)
     for name in dict.fromkeys(name for name in fields if name not in columns and name not in getters):
         if is_a(dataset, "datasets", "Dataset") and name in dataset.column_names:
             columns[name] = dataset.select_columns(name).with_format("arrow")[:][name]

@@ -16,13 +16,13 @@ from featcache.format.memory.arrays import is_array
 from featcache.format.memory.rows import Ints
 from featcache.format.scalars import scalar_type, with_leaves
 from featcache.format.schema import Schema, as_names, check_width, declare
-from featcache.format.tensor import Tensor
+from featcache.format.tensor import DTYPES, Tensor
 from featcache.writers.build.failure_limit import MOST_FAILURES_IN_A_ROW, most_failed, too_many
 from featcache.writers.cached.kinds import NULL, VARIES, Kind, as_code, joined, kinds_of, with_names
 from featcache.writers.encode.calls import Caller, ColumnMismatch, Failed
 from featcache.writers.encode.encoder import checked_rows, returned_columns
 from featcache.writers.encode.loading import Loader
-from featcache.writers.encode.options import Settings
+from featcache.writers.encode.options import Encode, Settings
 from featcache.writers.intake.work_list import WorkList
 
 MOST_FIRST_ITEMS = 8
@@ -93,8 +93,29 @@ def explain(url: str, schema: Schema, declared: Mapping[str, Any], result: Any, 
             raise ColumnMismatch(
                 f"The column {name!r} of {url} was inferred from the first results, and these items do not fit it. "
                 f"A cache's columns cannot change, so build into a new folder with {as_code(name, needed)}. Or, "
-                f'to go on here and treat such items as bad, pass on_error="skip" and {as_code(name, stored)}.'
+                f'to go on here and have on_error="skip" treat such items as bad, declare {as_code(name, stored)}.'
             )
+
+
+def noticing_dtypes(encode: Encode, url: str, schema: Schema, declared: Mapping[str, Any]) -> Encode:
+    """`encode`, with a warning if its first result has another dtype than the cache's column, which keeps its own."""
+    unseen = {name: tensor.dtype for name, tensor in schema.tensors.items() if name not in declared}
+
+    def watched(batch: Any) -> Any:
+        result = encode(batch)
+        first = result[0] if isinstance(result, list) and result else result
+        for name in unseen.keys() & first.keys() if isinstance(first, Mapping) else ():
+            value = first[name][0] if isinstance(first[name], list) and first[name] else first[name]
+            stored, given = unseen.pop(name), str(getattr(value, "dtype", "")).removeprefix("torch.")
+            if given in DTYPES and given != stored:
+                log.warning(
+                    "%s stores %r as %s, but encode now returns %s. A column's dtype cannot change, so build into "
+                    "a new folder. If the conversion is meant, declare the column: %s.",
+                    *(url, name, stored, given, as_code(name, schema.columns[name])),
+                )
+        return result
+
+    return watched
 
 
 def _samples(work: WorkList, settings: Settings) -> Iterator[Ints]:

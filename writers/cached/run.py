@@ -16,7 +16,7 @@ from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.writers.build.run import build
 from featcache.writers.cached.dataset import Collate, DatasetLoader, checked_length
 from featcache.writers.cached.fields import STAMP, Key, Listing, batch_fields, list_items
-from featcache.writers.cached.infer import explain, inferred
+from featcache.writers.cached.infer import explain, inferred, noticing_dtypes
 from featcache.writers.encode.loading import Loader
 from featcache.writers.encode.options import Settings
 from featcache.writers.identity.as_json import plain
@@ -65,7 +65,8 @@ def cached(
         partition_by = stored.schema.partition_by if given.partition_by is None else given.partition_by
         header = open_header(store, columns, listing.key, partition_by, given.identity, given.metadata)
         explaining = functools.partial(explain, header.url, header.schema, given.columns)
-        done = build(header, listing.table, settings, loader, explaining)
+        encode = noticing_dtypes(settings.encode, header.url, header.schema, given.columns)
+        done = build(header, listing.table, replace(settings, encode=encode), loader, explaining)
     return snapshot_at(header, done.complete) if done.complete else open_snapshot(header, None, False)
 
 

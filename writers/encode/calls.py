@@ -138,7 +138,9 @@ class Caller:
         positions = batch.positions[places]
         if not self._goes_on(error):
             keys, url = some_rows(self._work.keys(positions)), self._work.header.url
-            where = f"This happened in {step}, for {keys} of {url}."
+            where = (
+                f"This happened in {step}, for the {'key' if len(positions) == 1 else 'keys'} {keys} of {url}."
+            )
             if isinstance(error, ColumnMismatch):
                 raise SchemaError(f"{error} {where}") from None
             error.add_note(f"{where} {advice}")

@@ -25,7 +25,7 @@ from featcache.writers.identity.fingerprint import fingerprint
 from featcache.writers.intake.batch import check_keys, key_values
 from featcache.writers.tables.read import is_text_file, read_table
 
-Stamp = str | Callable[[dict[str, Any]], Any] | None
+Stamp = Names | Callable[[dict[str, Any]], Any]
 LONGEST_STAMP = 64
 UNREADABLE = "?"
 ANNOTATIONS = [(name, pa.string()) for name in ("_stamp", "_group", "_partition")]
@@ -87,11 +87,7 @@ class WorkList:
     def groups(self, positions: Ints) -> pa.Array:
         if not self.keep_together:
             return pa.nulls(len(positions), pa.string())
-        parts = []
-        for name in self.keep_together:
-            text = _texts(self.table[name].take(positions))
-            parts.append(pc.binary_join_element_wise(pc.binary_length(text).cast(pa.string()), text, ":"))
-        return pc.binary_join_element_wise(*parts, "")
+        return _joined([_texts(self.table[name].take(positions)) for name in self.keep_together])
 
     def codes(self, names: Sequence[str]) -> Ints:
         """A number for each row, equal where the rows agree in these columns."""
@@ -202,10 +198,11 @@ def stamped(work: WorkList, stamp: Stamp, *, tolerant: bool) -> WorkList:
     if stamp is None:
         return work
     if not callable(stamp):
-        check_column(work, "stamp", stamp)
-        return replace(
-            work, stamps=one_array(_texts(work.table[stamp]).fill_null(UNREADABLE).cast(pa.large_string()))
-        )
+        for name in (names := stamp_names(stamp)):
+            check_column(work, "stamp", name)
+        texts = [_texts(work.table[name]).fill_null(UNREADABLE) for name in names]
+        joined = texts[0] if len(texts) == 1 else _joined(texts)
+        return replace(work, stamps=one_array(joined.cast(pa.large_string())))
     stamps = stamps_of(stamp, work.table, tolerant=tolerant)
     if unreadable := stamps.count(UNREADABLE):
         # If no row can be stamped, the function or the mount is at fault, and going on would invalidate every row.
@@ -214,6 +211,15 @@ def stamped(work: WorkList, stamp: Stamp, *, tolerant: bool) -> WorkList:
         keys = some_rows(work.keys(np.array([stamps.index(UNREADABLE)])), unreadable)
         log.warning("%s: stamp failed for %s (%s).", work.header.url, count(unreadable, "key"), keys)
     return replace(work, stamps=pa.array(stamps, pa.large_string()))
+
+
+def stamp_names(stamp: Stamp) -> tuple[str, ...]:
+    """The columns that a stamp names, sorted, so that their order changes no stamp."""
+    if stamp is None or callable(stamp):
+        return ()
+    if isinstance(stamp, str) or (isinstance(stamp, list | tuple) and stamp):
+        return tuple(sorted(as_names(stamp)))
+    raise SchemaError(f"stamp is {brief(stamp)}. Give a name, a list of names, or a function.")
 
 
 def stamps_of(stamp: Callable[[dict[str, Any]], Any], table: pa.Table, *, tolerant: bool) -> list[str]:
@@ -244,6 +250,12 @@ def _texts(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_nested(kind) or "binary" in str(kind):
         return pa.chunked_array([[fingerprint(value) for value in column.to_pylist()]], pa.string())
     return column.cast(pa.string())
+
+
+def _joined(texts: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+    """Each text follows its length, so that no two different rows give the same result."""
+    parts = [pc.binary_join_element_wise(pc.binary_length(text).cast(pa.string()), text, ":") for text in texts]
+    return pc.binary_join_element_wise(*parts, "")
 
 
 def check_column(work: WorkList, option: str, name: Any) -> None:

@@ -73,7 +73,7 @@ def test_tensors_that_share_the_axis_go_along_and_others_when_named(clips):
         key, step = example["id"], example["_index"]
         assert example["label"] == (None if key == 2 else 100 * key + step)
         assert example["words"].shape == (SIZES[key],)
-    assert [(e["words"], e["words"].shape) for e in clips.plan().unnest("x", "words")] == [
+    assert [(e["words"], e["words"].shape) for e in clips.plan().unnest(["x", "words"])] == [
         (n % 100, ()) for n in ALL
     ]
     other_rows = fc.plan(
@@ -128,7 +128,12 @@ def test_it_composes_with_select_mix_sql_and_stats(clips, tmp_path):
     stats = steps.stats("x", quantiles=0.5)
     assert (stats["count"], stats["max"].tolist(), stats["quantiles"][0]) == (50, [901, 901], np.median(ALL))
     assert (
-        len({p.fingerprint for p in (plan, steps, clips.plan().unnest("x"), clips.plan().unnest("x", "words"))})
+        len(
+            {
+                p.fingerprint
+                for p in (plan, steps, clips.plan().unnest("x"), clips.plan().unnest(["x", "words"]))
+            }
+        )
         == 4
     )
     assert list(plan.select([1, 8]).unnest("x")) == list(plan.select([]).unnest("x")) == []
@@ -165,7 +170,7 @@ def test_what_cannot_be_unnested_is_refused(clips):
 
     for plan, names, message in [
         (clips.plan(), ["id"], "no tensor 'id'.*'x'"),
-        (clips.plan(), [["x"]], "no tensor"),
+        (clips.plan(), [], "needs the name"),
         (clips.plan().unnest("x"), ["words"], "unnested already"),
         (fetching(on="ids"), ["y"], "a list"),
         (fetching(span=(-1, 2), edge="pad"), ["y"], "edge="),
@@ -173,6 +178,6 @@ def test_what_cannot_be_unnested_is_refused(clips):
         (fc.plan("SELECT x, 1 AS _index FROM c", tables={"c": clips}), ["x"], "'_index'"),
     ]:
         with pytest.raises(fc.PlanError, match=message):
-            plan.unnest(*names)
+            plan.unnest(names)
     with pytest.raises(fc.PlanError, match="differ in '_index'"):
         fc.stages({"rows": clips.plan(), "steps": clips.plan().unnest("x")})

@@ -534,3 +534,36 @@ def test_unpad_cuts_padding_from_either_side(convert):
 def test_unpad_refuses_what_it_could_misread(tensor, mask, message):
     with pytest.raises(fc.SchemaError, match=message):
         fc.unpad(tensor, mask)
+
+
+def test_a_stamp_of_several_fields_notices_an_edit_of_any(tmp_path):
+    items, encoded = (
+        [{"text": "ab", "label": "c"}, {"text": "d", "label": None}, {"text": "e", "label": "f"}],
+        [],
+    )
+
+    def encode(batch):
+        encoded.extend(item["text"] for item in batch)
+        return batch
+
+    options = {"collate_fn": list, "recheck": 0}
+    fc.cached(items, encode, tmp_path, stamp=["text", "label"], **options)
+    items[:2] = {"text": "a", "label": "bc"}, {"text": "d", "label": "g"}
+    encoded.clear()
+    snapshot = fc.cached(items, encode, tmp_path, stamp=["label", "text"], **options)
+    assert sorted(encoded) == ["a", "d"]
+    assert [snapshot.get(index)["label"] for index in range(3)] == ["bc", "g", "f"]
+    with pytest.raises(fc.SchemaError, match="Give a name, a list of names, or a function"):
+        fc.cached(items, encode, tmp_path, stamp={"mtime": [1, 2, 3]}, **options)
+
+
+@pytest.mark.parametrize("length", [20, 40])
+def test_a_changed_dtype_is_pointed_out_unless_the_column_is_declared(tmp_path, caplog, length):
+    items = list(torch.rand(40, 32, generator=torch.Generator().manual_seed(0)))
+    fc.cached(items[:20], lambda x: x, tmp_path)
+    assert "encode now returns" not in caplog.text
+    fc.cached(items[:length], lambda x: x.half(), tmp_path)
+    assert caplog.text.count("stores 'features' as float32, but encode now returns float16") == 1
+    caplog.clear()
+    fc.cached(items, lambda x: x.half(), tmp_path, columns={"features": fc.Tensor("float32", [32])})
+    assert "encode now returns" not in caplog.text
