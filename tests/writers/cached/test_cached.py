@@ -474,7 +474,7 @@ def test_bad_items_are_skipped_alone_wherever_they_fail(path, workers, wrap):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_without_skipping_an_error_keeps_its_class_its_place_and_what_was_finished(path, workers):
-    with pytest.raises(OSError, match='(?s)cannot read 50.*for 50 of .*on_error="skip"') as failure:
+    with pytest.raises(OSError, match='(?s)cannot read 50.*for the key 50 of .*on_error="skip"') as failure:
         fc.cached(Items(100, [50]), doubled, path, num_workers=workers)
     assert not workers or "in __getitem__" in failure.value.__notes__[0]
     fc.cached(mended := Items(100), doubled, path, recheck=0)
@@ -498,7 +498,7 @@ def test_an_item_whose_key_cannot_be_read_is_skipped_under_its_index(path):
 
 def test_an_item_that_kills_its_worker_is_named_or_skipped(path):
     dataset = Items(40, [17], lambda _: os.kill(os.getpid(), 9))
-    with pytest.raises(fc.CacheError, match="(?s)worker process died from signal 9.*for 17 of"):
+    with pytest.raises(fc.CacheError, match="(?s)worker process died from signal 9.*for the key 17 of"):
         fc.cached(dataset, doubled, path, num_workers=2, batch_size=4)
     snapshot = fc.cached(dataset, doubled, path, num_workers=2, batch_size=4, on_error="skip")
     assert list(reasons(snapshot)) == [17] and len(snapshot) == 39 and dataset.read == []

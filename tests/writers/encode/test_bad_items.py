@@ -139,7 +139,7 @@ def test_groups_stay_whole_when_their_batches_are_halved(cache):
 
 
 def test_one_huge_item_does_not_slow_the_rest_for_good(cache, monkeypatch):
-    with pytest.raises(torch.OutOfMemoryError, match="for 0 of"):
+    with pytest.raises(torch.OutOfMemoryError, match="for the key 0 of"):
         cache.build(todo(8), within(8, [], weights={0: 9}))
     cache.build(todo(24), within(8, sizes := [], weights={0: 9}), batch_size=8, on_error="skip")
     assert sizes[-1] == 8
