@@ -85,7 +85,7 @@ class Crashes:
 
     def __init__(self, folder, monkeypatch):
         self.folder, self.store = Path(folder), InterceptedStore(folder, self._around)
-        self.disks, self.changes, self._synced, self._held, self._seen = {}, 0, {}, [], set()
+        self.disks, self.changes, self._synced, self._held, self._seen = {}, 0, {}, {}, set()
         for path in [self.folder, *self.folder.rglob("*")]:
             self._note_synced(os.open(path, os.O_RDONLY))
         fsync = os.fsync
@@ -129,7 +129,7 @@ class Crashes:
         return dict(under(self.folder.stat().st_ino, ""))
 
     def close(self):
-        for descriptor in self._held:
+        for descriptor in self._held.values():
             os.close(descriptor)
 
     def _around(self, verb, path, call):
@@ -141,13 +141,21 @@ class Crashes:
         paths = [self.folder.parent, self.folder, *self.folder.rglob("*")]
         return next(path for path in paths if path.stat().st_ino == inode)
 
-    def _note_synced(self, descriptor):
-        # An open file keeps its inode's number from being used again.
-        self._held.append(descriptor)
+    def _hold(self, descriptor):
+        """An open file keeps its inode's number from being used again."""
         status = os.fstat(descriptor)
+        if self._held.setdefault(status.st_ino, descriptor) != descriptor:
+            os.close(descriptor)
+        return status
+
+    def _note_synced(self, descriptor):
+        status = self._hold(descriptor)
+        descriptor = self._held[status.st_ino]
         if stat.S_ISDIR(status.st_mode):
             with os.scandir(descriptor) as entries:
-                self._synced[status.st_ino] = {e.name: (e.stat().st_ino, e.is_dir()) for e in entries}
+                names = [entry.name for entry in entries]
+            found = {name: self._hold(os.open(name, os.O_RDONLY, dir_fd=descriptor)) for name in names}
+            self._synced[status.st_ino] = {n: (s.st_ino, stat.S_ISDIR(s.st_mode)) for n, s in found.items()}
         else:
             self._synced[status.st_ino] = os.pread(descriptor, status.st_size, 0)
 
