@@ -141,13 +141,15 @@ def test_workers_of_a_shuffled_stream_map_nothing_for_themselves(snapshot, monke
 
 
 LEFT_OPEN = """
-import sys, accelerate, featcache as fc, torch
+import sys, featcache as fc, torch
 from featcache.torch import Dataset, Loader
 options = {"batch_size": 4, "transform": lambda example, rng: example}
 plan = fc.open(sys.argv[1]).plan()
 loaders = [plan.batches(**options), Dataset(plan, **options), Loader(Dataset(plan, batch_size=4))]
 loaders += [Loader(Dataset(plan, **options), num_workers=n, persistent_workers=n > 1) for n in range(3)]
-loaders.append(accelerate.Accelerator(cpu=True).prepare(Loader(Dataset(plan, **options))))
+if sys.argv[2] == "True":
+    import accelerate
+    loaders.append(accelerate.Accelerator(cpu=True).prepare(Loader(Dataset(plan, **options))))
 for loader in loaders:
     for batch in loader:
         break
@@ -158,7 +160,9 @@ print(sum(len(next(loop)["id"]) for loop in loops * 3))
 
 
 @pytest.mark.parametrize("io", ["mmap", pytest.param("pread", marks=pytest.mark.full)])
-def test_loops_that_are_left_early_or_open_at_exit_print_nothing(tmp_path, io):
+def test_loops_that_are_left_early_or_open_at_exit_print_nothing(tmp_path, io, pytestconfig):
+    prepared = not pytestconfig.getoption("core")
     command = [sys.executable, "-Wignore::UserWarning", "-c", LEFT_OPEN, numbered(tmp_path / "cache", 500)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"FEATCACHE_IO": io})
-    assert (done.returncode, done.stdout, done.stderr) == (0, "84\n", "")
+    environment = os.environ | {"FEATCACHE_IO": io}
+    done = subprocess.run([*command, str(prepared)], capture_output=True, text=True, env=environment)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "84\n" if prepared else "72\n", "")
