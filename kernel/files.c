@@ -40,6 +40,13 @@ int file_open(File *file, bool direct, bool *kept, int *error) {
     return descriptor;
 }
 
+int file_check(File *file) {
+    struct stat status;
+    int descriptor = file->descriptors[0] >= 0 ? file->descriptors[0] : file->descriptors[1];
+    if (descriptor >= 0 ? fstat(descriptor, &status) : stat(file->path, &status)) return errno;
+    return status.st_size < file->size ? CUT_SHORT : 0;
+}
+
 void file_close(File *file) {
     for (int direct = 0; direct < 2; direct++) {
         int descriptor = atomic_exchange(&file->descriptors[direct], -1);

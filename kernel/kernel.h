@@ -14,6 +14,7 @@ typedef struct {
     bool mappable;
     atomic_int descriptors[2];    /* a plain one and a direct one, each -1 while none is kept */
     _Atomic(const uint8_t *) map; /* NULL until it is mapped */
+    atomic_ullong measured;       /* the last call of `confirm_reads` that has taken its size */
 } File;
 
 #define CUT_SHORT (-1) /* In place of an errno: the file has fewer bytes than it should. */
@@ -21,6 +22,8 @@ typedef struct {
 /* A descriptor, or -1 and `*error`. Unless it is `*kept` for later calls, the caller closes it.
    A `direct` one reads past the page cache, and only whole, aligned blocks. */
 int file_open(File *file, bool direct, bool *kept, int *error);
+/* 0 if it still has its size, or else why not. */
+int file_check(File *file);
 /* NULL if it cannot be mapped. A read then succeeds, or says why. */
 const uint8_t *file_map(File *file);
 /* These two need that no thread is using the descriptors, or the map. */
@@ -71,6 +74,7 @@ typedef struct {
     int dtype;
     atomic_int quick_reads; /* how many in a row did not wait */
     atomic_bool slow;
+    atomic_bool has_read;   /* Mapped files too are read if their maps fail. */
 } Route;
 
 /* `size` stored bytes of a source go to `to`, and `padding` bytes of the fill follow what they become. */
@@ -89,6 +93,8 @@ typedef struct {
 int64_t now(void); /* nanoseconds */
 /* With `hashing`, each move writes the 16 bytes of its digest in place of its bytes. */
 Failure carry_out(Route *route, const Move *moves, size_t count, bool hashing);
+/* For all of a job's moves, once they are carried out. */
+Failure confirm_reads(const Route *route, const Move *moves, size_t count);
 
 /* pool.c: the threads. */
 typedef struct Job {

@@ -123,6 +123,7 @@ static Failure deliver_by_reading(Piece *piece) {
     Failure failure = {0};
     uint8_t *landing = NULL;
     if (!count) return failure;
+    if (!route->has_read) route->has_read = true;
     if (piece->hashing || route->width || route->direct) {
         if (!(landing = landing_take(bytes))) return (Failure){ENOMEM, moves[0]->source};
         for (size_t at = 0, used = 0; at < count; used += reads[at++].size) reads[at].to = landing + used;
@@ -161,4 +162,18 @@ Failure carry_out(Route *route, const Move *moves, size_t count, bool hashing) {
         if (!guarded(deliver_from_memory, &piece)) return (Failure){EFAULT, moves[0].source};
     }
     return deliver_by_reading(&piece);
+}
+
+/* A read that is under way while its file is cut can give zeros for the bytes that went, and still count them. */
+Failure confirm_reads(const Route *route, const Move *moves, size_t count) {
+    static atomic_ullong calls;
+    unsigned long long call = ++calls;
+    for (const Move *move = moves; move < moves + count; move++) {
+        File *file = move->size ? route->sources[move->source].file : NULL;
+        if (!file || file->measured == call) continue;
+        file->measured = call;
+        int error = file_check(file);
+        if (error) return (Failure){error, move->source};
+    }
+    return (Failure){0};
 }

@@ -100,6 +100,11 @@ static void do_piece(Job *job, Kind kind) {
     pthread_mutex_unlock(&lock);
     Failure failure = carry_out(job->route, moves, count, job->hashing);
     take_lock();
+    if (!failure.error && job->running == 1 && job->taken == job->count && job->route->has_read) {
+        pthread_mutex_unlock(&lock);
+        failure = confirm_reads(job->route, job->moves, job->count);
+        take_lock();
+    }
     if (failure.error && !job->failure.error) {
         job->failure = failure;
         dequeue(job);

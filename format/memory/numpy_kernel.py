@@ -18,7 +18,7 @@ from xxhash import xxh3_128_digest
 
 from featcache.format.memory.numpy_int8 import decode
 from featcache.format.memory.rows import Buffer, Ints, bounds_of
-from featcache.format.storage.local import move_all
+from featcache.format.storage.local import confirm_reads, move_all
 from featcache.format.tensor import DTYPES, line_bytes
 
 DECODED_DTYPES = ("float32", "float16", "bfloat16")
@@ -126,7 +126,7 @@ class Copier:
                         return failure
                 found.append(xxh3_128_digest(view))
             np.frombuffer(out, np.uint8).data[:] = b"".join(found)
-            return None
+            return self._confirm(self._ranges)
 
         return Job(work)
 
@@ -141,6 +141,16 @@ class Copier:
         for (source, offset, size), place in zip(ranges.tolist(), places.tolist(), strict=True):
             if size and (failure := self._read(source, offset, view[place : place + size])):
                 return failure
+        return self._confirm(ranges)
+
+    def _confirm(self, ranges: Ints) -> Failure | None:
+        for source in set(ranges[ranges[:, 2] > 0, 0].tolist()):
+            if isinstance(file := self._sources[source], File):
+                try:
+                    with self._opened(source) as descriptor:
+                        confirm_reads(descriptor, file.size)
+                except (EOFError, OSError) as error:
+                    return _failure(source, error)
         return None
 
     def _read(self, source: int, offset: int, to: memoryview) -> Failure | None:
@@ -151,10 +161,8 @@ class Copier:
             if source not in self._descriptors or os.preadv(self._descriptors[source], [to], offset) < len(to):
                 with self._opened(source) as descriptor:
                     move_all(os.preadv, descriptor, [to], offset)
-        except EOFError:
-            return source, CUT_SHORT
-        except OSError as error:
-            return source, error.errno or CUT_SHORT
+        except (EOFError, OSError) as error:
+            return _failure(source, error)
         return None
 
     def _advise(self, ranges: Ints) -> None:
@@ -179,6 +187,10 @@ class Copier:
         finally:
             if kept.get(source) != descriptor:
                 os.close(descriptor)
+
+
+def _failure(source: int, error: EOFError | OSError) -> Failure:
+    return source, getattr(error, "errno", None) or CUT_SHORT
 
 
 def _close(descriptors: dict[int, int]) -> None:

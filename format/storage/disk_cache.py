@@ -22,6 +22,7 @@ import xxhash
 
 from featcache.format.errors import CacheError, brief
 from featcache.format.storage.fork_safety import process
+from featcache.format.storage.local import confirm_reads
 
 BLOCK_BYTES = 2 << 20
 DISK_UNIT = 4096
@@ -155,12 +156,14 @@ def disk_cache_from(options: Mapping[str, Any]) -> tuple[DiskCache | None, dict[
 def _read(path: str, pieces: Sequence[tuple[int, memoryview]]) -> bool:
     try:
         with open(path, "rb", 0) as file:
-            if os.fstat(file.fileno()).st_uid != os.getuid():
+            if (before := os.fstat(file.fileno())).st_uid != os.getuid():
                 return False
             with contextlib.suppress(OSError):
                 os.utime(file.fileno())
-            return all(os.preadv(file.fileno(), [view], offset) == len(view) for offset, view in pieces)
-    except OSError:
+            whole = all(os.preadv(file.fileno(), [view], offset) == len(view) for offset, view in pieces)
+            confirm_reads(file.fileno(), before.st_size)
+            return whole
+    except (EOFError, OSError):
         return False
 
 

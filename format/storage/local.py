@@ -80,9 +80,13 @@ class LocalStore(Store):
 
     def read_into(self, path: str, reads: Sequence[Read]) -> None:
         with self._doing("read", path, absent=True) as full, _opened(full, os.O_RDONLY) as descriptor:
+            end = 0
             for offset, parts in reads:
-                if len(parts) > 1 or os.preadv(descriptor, parts, offset) < len(parts[0]):
-                    move_all(os.preadv, descriptor, parts, offset)
+                if len(parts) == 1 and os.preadv(descriptor, parts, offset) == len(parts[0]):
+                    end = max(end, offset + len(parts[0]))
+                else:
+                    end = max(end, move_all(os.preadv, descriptor, parts, offset))
+            confirm_reads(descriptor, end)
 
     def stat(self, path: str) -> Entry:
         with self._doing("read", path, absent=True) as full:
@@ -316,6 +320,12 @@ def move_all(
         if moved:
             views[done] = views[done][moved:]
     return offset
+
+
+def confirm_reads(descriptor: int, end: int) -> None:
+    """A read that is under way while its file is cut can give zeros for the bytes that went, and still count them."""
+    if os.fstat(descriptor).st_size < end:
+        raise EOFError(f"it ends before byte {end:,}")
 
 
 def _file_system(folder: str) -> str:

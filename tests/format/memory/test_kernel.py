@@ -132,8 +132,9 @@ def test_the_compiled_kernel_trusts_no_argument():
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("left", [0, 4096, 500_000, 999_990])
+@pytest.mark.parametrize("left", [0, 4096, 500_000, 999_990, 999_999])
 def test_a_file_cut_short_under_a_reader_is_reported(module, tmp_path, way, left):
+    """The last cut spares the ranges, so that every read is whole, as one that a cut overtakes can be."""
     data = noise(np.random.default_rng(0), tmp_path / "f", 1_000_000)
     made = copier(module, [data, tmp_path / "f"], [(0, 0, 10), (1, 1000, 998_995)], way=way)
     out = bytearray(999_005)
@@ -146,11 +147,13 @@ def test_a_file_cut_short_under_a_reader_is_reported(module, tmp_path, way, left
 @pytest.mark.parametrize("way", WAYS)
 def test_a_file_cut_at_any_moment_gives_its_bytes_or_a_failure(module, tmp_path, way):
     rng = np.random.default_rng(0)
-    for _ in range(5):
-        data = noise(rng, tmp_path / "f", 2_000_000)
+    data = noise(rng, tmp_path / "f", 2_000_000)
+    for _ in range(50):
+        (tmp_path / "f").unlink()
+        data.tofile(tmp_path / "f")
         made, out = copier(module, [tmp_path / "f"], [(0, 0, len(data))], way=way), np.empty_like(data)
         cutter = threading.Timer(
-            rng.random() / 200, os.truncate, [tmp_path / "f", int(rng.integers(len(data)))]
+            rng.random() / 1000, os.truncate, [tmp_path / "f", int(rng.integers(len(data)))]
         )
         cutter.start()
         while (failure := made.start(out, 0, 1, 0).wait()) is None:

@@ -5,10 +5,12 @@ import contextlib
 import errno
 import os
 import pickle
+import random
 import shutil
 import socket
 import stat
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -158,3 +160,16 @@ def test_a_host_sweeps_its_own_dead_scratch_and_never_anothers(tmp_path, monkeyp
 def test_too_many_open_files_is_not_blamed_on_tmpdir(monkeypatch):
     with pytest.raises(fc.StorageError, match="ulimit -n"), failing(monkeypatch, os, "open", errno.EMFILE):
         scratch.Scratch()
+
+
+def test_a_file_cut_during_a_read_gives_its_bytes_or_an_error(tmp_path):
+    rng, store, data = random.Random(0), open_store(tmp_path), b"\1" * 2_000_000
+    for name in map(str, range(100)):
+        (tmp_path / name).write_bytes(data)
+        cutter = threading.Timer(rng.random() / 1000, os.truncate, [tmp_path / name, rng.randrange(len(data))])
+        cutter.start()
+        with pytest.raises(EOFError, match="ends before"):
+            while b"\0" not in bytes(store.read_range(name, 0, len(data))):
+                pass
+        cutter.join()
+        (tmp_path / name).unlink()
