@@ -18,7 +18,7 @@ packages = {
 kernel = Extension(
     "featcache.format.memory._kernel",
     sorted(map(str, Path("kernel").glob("*.c"))),
-    depends=["kernel/kernel.h", "kernel/module.h"],
+    depends=sorted(map(str, Path("kernel").glob("*.h"))),
     extra_compile_args=["-std=gnu11", "-O3", "-g0", "-fvisibility=hidden", "-pthread"],
     extra_link_args=["-pthread"],
     py_limited_api=True,

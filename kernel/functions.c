@@ -5,7 +5,7 @@ static PyObject *has_io_uring(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(n
     return PyBool_FromLong(rings_allowed());
 }
 
-/* The next two keep the GIL. They take a millisecond at most for a run of batches, and getting it back can take five. */
+/* The next three keep the GIL. They take a millisecond or so for a run of batches, and getting it back can take five. */
 
 static PyObject *released(Py_buffer *views, int count, bool fine) {
     while (count--) PyBuffer_Release(&views[count]);
@@ -29,6 +29,23 @@ static PyObject *call_permute(PyObject *Py_UNUSED(module), PyObject *arguments) 
     bool fine = out->len == index->len && 0 < width && width <= size && width <= 1LL << 32 && size / width <= 2 * width
         && permute(out->buf, index->buf, (size_t)index->len / 8, (uint64_t)size, (uint64_t)width, key);
     return released(views, 2, fine);
+}
+
+/* `files` holds three int64 for each footer: its size, where it lies in its file, and its number of row groups. */
+static PyObject *read_footers(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer views[5], *out = views, *footers = views + 1, *files = views + 2, *schema = views + 3, *flags = views + 4;
+    if (!PyArg_ParseTuple(arguments, "w*y*y*y*y*", out, footers, files, schema, flags)) return NULL;
+    Wanted wanted = {schema->buf, flags->buf, (size_t)schema->len, (size_t)flags->len, 0};
+    for (size_t leaf = 0; leaf < wanted.leaves; leaf++) wanted.count += wanted.flags[leaf] != 0;
+    int64_t read = 0, written = 0, row = (int64_t)(wanted.count * sizeof(Chunk));
+    bool fine = row > 0;
+    for (size_t at = 0; fine && at < (size_t)files->len / 24; at++) {
+        int64_t size = item(files, 3 * at), end = item(files, 3 * at + 1), groups = item(files, 3 * at + 2);
+        fine = 0 <= size && size <= footers->len - read && 0 <= groups && groups <= (out->len - written) / row
+            && read_footer((uint8_t *)footers->buf + read, (size_t)size, end, (size_t)groups, &wanted, (uint8_t *)out->buf + written);
+        if (fine) read += size, written += groups * row;
+    }
+    return released(views, 5, fine && written == out->len);
 }
 
 /* `runs` holds pairs of int64: a number of lines, and their width. False unless they fill both buffers exactly. */
@@ -66,6 +83,7 @@ PyMethodDef functions[] = {
     {"has_io_uring", has_io_uring, METH_NOARGS, NULL},
     {"last_not_above", call_last_not_above, METH_VARARGS, NULL},
     {"permute", call_permute, METH_VARARGS, NULL},
+    {"read_footers", read_footers, METH_VARARGS, NULL},
     {"recode_int8", recode_int8, METH_VARARGS, NULL},
     {0},
 };

@@ -121,6 +121,17 @@ void last_not_above(uint8_t *out, const uint8_t *bounds, size_t bound_count, con
 /* False if an index is not below `size`. */
 bool permute(uint8_t *out, const uint8_t *index, size_t count, uint64_t size, uint64_t width, uint64_t key);
 
+/* footers.c */
+typedef struct { int64_t start, size, decoded_size, num_values, codec, direct, rows; } Chunk;
+
+typedef struct {
+    const uint8_t *schema, *flags; /* the footer's list of schema elements, and a flag for each leaf column */
+    size_t schema_size, leaves, count; /* `count` flags are set */
+} Wanted;
+
+/* Fill `out` with the wanted chunks of each of the footer's `groups`, all of which must lie before `end`. */
+bool read_footer(const uint8_t *footer, size_t size, int64_t end, size_t groups, const Wanted *wanted, uint8_t *out);
+
 /* xxh3.c */
 void xxh3_128(uint8_t digest[16], const uint8_t *data, size_t size);
 

@@ -21,9 +21,8 @@ class LruCache(Generic[V]):
     def __reduce__(self) -> tuple[Any, ...]:
         return LruCache, (self._room,)
 
-    def peek(self, key: Hashable) -> V | None:
-        entry = self._values.get(key)
-        return None if entry is None else entry[0]
+    def items(self) -> list[tuple[Any, V]]:
+        return [(key, value) for key, (value, _) in self._values.copy().items()]
 
     def get(self, key: Hashable, load: Callable[[], V], weigh: Callable[[V], int] = lambda _: 1) -> V:
         with contextlib.suppress(KeyError):

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 
@@ -62,3 +63,13 @@ def snapshot(tmp_path_factory):
         tmp_path_factory.mktemp("shared") / "cache", key="id", columns=COLUMNS, partition_by="domain"
     )
     return cache.build(todo(101), encode, batch_size=16, commit_seconds=0).snapshot
+
+
+@pytest.fixture(autouse=True)
+def unpinned(request, tmp_path_factory):
+    """Saving a plan pins its snapshot. Left in the shared cache, the pin would reach later tests' copies of it."""
+    yield
+    if "snapshot" in request.fixturenames:
+        for version in tmp_path_factory.getbasetemp().glob("shared0/cache/versions/*.json"):
+            if json.loads(version.read_text())["operation"] == "pin":
+                version.unlink()

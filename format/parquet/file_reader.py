@@ -14,22 +14,18 @@ import pyarrow.parquet as pq
 import xxhash
 
 from featcache.format.memory.digest import fixed_bytes_of
-from featcache.format.memory.rows import Buffer, Flags, Ints, Values, ints_of, one_array, shapes_of
+from featcache.format.memory.rows import Buffer, Values, ints_of, one_array
 from featcache.format.parquet.damage import as_corrupt_error
 from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.footer import MAGIC, footer_size, parse_footer, trailer
+from featcache.format.parquet.layout import check_chunks, layout_columns, layout_of
 from featcache.format.parquet.pages import physical_type, tail_of
-from featcache.format.schema import Schema, size_column
+from featcache.format.schema import Schema
 from featcache.format.storage.store import Store, StoredFile
 from featcache.format.tensor import (
     DTYPES,
-    MOST_VALUE_BYTES,
     fixed_bytes,
-    has_size_column,
     is_regular,
-    named_axes,
-    prefix_bytes,
-    stored_bytes,
 )
 
 REPAIR = "Run `featcache repair` on the cache to mark its keys as missing, then build again."
@@ -42,7 +38,7 @@ class FileReader:
     def __init__(self, store: Store, schema: Schema, file: DataFile) -> None:
         self._store, self._schema, self.file = store, schema, file
         with self.as_corrupt_error():
-            guess = min(file.size, FOOTER_GUESS * (1 + len(file.groups)))
+            guess = min(file.size, FOOTER_GUESS * (1 + len(file.groups)) if store.remote else 8)
             end = bytes(store.read_range(file.path, file.size - guess, guess))
             size = footer_size(end, file.size) + 8
             if size > guess:
@@ -97,48 +93,25 @@ class FileReader:
             found = self._metadata.row_group(group).column(self._footer.leaves[name][0]).statistics
             return (found.min, found.max) if found is not None and found.has_min_max else None
 
-    def chunk_end(self, group: int, name: str) -> int | None:
+    def chunk_end(self, group: int, name: str, layout: pa.Table | None = None) -> int | None:
         """Where a tensor column's values end in the file, or None if they need pyarrow's decoder."""
-        tensor, rows = self._schema.tensors[name], self.file.groups[group]
+        tensor, bounds = self._schema.tensors[name], np.array([0, self.file.groups[group]])
         chunk = self._footer.chunks[group][self._footer.leaves[name][0]]
         if not chunk.direct or chunk.physical != physical_type(tensor):
             return None
-        if is_regular(tensor):
-            self._check_chunk(group, name, np.array([fixed_bytes(tensor)]), np.array([True]), rows)
+        if layout is not None or is_regular(tensor):
+            with self.as_corrupt_error():
+                check_chunks(name, tensor, layout, bounds, chunk.num_values, chunk.size)
         return chunk.start + chunk.size
 
     def layout(self, group: int, name: str) -> pa.Table:
-        """Per row: `_offset` of the value from the end of all values, `_size` stored (-1 if null), the axes."""
+        """`layout_of` a tensor column that is not regular, checked against its chunk."""
         tensor = self._schema.tensors[name]
-        axes, sized = named_axes(tensor), has_size_column(tensor)
-        table = self.scalars(group, [*axes, size_column(name)] if sized else axes)
-        shapes = shapes_of(tensor, table)
-        stored = ints_of(table[size_column(name)], null=-1) if sized else None
-        valid = np.ones(len(table), bool) if stored is None else stored != -1
+        scalars = self.scalars(group, layout_columns(name, tensor))
         with self.as_corrupt_error():
-            # In floating point, so that absurd axes cannot overflow into a plausible size.
-            exact = stored_bytes(tensor, shapes.astype(np.float64)) * valid
-            if (shapes < 0).any() or (exact > MOST_VALUE_BYTES).any() or not (tensor.nullable or valid.all()):
-                raise ValueError(f"the axes of {name!r} are impossible")
-            sizes = exact.astype(np.int64) if stored is None else stored * valid
-            if (sizes != exact).any() and (tensor.encoding != "zstd" or sizes.min() < 0 or sizes.max() >> 31):
-                raise ValueError(f"the stored sizes of {name!r} are not those of its axes")
-        if self.chunk_end(group, name) is not None:
-            self._check_chunk(group, name, sizes, valid)
-        ends = np.cumsum(sizes + prefix_bytes(tensor) * valid)
-        columns = {axis: shapes[:, tensor.shape.index(axis)] for axis in axes}
-        return pa.table({"_offset": ends - sizes - ends[-1], "_size": np.where(valid, sizes, -1), **columns})
-
-    def _check_chunk(self, group: int, name: str, sizes: Ints, valid: Flags, times: int = 1) -> None:
-        tensor = self._schema.tensors[name]
-        chunk = self._footer.chunks[group][self._footer.leaves[name][0]]
-        slots = (
-            np.maximum(sizes // DTYPES[tensor.dtype].itemsize, 1) if tensor.encoding == "list" else valid | True
-        )
-        needed = int((sizes + prefix_bytes(tensor) * valid).sum()) * times
-        with self.as_corrupt_error():
-            if int(slots.sum()) * times != chunk.num_values or needed > chunk.size:
-                raise ValueError(f"column {name!r} does not hold the values that its shape calls for")
+            layout = layout_of(name, tensor, scalars, np.array([0, len(scalars)]))
+        self.chunk_end(group, name, layout)
+        return layout
 
     def decoded(self, group: int, name: str) -> Buffer:
         """A tensor column's values through pyarrow's decoder, laid out as the tail of a direct chunk."""

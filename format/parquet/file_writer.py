@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 from collections.abc import Sequence
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 import xxhash
 import zstandard
 
@@ -19,9 +17,10 @@ from featcache.format.memory.digest import digests
 from featcache.format.memory.rows import Rows, Values
 from featcache.format.parquet import thrift
 from featcache.format.parquet.data_file import DataFile
-from featcache.format.parquet.footer import MAGIC, footer_size, trailer
+from featcache.format.parquet.footer import MAGIC, trailer
 from featcache.format.parquet.pages import ALIGNMENT, chunk_of, page_of
 from featcache.format.parquet.raw_groups import RawGroups
+from featcache.format.parquet.scalar_chunks import empty_footer, encode_chunks
 from featcache.format.parquet.thrift import I64, LIST, STRUCT
 from featcache.format.schema import Schema, size_column
 from featcache.format.storage.store import Bytes, Store, new_id
@@ -69,7 +68,7 @@ class FileWriter:
                 )
             pages[name] = page_of(tensor, values)
         table = pa.table(columns, schema=schema.stored_scalars)
-        body, footer = _encode(table, unordered=self._widen_ranges(table))
+        body, footer = encode_chunks(table, unordered=self._widen_ranges(table))
 
         out: list[Bytes] = [body] if self.size else [MAGIC, body]
         start = self.size or len(MAGIC)
@@ -92,7 +91,7 @@ class FileWriter:
 
     def can_copy(self, source: RawGroups) -> bool:
         """Whether its columns are laid out as this file's are."""
-        return source.footer[2] == _template(self._schema.stored)[2]
+        return source.footer[2] == empty_footer(self._schema.stored)[2]
 
     def copy_group(self, source: RawGroups, group: int) -> None:
         """Append a row group of another file as it is."""
@@ -128,7 +127,7 @@ class FileWriter:
     def finish(self) -> DataFile:
         rows = sum(self.groups)
         footer = thrift.encode(
-            _template(self._schema.stored) | {3: (I64, rows), 4: (LIST, (STRUCT, self._footers))}
+            empty_footer(self._schema.stored) | {3: (I64, rows), 4: (LIST, (STRUCT, self._footers))}
         )
         self.append([end := trailer(footer)])
         self.size += len(end)
@@ -186,23 +185,3 @@ def _compressed(parts: Sequence[Values]) -> Values:
     frames = [compress(view) if present else b"" for view, present in zip(views, valid.tolist(), strict=True)]
     sizes = np.fromiter(map(len, frames), np.int64, len(frames))
     return Values.packed(np.frombuffer(b"".join(frames), np.uint8), sizes, valid)
-
-
-def _encode(table: pa.Table, unordered: Sequence[str] = ()) -> tuple[Bytes, thrift.Struct]:
-    """The column chunks and the footer of `table` as a file of one row group."""
-    sink = pa.BufferOutputStream()
-    # Statistics leave NaN out, and engines that prune by them then lose its rows.
-    measured = [name for name in table.column_names if name not in (*unordered, "_digest")]
-    texts = [field.name for field in table.schema if field.type == pa.string()]
-    options = {"write_statistics": measured, "use_dictionary": texts, "dictionary_pagesize_limit": 1 << 16}
-    # A page index would lie among the chunks, with offsets that are wrong once the chunks have been moved.
-    options |= {"write_page_checksum": True, "write_page_index": False}
-    pq.write_table(table, sink, max(1, len(table)), compression="zstd", **options)
-    data = memoryview(sink.getvalue()).cast("B")
-    end = len(data) - 8 - footer_size(bytes(data[-8:]), len(data))
-    return data[len(MAGIC) : end], thrift.decode(bytes(data[end:-8]))
-
-
-@functools.lru_cache(16)
-def _template(schema: pa.Schema) -> thrift.Struct:
-    return _encode(schema.empty_table())[1]

@@ -54,7 +54,7 @@ def parse_footer(data: bytes, file_size: int) -> Footer:
         groups = _items(root, 4)
         end = file_size - len(data) - 8
         chunks = [[_chunk(chunk[3][1], end) for chunk in _items(group, 1)] for group in groups]
-        footer = Footer([_number(group, 3) for group in groups], chunks, _leaves(_items(root, 2)))
+        footer = Footer([_number(group, 3) for group in groups], chunks, leaves_of(_items(root, 2)))
     except (AttributeError, IndexError, KeyError, TypeError) as error:
         raise ValueError("its footer lacks a required field") from error
     if any(len(group) != sum(map(len, footer.leaves.values())) for group in chunks):
@@ -88,8 +88,8 @@ def _chunk(metadata: thrift.Struct, end: int) -> Chunk:
     return Chunk(start, size, _number(metadata, 5), _number(metadata, 1), direct)
 
 
-def _leaves(elements: list[thrift.Struct]) -> dict[str, list[int]]:
-    """Walk the schema tree, which is stored depth first."""
+def leaves_of(elements: list[thrift.Struct]) -> dict[str, list[int]]:
+    """The leaf columns under each top-level column. The schema tree is stored depth first."""
     leaves: dict[str, list[int]] = {}
     at, leaf = 1, 0
     while at < len(elements):

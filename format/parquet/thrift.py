@@ -1,6 +1,7 @@
 """Thrift's compact protocol, in which Parquet writes footers and page headers.
 
 A struct is `{field id: (kind, value)}` and a list is `(kind, items)`, so unknown fields survive a round trip.
+To `encode`, a struct may also be given as its encoded bytes.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def encode(struct: Struct) -> bytes:
 def _write(out: bytearray, kind: int, value: Any) -> None:
     if I16 <= kind <= I64:
         out += varint((value << 1) ^ (value >> 63))
-    elif kind == STRUCT:
+    elif kind == STRUCT and not isinstance(value, bytes):
         previous = 0
         for number in sorted(value):
             inner, item = value[number]

@@ -33,6 +33,7 @@ class LocalStore(Store):
         self.url, self._follow_links = os.path.abspath(folder), follow_links
         self._link_error: type[CacheError] = CorruptError
         self._inside: set[str] = set()
+        self._plain: set[str] = set()
         self._durable: set[str] = set()
 
     def at(self, url: str) -> Store:
@@ -47,7 +48,7 @@ class LocalStore(Store):
     def location(self, path: str) -> str:
         full = f"{self.url}/{path}"
         if not self._follow_links and path not in self._inside:
-            if not (os.path.realpath(full) + "/").startswith(self._real):
+            if not (self._is_plain_data(path) or self._leads_inside(full)):
                 raise self._link_error(
                     f"{full} is a symbolic link that leads outside {self.url}. If you trust the folder, pass "
                     "follow_links=True (on the command line, --follow-links).",
@@ -57,6 +58,19 @@ class LocalStore(Store):
             if path.endswith(".parquet"):
                 self._inside.add(path)
         return full
+
+    def _is_plain_data(self, path: str) -> bool:
+        """Whether it is a Parquet file that is no link, in a folder inside. It takes one system call."""
+        folder = path[: path.rfind("/") + 1]
+        if not path.endswith(".parquet") or not (
+            folder in self._plain or self._leads_inside(f"{self.url}/{folder}")
+        ):
+            return False
+        self._plain.add(folder)
+        return not os.path.islink(f"{self.url}/{path}")
+
+    def _leads_inside(self, full: str) -> bool:
+        return (os.path.realpath(full) + "/").startswith(self._real)
 
     @functools.cached_property
     def _real(self) -> str:

@@ -24,6 +24,7 @@ from featcache.format.memory.rows import Flags, Ints, Rows, one_array, pieces_of
 from featcache.format.parquet.file_reader import REPAIR
 from featcache.format.schema import DIGEST, ORIGIN
 from featcache.format.tensor import DTYPES, is_regular
+from featcache.readers.tensors import many_groups
 from featcache.readers.tensors.column import Access, Column
 from featcache.readers.tensors.copier import Jobs, finish
 from featcache.readers.tensors.open_files import OpenFiles
@@ -109,7 +110,10 @@ class SnapshotReader:
         if key not in self._scalars:
             schema = pa.schema([self.header.schema.stored_scalars.field(name) for name in key])
             load = functools.partial(self.open_files.scalars, key)
-            self._scalars[key] = RowGroupTable(self.header.store, schema, self.open_files.bounds, load)
+            load_many = functools.partial(many_groups.scalars, self.open_files, schema)
+            self._scalars[key] = RowGroupTable(
+                self.header.store, schema, self.open_files.bounds, load, load_many
+            )
         return self._scalars[key]
 
     def column(self, name: str) -> Column:

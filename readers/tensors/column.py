@@ -31,6 +31,7 @@ from featcache.format.tensor import (
     prefix_bytes,
     stored_bytes,
 )
+from featcache.readers.tensors import many_groups
 from featcache.readers.tensors.copier import Copier, Jobs, Lines, Ranges
 from featcache.readers.tensors.int8_steps import Int8Steps
 from featcache.readers.tensors.located_values import LocatedValues
@@ -53,7 +54,8 @@ class Column:
         if not is_regular(self.tensor):
             fields = pa.schema([(n, pa.int64()) for n in ("_offset", "_size", *named_axes(self.tensor))])
             load = functools.partial(open_files.layout, name)
-            self._layout = RowGroupTable(open_files.header.store, fields, open_files.bounds, load)
+            load_many = functools.partial(many_groups.layouts, open_files, name, self._ends)
+            self._layout = RowGroupTable(open_files.header.store, fields, open_files.bounds, load, load_many)
 
     def prepare(self, groups: Flags) -> None:
         """Do now, and once for all workers, what reading these row groups in any order would need."""
@@ -133,21 +135,24 @@ class Column:
         return prefix - following * (size + prefix), np.full(len(addresses), size), shapes
 
     def _chunk_ends(self, groups: Ints) -> Ints:
+        open_files = self.open_files
         ends: Ints = self._ends[groups]
-        if (unknown := ends == UNKNOWN).any():
-            open_files = self.open_files
+        if not (ends == UNKNOWN).any():
+            return ends
 
-            def learn(file: int) -> None:
-                reader, first = open_files.reader(file), open_files.first_group[file]
-                found = [reader.chunk_end(at, self.name) for at in range(len(reader.file.groups))]
-                self._ends[first : first + len(found)] = [INDIRECT if end is None else end for end in found]
+        def unknown_files() -> Ints:
+            return np.flatnonzero(np.bincount(open_files.file_of[groups[self._ends[groups] == UNKNOWN]]))
 
-            for _ in open_files.header.store.each(
-                learn, np.unique(open_files.file_of[groups[unknown]]).tolist()
-            ):
-                pass
-            ends = self._ends[groups]
-        return ends
+        def learn(file: int) -> None:
+            reader, first = open_files.reader(file), open_files.first_group[file]
+            found = [reader.chunk_end(at, self.name) for at in range(len(reader.file.groups))]
+            self._ends[first : first + len(found)] = [INDIRECT if end is None else end for end in found]
+
+        if self._layout is None:
+            many_groups.learn_ends(open_files, self.name, self._ends, unknown_files())
+        for _ in open_files.header.store.each(learn, unknown_files().tolist()):
+            pass
+        return self._ends[groups]
 
     def _unpacked(self, groups: Ints, ends: Ints, offsets: Ints, stored: Ints, sizes: Ints) -> Values:
         """Whole values that are compressed, or in chunks that only pyarrow can decode."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -131,3 +132,12 @@ class Copier:
         out = np.empty(16 * self._count, np.uint8)
         jobs.append((self._copier.hash(out), self._sources))
         return out.reshape(-1, 16)
+
+
+@contextlib.contextmanager
+def kept_open(files: Sequence[LocalFile]) -> Iterator[None]:
+    """The compiled kernel closes a file when its last `Copier` has gone. This one does nothing but last."""
+    nothing = np.zeros(0, np.int64)
+    idle = Copier(Ranges(files, nothing, nothing, nothing), np.zeros(1, np.int64))
+    yield
+    del idle

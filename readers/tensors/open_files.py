@@ -34,7 +34,7 @@ class OpenFiles:
         self.file_of = np.repeat(np.arange(len(files)), counts)
         self._readers: LruCache[FileReader] = LruCache(OPEN_GROUPS)
         self._decoded: LruCache[Buffer] = LruCache(DECODED_BYTES)
-        self._sizes = ints_of(files.table["size"])
+        self.sizes = ints_of(files.table["size"])
         self._local: dict[int, LocalFile] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,6 +72,6 @@ class OpenFiles:
         """These files, for the kernel. Those that it maps stay mapped for as long as this list lives."""
         for file in files:
             if file not in self._local:
-                size = int(self._sizes[file])
+                size = int(self.sizes[file])
                 self._local[file] = LocalFile(self.header.store, self.paths[file], size, mappable=self.mappable)
         return [self._local[file] for file in files]

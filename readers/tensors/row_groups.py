@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -19,6 +20,8 @@ from featcache.readers.lru import LruCache
 HELD_BYTES = 16 << 20
 VISIT_ROWS = 2_000
 """Taking rows from one more row group costs about as much as decoding this many."""
+MAPPING_ROWS = 4 * VISIT_ROWS
+"""And so much does it cost to map any table at all."""
 
 
 class Table(Protocol):
@@ -38,26 +41,43 @@ class Table(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class _Held:
-    """Some row groups, mapped end to end. A row of group g lies `shifts[g]` before its position."""
+    """Some row groups, mapped end to end in any order. A row of group g lies `shifts[g]` before its position."""
 
     table: MappedTable
     groups: Flags
     shifts: Ints
+    whole: bool
+    """Whether it has every row, at its own position."""
 
 
 class RowGroupTable:
-    """Reads only the row groups asked for. Once coming back to them has cost as much as mapping them, it does."""
+    """Reads only the row groups asked for. Once visiting them costs as much as mapping them, it maps them.
 
-    def __init__(self, store: Store, schema: pa.Schema, bounds: Ints, load: Callable[[int], pa.Table]) -> None:
+    `load_many` gives the rows of some ascending groups, in pieces, more cheaply than `load` would.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        schema: pa.Schema,
+        bounds: Ints,
+        load: Callable[[int], pa.Table],
+        load_many: Callable[[Ints], Iterator[pa.Table]] | None = None,
+    ) -> None:
         self._store, self.schema, self.bounds, self.load = store, schema, bounds, load
+        self._load_many, self._rows = load_many, np.diff(bounds)
         self._recent: LruCache[pa.Table] = LruCache(HELD_BYTES)
-        self._held: _Held | None = None
+        self._held = self._nothing()
         self._visited = np.zeros(len(bounds) - 1, bool)
         self._waste = self._visited_rows = 0
 
     def __getstate__(self) -> dict[str, object]:
         """Workers share what is mapped. Anyone else can map it again, and needs no copy."""
-        return vars(self) if pickling_for_workers() else vars(self) | {"_held": None}
+        return vars(self) if pickling_for_workers() else vars(self) | {"_held": self._nothing()}
+
+    def _nothing(self) -> _Held:
+        shifts = np.zeros_like(self._rows)
+        return _Held(MappedTable.of(self.schema, []), shifts > 0, shifts, whole=False)
 
     @staticmethod
     def of_list(store: Store, reader: ListReader) -> RowGroupTable:
@@ -69,20 +89,21 @@ class RowGroupTable:
     def take(self, index: Ints) -> pa.Table:
         if self._waste > self._visited_rows + VISIT_ROWS:
             self.mapped(self._visited)
-        held = self._held
-        if held is not None and len(held.table) == len(self):
+        if (held := self._held).whole:
             return held.table.take(index)
         if not len(index):
             return self.schema.empty_table()
         groups = intervals_of(self.bounds, index)
-        if held is not None and held.groups[groups].all():
+        if self._load_many and not held.groups[groups].all():
+            held = self._mapped_if_cheaper(np.bincount(groups, minlength=len(self._rows)) > 0)
+        if held.groups[groups].all():
             return held.table.take(index - held.shifts[groups])
-        places = list(places_of(groups if held is None else np.where(held.groups[groups], -1, groups)))
+        places = list(places_of(np.where(held.groups[groups], -1, groups)))
         self._waste += VISIT_ROWS * max(0, sum(self._visited[g] for g, _ in places if g >= 0) - 2)
 
         def part(place: tuple[int, Ints]) -> pa.Table:
             group, at = place
-            if held is not None and group < 0:
+            if group < 0:
                 return held.table.take(index[at] - held.shifts[groups[at]]).cast(self.schema)
             table = self._recent.get(group, lambda: self._read(group), lambda table: table.nbytes)
             return table.take(index[at] - self.bounds[group])
@@ -92,8 +113,15 @@ class RowGroupTable:
         table = pa.concat_tables(self._store.each(part, places))
         return table.take(np.argsort(np.concatenate([at for _, at in places]), kind="stable"))
 
+    def _mapped_if_cheaper(self, asked: Flags) -> _Held:
+        """Many small groups cost less to map than to visit even once."""
+        held = self._held.groups
+        if MAPPING_ROWS + self._rows[asked | held].sum() < VISIT_ROWS * (asked & ~held).sum():
+            self.mapped(asked)
+        return self._held
+
     def _read(self, group: int) -> pa.Table:
-        rows = int(self.bounds[group + 1] - self.bounds[group])
+        rows = int(self._rows[group])
         if self._visited[group]:
             self._waste += rows
         else:
@@ -101,25 +129,21 @@ class RowGroupTable:
         return self.load(group)
 
     def scan(self) -> Iterator[pa.Table]:
-        return self._store.each(self.load, range(len(self.bounds) - 1))
+        return self._store.each(self.load, range(len(self._rows)))
 
     def mapped(self, groups: Flags | None = None) -> None:
         """Map these row groups, by default all, and those that are mapped already."""
-        wanted, held = np.ones_like(self._visited) if groups is None else groups.copy(), self._held
-        self._waste = 0
-        if held is not None:
-            if not (wanted & ~held.groups).any():
-                return
-            wanted |= held.groups
-
-        def load(group: int) -> pa.Table:
-            if held is not None and held.groups[group]:
-                start, stop = self.bounds[group : group + 2] - held.shifts[group]
-                return held.table.table.slice(start, stop - start)
-            return self._recent.peek(group) or self.load(group)
-
-        table = MappedTable.of(self.schema, self._store.each(load, np.flatnonzero(wanted).tolist()))
-        skipped = bounds_of(np.diff(self.bounds) * ~wanted)
-        self._held, self._recent = _Held(table, wanted, skipped[:-1]), LruCache(HELD_BYTES)
-        self._visited |= wanted
-        self._visited_rows = int(np.diff(self.bounds)[self._visited].sum())
+        held, self._waste = self._held, 0
+        new = ~held.groups if groups is None else groups & ~held.groups
+        if not new.any():
+            return
+        recent = {group: table for group, table in self._recent.items() if new[group]}
+        unread = np.setdiff1d(np.flatnonzero(new), np.array(list(recent), np.int64), assume_unique=True)
+        loaded = self._load_many(unread) if self._load_many else self._store.each(self.load, unread.tolist())
+        table = MappedTable.of(self.schema, itertools.chain(held.table.scan(), recent.values(), loaded))
+        added, shifts = np.array([*recent, *unread], np.int64), held.shifts.copy()
+        shifts[added] = self.bounds[added] - len(held.table) - bounds_of(self._rows[added])[:-1]
+        self._held = _Held(table, held.groups | new, shifts, len(table) == len(self) and not shifts.any())
+        self._recent = LruCache(HELD_BYTES)
+        self._visited |= new
+        self._visited_rows = int(self._rows[self._visited].sum())

@@ -275,7 +275,10 @@ def test_the_sanitizers_find_nothing_on_sound_damaged_and_truncated_files(tmp_pa
         "PYTHONMALLOC": "malloc",
     }
     env |= {"ARROW_DEFAULT_MEMORY_POOL": "system", "FEATCACHE_KERNEL": "compiled"}
-    tests = [__file__, ROOT / "tests/readers/tensors/test_damaged_streams.py"]
+    tests = [
+        __file__,
+        *(ROOT / f"tests/readers/tensors/test_{name}.py" for name in ("damaged_streams", "many_groups")),
+    ]
     options = [
         "-qx",
         "-s",

@@ -11,7 +11,6 @@ from support import assert_holds, counting_reads, encode, ids, length, row, todo
 
 import featcache as fc
 from featcache.format.manifests import lists
-from featcache.format.parquet.file_reader import FOOTER_GUESS
 from featcache.writers.intake import output
 
 
@@ -152,10 +151,6 @@ def wide(tmp_path_factory):
     return cache.path
 
 
-FOOTER = FOOTER_GUESS * 11
-"""What opening one of those files reads."""
-
-
 def data_read(seen):
     return {path: size for path, size in seen.items() if path.startswith("data/")}
 
@@ -169,7 +164,7 @@ def test_a_filter_reads_only_the_files_and_rows_that_match(wide, monkeypatch, wh
         batches = ids(fc.open(wide).plan(columns=["id", "big"], where=where).batches(batch_size=64))
     assert [key for batch in batches for key in batch] == list(keys)
     assert len(data_read(seen)) == files
-    assert 4096 * len(keys) <= sum(data_read(seen).values()) <= 4096 * len(keys) + (FOOTER + 30_000) * files
+    assert 4096 * len(keys) <= sum(data_read(seen).values()) <= 4096 * len(keys) + 40_000 * files
 
 
 @pytest.mark.parametrize("prepared", [False, True])
@@ -200,7 +195,7 @@ def test_a_projection_reads_no_other_tensor_and_a_span_no_other_step(wide, monke
         assert (
             sum(len(batch["small"]) for batch in snapshot.plan(columns="small").batches(batch_size=64)) == 4000
         )
-        assert 4000 * 256 <= sum(data_read(seen).values()) <= 4000 * 256 * 1.02 + 8 * FOOTER
+        assert 4000 * 256 <= sum(data_read(seen).values()) <= 4000 * 256 * 1.1
         seen.clear()
         snapshot.get(77, columns="big", span=(3, 5))
         assert list(data_read(seen).values()) == [2 * 32 * 4]

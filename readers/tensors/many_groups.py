@@ -1,0 +1,157 @@
+"""Scalars and layouts of many row groups at once, at some microseconds for each local file.
+
+It takes only sound files that featcache wrote. It leaves any others to `FileReader`, which names what is wrong.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featcache.format.errors import CacheError
+from featcache.format.memory import kernel
+from featcache.format.memory.rows import Array, Buffer, Ints, bounds_of, counting, pieces_of
+from featcache.format.parquet.footer import MAGIC, MOST_FOOTER_BYTES
+from featcache.format.parquet.joined_chunks import Projection
+from featcache.format.parquet.layout import check_chunks, layout_columns, layout_of
+from featcache.format.storage.local import LocalStore
+from featcache.readers.tensors.copier import kept_open
+from featcache.readers.tensors.open_files import OpenFiles
+from featcache.readers.tensors.ranges import InFiles
+
+FEWEST_GROUPS = 4
+MOST_CHUNKS = 65_536
+"""In the footers that are read at once."""
+MOST_BYTES, LEAST_ROW_BYTES = 16 << 20, 256
+"""Of the scalars that are decoded at once. A dictionary can hide what a row takes."""
+TROUBLE = (CacheError, OSError, ValueError, pa.ArrowException)
+
+
+def scalars(open_files: OpenFiles, fields: pa.Schema, groups: Ints) -> Iterator[pa.Table]:
+    """These columns of ascending `groups`, in pieces."""
+    pieces = _pieces(open_files, groups, fields.names)
+    tables = (table.cast(fields) for _, _, table in pieces)
+    return _completed(open_files, groups, tables, functools.partial(open_files.scalars, fields.names))
+
+
+def layouts(open_files: OpenFiles, name: str, ends: Ints, groups: Ints) -> Iterator[pa.Table]:
+    """A tensor's layout in ascending `groups`, in pieces. It sets those `ends` of chunks that it learns on the way."""
+    tensor = open_files.header.schema.tensors[name]
+
+    def together() -> Iterator[pa.Table]:
+        for some, chunks, table in _pieces(open_files, groups, layout_columns(name, tensor), name):
+            layout = layout_of(name, tensor, table, bounds_of(chunks["rows"]))
+            ends[some] = _checked_ends(open_files, name, chunks, layout)
+            yield layout
+
+    return _completed(open_files, groups, together(), functools.partial(open_files.layout, name))
+
+
+def learn_ends(open_files: OpenFiles, name: str, ends: Ints, files: Ints) -> None:
+    """Set the `ends` of a regular tensor's chunks in these ascending files, as far as it can."""
+    if len(files) >= FEWEST_GROUPS:
+        with contextlib.suppress(*TROUBLE):
+            for some, chunks, _ in _pieces(open_files, _groups_in(open_files, files), [], name):
+                ends[some] = _checked_ends(open_files, name, chunks, None)
+
+
+def _completed(
+    open_files: OpenFiles, groups: Ints, tables: Iterator[pa.Table], alone: Callable[[int], pa.Table]
+) -> Iterator[pa.Table]:
+    """`tables` as far as they go, and then the remaining groups one by one."""
+    done = 0
+    with contextlib.suppress(*TROUBLE):
+        for table in tables:
+            done += len(table)
+            yield table
+    starts = bounds_of(open_files.bounds[groups + 1] - open_files.bounds[groups])[:-1]
+    yield from open_files.header.store.each(alone, groups[starts >= done].tolist())
+
+
+def _checked_ends(open_files: OpenFiles, name: str, chunks: Array, layout: pa.Table | None) -> Ints:
+    if not chunks["direct"].all():
+        raise ValueError("a chunk is not direct")
+    tensor, bounds = open_files.header.schema.tensors[name], bounds_of(chunks["rows"])
+    check_chunks(name, tensor, layout, bounds, chunks["num_values"], chunks["size"])
+    return np.asarray(chunks["start"] + chunks["size"])
+
+
+def _pieces(
+    open_files: OpenFiles, groups: Ints, names: Sequence[str], tensor: str | None = None
+) -> Iterator[tuple[Ints, Array, pa.Table]]:
+    """Some of the groups at a time, with the chunks of `tensor` and the scalars `names`. It may give nothing."""
+    header = open_files.header
+    if len(groups) < FEWEST_GROUPS or kernel.compiled is None or not isinstance(header.store, LocalStore):
+        return
+    projection = Projection(header.schema.stored, [*names, tensor] if tensor else names)
+    files, firsts = np.unique(open_files.file_of[groups], return_index=True)
+    counts = open_files.first_group[files + 1] - open_files.first_group[files]
+    for first, last in pieces_of(counts * projection.leaves, MOST_CHUNKS, len(files)):
+        own = groups[firsts[first] : firsts[last] if last < len(files) else None]
+        with kept_open(open_files.local_files(files[first:last].tolist())):
+            chunks = _chunks(open_files, projection, files[first:last], own)
+            yield from _decoded(open_files, projection, own, chunks, names, tensor)
+
+
+def _chunks(open_files: OpenFiles, projection: Projection, files: Ints, groups: Ints) -> Array:
+    """Those of some `groups` of these files."""
+    listed, counts = (
+        _groups_in(open_files, files),
+        open_files.first_group[files + 1] - open_files.first_group[files],
+    )
+    chunks = projection.chunks(*_footers(open_files, files), counts)
+    if (chunks["rows"][:, 0] != open_files.bounds[listed + 1] - open_files.bounds[listed]).any():
+        raise ValueError("the row groups are not the ones recorded")
+    return chunks[np.searchsorted(listed, groups)]
+
+
+def _decoded(
+    open_files: OpenFiles,
+    projection: Projection,
+    groups: Ints,
+    chunks: Array,
+    names: Sequence[str],
+    tensor: str | None,
+) -> Iterator[tuple[Ints, Array, pa.Table]]:
+    values = projection.of(chunks, [tensor])[:, 0] if tensor else chunks[:, 0]
+    if not names:
+        yield groups, values, None
+        return
+    chunks = projection.of(chunks, names)
+    weights = np.minimum(chunks["decoded_size"], MOST_BYTES).sum(axis=1) + LEAST_ROW_BYTES * values["rows"]
+    for start, stop in pieces_of(weights, MOST_BYTES, len(groups)):
+        some, piece = groups[start:stop], chunks[start:stop]
+        owners = np.repeat(open_files.file_of[some], piece.shape[1])
+        data = _read(open_files, owners, piece["start"].ravel(), piece["size"].ravel())
+        yield some, values[start:stop], projection.decode(names, piece, data)
+
+
+def _groups_in(open_files: OpenFiles, files: Ints) -> Ints:
+    firsts = open_files.first_group[files]
+    counts = open_files.first_group[files + 1] - firsts
+    return np.repeat(firsts, counts) + counting(counts)
+
+
+def _footers(open_files: OpenFiles, files: Ints) -> tuple[Buffer, Ints, Ints]:
+    """The files' footers end to end, each with its recorded checksum; their sizes; and where they lie."""
+    ends = open_files.sizes[files] - 8
+    trailers = _read(open_files, files, ends, np.full(len(files), 8)).view([("size", "<u4"), ("magic", "S4")])
+    sizes = trailers["size"].astype(np.int64)
+    if (trailers["magic"] != MAGIC).any() or sizes.sum() > MOST_FOOTER_BYTES:
+        raise ValueError("a file does not end as a Parquet file does")
+    footers = _read(open_files, files, ends - sizes, sizes)
+    found = kernel.hashes([footers], np.zeros_like(sizes), bounds_of(sizes)[:-1], sizes)
+    recorded = pc.take(open_files.files.table["footer_checksum"], files).to_numpy().tolist()
+    if np.frombuffer(found.tobytes().hex().encode(), "S32").astype(str).tolist() != recorded:
+        raise ValueError("a footer's checksum is not the one recorded")
+    return footers, sizes, ends - sizes
+
+
+def _read(open_files: OpenFiles, files: Ints, offsets: Ints, sizes: Ints) -> Buffer:
+    """With many reads at once, since a disk or a server may have to be waited for."""
+    return InFiles(open_files, files, offsets, sizes).local(cold=1).read()
