@@ -23,7 +23,7 @@ SMALL_VALUE = 4096
 def bounds_of(sizes: Array | Sequence[int]) -> Ints:
     """0, then the running totals of `sizes`."""
     bounds = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=bounds[1:])
+    np.add.accumulate(sizes, dtype=np.int64, out=bounds[1:])
     return bounds
 
 
@@ -86,6 +86,11 @@ def shapes_of(tensor: Tensor, scalars: pa.Table) -> Ints:
     return shapes
 
 
+def _allocated(size: int) -> Buffer:
+    """Arrow's allocator uses freed pages again. With malloc's fresh ones, the faults cost more than filling them."""
+    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
+
+
 @dataclass(frozen=True, slots=True)
 class Values:
     """One tensor column: row i is `data[starts[i]:][:sizes[i]]`. A null has size 0 and is not `valid`."""
@@ -105,10 +110,19 @@ class Values:
     def joined(parts: Sequence[Values]) -> Values:
         """A copy that shares no memory with `parts`."""
         sizes = np.concatenate([part.sizes for part in parts])
-        # Arrow's allocator uses freed pages again. With malloc's fresh ones, the faults cost more than the copy.
-        data = np.frombuffer(pa.allocate_buffer(int(sizes.sum())), np.uint8)
+        data = _allocated(int(sizes.sum()))
         np.concatenate([run for part in parts for run in part.runs()], out=data)
         return Values.packed(data, sizes, np.concatenate([part.valid for part in parts]))
+
+    def kept(self) -> Values:
+        """These values, in memory of their own."""
+        if not self.borrowed:
+            return self
+        if len(self.data) > self.sizes.sum():
+            return Values.joined([self])
+        data = _allocated(len(self.data))
+        data[:] = self.data
+        return Values(data, self.starts, self.sizes, self.valid)
 
     def take(self, index: Ints | slice) -> Values:
         return Values(self.data, self.starts[index], self.sizes[index], self.valid[index], borrowed=True)
@@ -130,7 +144,9 @@ class Values:
         if not len(self.starts):
             return [self.data[:0]]
         stops = self.starts + self.sizes
-        breaks = np.flatnonzero(self.starts[1:] != stops[:-1])
+        (breaks,) = (self.starts[1:] != stops[:-1]).nonzero()
+        if not len(breaks):
+            return [self.data[self.starts[0] : stops[-1]]]
         starts = [int(self.starts[0]), *self.starts[breaks + 1].tolist()]
         return [self.data[a:b] for a, b in zip(starts, [*stops[breaks].tolist(), int(stops[-1])], strict=True)]
 
@@ -155,7 +171,7 @@ class Rows:
 
     def kept(self) -> Rows:
         """The same rows, with whatever was borrowed copied."""
-        return Rows(self.scalars, {n: Values.joined([v]) if v.borrowed else v for n, v in self.tensors.items()})
+        return Rows(self.scalars, {name: values.kept() for name, values in self.tensors.items()})
 
     def take(self, index: Ints) -> Rows:
         return Rows(
@@ -165,6 +181,13 @@ class Rows:
     def slice(self, start: int, stop: int) -> Rows:
         tensors = {name: values.take(slice(start, stop)) for name, values in self.tensors.items()}
         return Rows(self.scalars.slice(start, stop - start), tensors)
+
+    def size(self) -> int:
+        """About how many bytes they take."""
+        tensors = sum(int(values.sizes.sum()) for values in self.tensors.values())
+        # This counts too much of a slice, but is many times quicker than `nbytes`.
+        scalars: int = self.scalars.get_total_buffer_size()
+        return tensors + (scalars if scalars < tensors // 16 else self.scalars.nbytes + len(self))
 
     def weights(self) -> Ints:
         """About how many bytes each row takes."""

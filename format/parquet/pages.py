@@ -98,6 +98,8 @@ def _repetition(slots: Ints) -> bytes:
     """Level 0 for each row's first slot, and 1 for its others."""
     if slots.max() == 1:
         return _run(0, len(slots))
+    if slots.min() == slots.max():
+        return (_run(0, 1) + _run(1, int(slots[0]) - 1)) * len(slots)
     lengths = slots.tolist()
     rows = {length: _run(0, 1) + _run(1, length - 1) for length in set(lengths)}
     return b"".join(map(rows.__getitem__, lengths))

@@ -13,10 +13,13 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from featcache.format.errors import CacheError, CorruptError, StorageError
+from featcache.format.storage.behind import Behind
 from featcache.format.storage.scratch import SHORTAGES, Scratch
 from featcache.format.storage.store import Bytes, Entry, Read, Store, Upload, UploadGone
 
 MOST_BUFFERS = 1024
+SYNC_BYTES = 32 << 20
+"""A growing file is synced in the background after this many, so that the last sync has little to wait for."""
 LOCAL_FILE_SYSTEMS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 ABSENT = (errno.ENOENT, errno.ENOTDIR)
 NO_ROOM = "Free some space, then try again; what was committed is intact."
@@ -254,6 +257,7 @@ class _LocalUpload(Upload):
     def __init__(self, store: LocalStore, path: str) -> None:
         self._store, self._path, self._size = store, path, 0
         self._temporary = _temporary_name(store.location(path))
+        self._syncing, self._synced = Behind(), 0
 
     def write(self, parts: Sequence[Bytes]) -> None:
         with self._store._doing("write", self._path) as full:
@@ -263,8 +267,13 @@ class _LocalUpload(Upload):
             with _opened(self._temporary, os.O_WRONLY | (0 if self._size else os.O_CREAT)) as descriptor:
                 start, self._size = self._size, move_all(os.pwritev, descriptor, parts, self._size)
                 if hasattr(os, "posix_fadvise"):
-                    # On dirty pages this starts write-back, so that the final fsync has little to wait for.
+                    # On dirty pages this starts write-back.
                     os.posix_fadvise(descriptor, start, self._size - start, os.POSIX_FADV_DONTNEED)
+            if self._size >= self._synced + SYNC_BYTES and not self._syncing.busy:
+                # The system reports a lost write to one sync only, so each one's error must be raised.
+                self._syncing.wait()
+                self._syncing.start(functools.partial(_sync, self._temporary))
+                self._synced = self._size
 
     def write_copy(self, path: str, offset: int, content: Bytes) -> None:
         copied = 0
@@ -281,11 +290,14 @@ class _LocalUpload(Upload):
 
     def finish(self) -> None:
         with self._store._doing("write", self._path) as full:
+            self._syncing.wait()
             _sync(self._temporary)
             os.rename(self._temporary, full)
             self._store.sync_folder(os.path.dirname(full))
 
     def abort(self) -> None:
+        with contextlib.suppress(OSError):
+            self._syncing.wait()
         with contextlib.suppress(OSError):
             os.unlink(self._temporary)
 

@@ -56,7 +56,7 @@ class Committer:
 
     def put(self, finished: EncodedRows) -> None:
         """Returns once the rows' memory is the caller's again. It waits while too much is queued."""
-        size = sum(int(rows.weights().sum()) for rows in finished.rows)
+        size = sum(rows.size() for rows in finished.rows)
         # What is too large to queue is written straight from the encoder's memory.
         direct = size > QUEUED_BYTES or not self._seconds
         finished.rows = finished.rows if direct else [rows.kept() for rows in finished.rows]

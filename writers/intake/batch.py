@@ -13,7 +13,7 @@ from featcache.format.errors import SchemaError, brief, choices, count, some_row
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.memory.arrays import is_array, to_numpy
 from featcache.format.memory.rows import Flags, Ints, Rows
-from featcache.format.schema import Schema
+from featcache.format.schema import ORIGIN, Schema
 from featcache.format.tensor import EXTENDED_DTYPES
 from featcache.writers.intake.tensors import Place, tensor_column
 from featcache.writers.tables.casts import cast, plain_column, to_array
@@ -126,10 +126,18 @@ def key_values(keys: pa.Table) -> Sequence[Any]:
 
 
 def with_origin(rows: Rows, stamps: pa.Array | None, base: int, writer: str) -> Rows:
-    stamps = pa.nulls(len(rows), pa.string()) if stamps is None else stamps
-    origin = [stamps, np.full(len(rows), base), pa.repeat(pa.scalar(writer, pa.string()), len(rows))]
-    names = [*rows.scalars.column_names, "_stamp", "_base", "_writer"]
-    return Rows(pa.Table.from_arrays([*rows.scalars.columns, *origin], names), rows.tensors)
+    unstamped, *origin = _origin(len(rows), base, writer)
+    scalars = rows.scalars
+    for field, column in zip(ORIGIN, [unstamped if stamps is None else stamps, *origin], strict=True):
+        scalars = scalars.append_column(field, column)
+    return Rows(scalars, rows.tensors)
+
+
+@functools.lru_cache(1)
+def _origin(rows: int, base: int, writer: str) -> list[pa.ChunkedArray]:
+    """Most batches have the length of the one before, and making these takes a tenth of a small one's time."""
+    values = zip(ORIGIN, [None, base, writer], strict=True)
+    return [pa.chunked_array([pa.repeat(pa.scalar(value, field.type), rows)]) for field, value in values]
 
 
 def _check_names(header: CacheHeader, columns: Mapping[str, Any], what: str) -> None:

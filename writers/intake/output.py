@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import threading
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -14,7 +14,7 @@ from featcache.format.manifests.header import CacheHeader
 from featcache.format.memory.rows import Rows, codes_of, pieces_of, places_of
 from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.file_writer import FileWriter
-from featcache.format.storage.store import Bytes
+from featcache.format.storage.behind import Behind
 
 GROUP_BYTES = 8 << 20
 """A partition's rows are written once they come to this."""
@@ -38,32 +38,6 @@ class _Partition:
     rows: int = 0
 
 
-class _Behind:
-    """Hashes and writes one row group, which needs no GIL, while the caller prepares the next."""
-
-    def __init__(self) -> None:
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
-
-    def append(self, file: FileWriter, encoded: list[Bytes]) -> None:
-        def run() -> None:
-            try:
-                file.append(encoded)
-            except BaseException as error:
-                self._error = error
-
-        self._thread = threading.Thread(target=run, name="featcache-behind")
-        self._thread.start()
-
-    def wait(self) -> None:
-        """Raises what the write raised, once."""
-        if self._thread is not None and self._thread.is_alive():
-            self._thread.join()
-        error, self._thread, self._error = self._error, None, None
-        if error is not None:
-            raise error
-
-
 class PartitionWriter:
     """After any error, call `abort`: rows may have been lost."""
 
@@ -72,7 +46,8 @@ class PartitionWriter:
         self._header, self._only = header, partition
         self._partitions: dict[tuple[Any, ...], _Partition] = {}
         self._files: list[DataFile] = []
-        self._held, self._behind = 0, _Behind()
+        self._held, self._behind = 0, Behind()
+        """It hashes and writes one row group while the caller prepares the next."""
         self.size = 0
         """About how many bytes have been added."""
 
@@ -85,7 +60,7 @@ class PartitionWriter:
     def add(self, rows: Rows) -> None:
         """`rows` need their origin columns. What is borrowed is written or copied before this returns."""
         for partition, part in self._split(rows):
-            size = int(part.weights().sum())
+            size = part.size()
             self.size += size
             if partition.size + size >= GROUP_BYTES or partition.rows + len(part) >= MOST_GROUP_ROWS:
                 self._write(partition, part.kept() if size < GROUP_BYTES else part)
@@ -154,7 +129,7 @@ class PartitionWriter:
             encoded = partition.file.encode_group(parts)
             self._behind.wait()
             if not borrowed and LEAST_BEHIND_BYTES <= sum(map(len, encoded)) <= MOST_GROUP_BYTES:
-                self._behind.append(partition.file, encoded)
+                self._behind.start(functools.partial(partition.file.append, encoded))
             else:
                 partition.file.append(encoded)
             if partition.file.size >= FILE_BYTES or len(partition.file.groups) >= MOST_FILE_GROUPS:

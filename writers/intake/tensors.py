@@ -34,7 +34,7 @@ def checked_numbers(tensor: Tensor, given: Any, place: Place) -> Flattened:
     """`given` is a batched array, a sequence of arrays and None, or Arrow lists. `place` names a row."""
     if isinstance(given, pa.Array | pa.ChunkedArray):
         flat, shapes, valid, borrowed = _from_arrow(tensor, one_array(given), place)
-    elif is_array(given) and str(given.dtype) != "object":
+    elif is_array(given) and given.dtype != object:
         flat, shapes, valid, borrowed = _from_batch(tensor, given, place)
     else:
         flat, shapes, valid, borrowed = _from_rows(tensor, given, place)

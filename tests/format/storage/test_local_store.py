@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import errno
+import itertools
 import os
 import pickle
 import random
@@ -17,7 +18,7 @@ import pytest
 from support import COLUMNS, assert_holds, encode, ids, todo
 
 import featcache as fc
-from featcache.format.storage import scratch
+from featcache.format.storage import local, scratch
 from featcache.format.storage.locations import open_store
 
 
@@ -136,6 +137,23 @@ def test_a_file_system_that_cannot_sync_folders_is_built_on_but_one_that_fails_t
     for number, when in (errno.EIO, is_folder), (errno.EINVAL, lambda descriptor: not is_folder(descriptor)):
         with pytest.raises(fc.StorageError), failing(monkeypatch, os, "fsync", number, when):
             fc.Cache(tmp_path / f"failing-{number}", key="id", columns=COLUMNS)
+
+
+@pytest.mark.parametrize("writes", [1, 50])
+def test_a_lost_write_that_only_a_sync_in_the_background_is_told_of_fails_the_file(
+    tmp_path, monkeypatch, writes
+):
+    monkeypatch.setattr(local, "SYNC_BYTES", 10)
+    upload, syncs = open_store(tmp_path).upload("data/file"), itertools.count()
+    with (
+        pytest.raises(fc.StorageError),
+        failing(monkeypatch, os, "fsync", errno.EIO, lambda _: not next(syncs)),
+    ):
+        for _ in range(writes):
+            upload.write([bytes(10)])
+        upload.finish()
+    upload.abort()
+    assert os.listdir(tmp_path / "data") == []
 
 
 @pytest.mark.parametrize("differs", ["name", "boot"])
