@@ -308,7 +308,8 @@ def test_an_error_is_raised_with_its_keys_after_what_was_finished_is_committed(c
     def load(item):
         return item if item["id"] != 9 or step == "encode" else 1 / 0
 
-    with pytest.raises((ValueError, ZeroDivisionError), match=f"happened in {step}, for (8, )?9"):
+    keys = "key 9" if step == "load" else "keys 8, 9, 10, 11"
+    with pytest.raises((ValueError, ZeroDivisionError), match=f"happened in {step}, for the {keys} of"):
         cache.build(todo(20), Recorder([9]), load=load, batch_size=4)
     assert cache.missing()["id"].to_pylist() == list(range(8, 20))
 
