@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -82,9 +83,8 @@ class Cursor:
 
     def counted(self, batches: Iterable[Any], epoch: int, steps: range) -> Iterator[Any]:
         """The `batches` of these steps. The cursor follows them unless it has been sent elsewhere meanwhile."""
-        step = steps.start
-        for batch in batches:
-            step = min(step + steps.step, steps.stop)
+        following = itertools.chain(steps[1:], itertools.repeat(steps.stop))
+        for batch, step in zip(batches, following, strict=False):
             if self.epoch == epoch and not self.resuming:
                 self.step, self.ended = step, False
             yield batch

@@ -37,6 +37,8 @@ LONG_RUN_BYTES = 512 << 20
 """For a window of blocks, and for mapped bytes that are in the page cache, of which a run holds no copy."""
 WINDOW_RUN_ROWS = 262_144
 GROWTH = 8
+LEAST_MAPPED_ROWS = 4096
+"""Locating fewer takes about as long, and only batches that are cut read their bytes."""
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,8 @@ class Stream:
             most_rows = WINDOW_RUN_ROWS if window else RUN_ROWS
             room = len(some) * min(most_bytes / max(1, run.size), most_rows / len(dealt.positions))
             wanted = len(some) * GROWTH
+            if self._mappable and run.mapped:
+                wanted = max(wanted, len(some) * LEAST_MAPPED_ROWS // len(dealt.positions))
             if window and steps:
                 # To the end of a window, whose blocks are then read whole; or of several, if they are small.
                 to_its_end = len(range(steps.start % window, window, steps.step))

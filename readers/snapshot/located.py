@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -47,26 +48,29 @@ class LocatedExamples:
     def started(
         self, bounds: Sequence[int], packing: Packing, marks: Mapping[str, Array]
     ) -> Iterator[tuple[list[Batch], Jobs, int]]:
-        """The batches between `bounds`, a few at a time: with the jobs that still fill them, and about their size.
+        """The batches between `bounds`, a few at a time: with the jobs that still fill them, and their tensors' bytes.
 
         Each batch also gets its slice of the `marks`.
         """
-        size, together = self.size // (len(bounds) - 1) + 1, 1
+        together = 1
         if not packing.flat and all(fetch.alike for fetch in self._fetches):
-            together = max(1, min(TOGETHER_BATCHES, TOGETHER_BYTES // size))
+            together = max(1, min(TOGETHER_BATCHES, TOGETHER_BYTES * (len(bounds) - 1) // (self.size + 1)))
         for first in range(0, len(bounds) - 1, together):
-            edges = bounds[first : first + together + 1]
+            edges, entries = bounds[first : first + together + 1], {}
             jobs: Jobs = []
-            cuts = list(map(slice, edges, edges[1:]))
-            own = [slice(cut.start - edges[0], cut.stop - edges[0]) for cut in cuts]
-            columns: dict[str, Any] = {name: map(cut, cuts) for name, cut in self._cutters.items()}
             for fetch in self._fetches:
-                for name, whole in batch_entries(fetch, edges[0], edges[-1], packing, jobs).items():
-                    columns[name] = map(whole.__getitem__, own) if len(own) > 1 else [whole]
-            for name, whole in marks.items():
-                columns[name] = map(whole.__getitem__, cuts)
-            rows = zip(*columns.values(), strict=True) if columns else [()] * len(cuts)
-            yield [dict(zip(columns, row, strict=False)) for row in rows], jobs, size * len(cuts)
+                entries |= batch_entries(fetch, edges[0], edges[-1], packing, jobs)
+            batches = []
+            for start, stop in itertools.pairwise(edges):
+                cut, own, batch = slice(start, stop), slice(start - edges[0], stop - edges[0]), {}
+                for name, cutter in self._cutters.items():
+                    batch[name] = cutter(cut)
+                for name, whole in entries.items():
+                    batch[name] = whole[own] if together > 1 else whole
+                for name, values in marks.items():
+                    batch[name] = values[cut]
+                batches.append(batch)
+            yield batches, jobs, sum([whole.nbytes for whole in entries.values()])
 
     def examples(self, start: int, stop: int) -> list[Batch]:
         columns = {name: column[start:stop].to_pylist() for name, column in self._scalars.items()}

@@ -15,10 +15,22 @@ else:
     torch = import_extra("torch", "torch")
 
 _EXTENDED = {DTYPES[name]: getattr(torch, name) for name in EXTENDED_DTYPES}
+_PLAIN = set(DTYPES.values()) - set(_EXTENDED)
 
 
 def as_tensors(value: Any) -> Any:
     """`value` with its arrays of numbers as tensors that share their memory, also in dicts, lists and tuples."""
+    if type(value) is dict:
+        # A batch's plain arrays skip the checks below, which take longer than making their tensors does.
+        try:
+            return {
+                name: torch.from_numpy(one)
+                if type(one) is np.ndarray and one.dtype in _PLAIN and one.flags.writeable
+                else as_tensors(one)
+                for name, one in value.items()
+            }
+        except ValueError:
+            return dict(zip(value, map(as_tensors, value.values()), strict=True))
     if isinstance(value, np.ndarray):
         kind = value.dtype
         if kind not in _EXTENDED and kind.kind not in "biufc":
@@ -28,8 +40,6 @@ def as_tensors(value: Any) -> Any:
         if kind in _EXTENDED:
             return torch.from_numpy(value.view(f"i{value.itemsize}")).view(_EXTENDED[kind])
         return torch.from_numpy(value)
-    if type(value) is dict:
-        return dict(zip(value, map(as_tensors, value.values()), strict=True))
     if type(value) in (list, tuple):
         # Columns of text are common and long, so they are passed over without a call for each value.
         return value if set(map(type, value)) <= {str} else type(value)(map(as_tensors, value))
