@@ -123,7 +123,7 @@ class Snapshot:
                 "Read it with fc.query or to_polars, or finish the build.",
                 source.header.schema.key_fields.empty_table(),
             )
-        return [source.header.store.location(path) for path in source.files.paths]
+        return source.header.store.locations(source.files.paths)
 
     @property
     def skipped(self) -> pa.Table:

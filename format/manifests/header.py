@@ -13,6 +13,7 @@ from featcache.format import readme
 from featcache.format.errors import CacheError, some
 from featcache.format.manifests import documents
 from featcache.format.manifests.documents import typed
+from featcache.format.manifests.plan_file import MANIFEST
 from featcache.format.schema import Schema, schema_from_json
 from featcache.format.storage.store import Store
 
@@ -50,6 +51,10 @@ def read_header(store: Store, path: str = HEADER) -> CacheHeader:
         document = documents.load(store, path)
     except FileNotFoundError:
         _refuse_unfinished_copy(store)
+        if store.has(MANIFEST):
+            raise CacheError(
+                f"{store.url} is not a cache, but a saved plan. Open it with fc.Plan.load."
+            ) from None
         raise CacheError(
             f"{store.url} is not a cache: it has no {HEADER}. Check the path, or create one with "
             "fc.Cache(path, key=..., columns=...)."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -13,7 +14,6 @@ from featcache.format.tensor import DTYPES, EXTENDED_DTYPES, is_float, widens
 # The least bit pattern, without the sign, that is not a finite number.
 NOT_FINITE = {"float8_e4m3fn": 0x7F, "float8_e5m2": 0x7C, "float16": 0x7C00, "bfloat16": 0x7F80}
 NOT_FINITE |= {"float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
-_LEAST_NOT_FINITE = {dtype: NOT_FINITE.get(name) for name, dtype in DTYPES.items() if is_float(dtype)}
 SCAN_VALUES = 1 << 18
 
 
@@ -65,9 +65,9 @@ def converted(array: Array, dtype: np.dtype[Any], *, by_value: bool = False) -> 
 
 def first_not_finite(flat: Array) -> int | None:
     """The position of the first NaN or infinity. Comparing bits as integers is many times faster."""
-    if flat.dtype not in _LEAST_NOT_FINITE:
+    if not (name := _float_name(flat.dtype)):
         return None
-    width, least = flat.dtype.itemsize, _LEAST_NOT_FINITE[flat.dtype]
+    width, least = flat.dtype.itemsize, NOT_FINITE.get(name)
     for start in range(0, len(flat), SCAN_VALUES):
         part = flat[start : start + SCAN_VALUES]
         signed, unsigned = part.view(f"i{width}"), part.view(f"u{width}")
@@ -78,3 +78,9 @@ def first_not_finite(flat: Array) -> int | None:
         if found:
             return start + int(np.argmin(np.isfinite(part)))
     return None
+
+
+@functools.lru_cache(64)
+def _float_name(dtype: np.dtype[Any]) -> str | None:
+    """NumPy works out a dtype's name anew each time, which takes longer than scanning a small batch."""
+    return dtype.name if is_float(dtype) else None

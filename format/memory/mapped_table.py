@@ -53,6 +53,10 @@ def large_type(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
+def _large_schema(schema: pa.Schema) -> pa.Schema:
+    return pa.schema([(field.name, large_type(field.type)) for field in schema])
+
+
 class _Spool:
     """Appends arrays to flat files, one per Arrow buffer."""
 
@@ -200,7 +204,7 @@ class MappedTable:
     @staticmethod
     def of(schema: pa.Schema, tables: Iterable[pa.Table | pa.RecordBatch], rows: int = 0) -> MappedTable:
         """Stream `tables` to scratch; memory holds one at a time. If their `rows` could never fit, it stops at once."""
-        schema = pa.schema([(field.name, large_type(field.type)) for field in schema])
+        schema = _large_schema(schema)
         stream = (pa.table(table).cast(schema) for table in tables)
         first, size = [schema.empty_table()], 0
         for table in stream:
@@ -208,10 +212,7 @@ class MappedTable:
             if (size := size + table.nbytes) > IN_MEMORY_BYTES:
                 break
         else:
-            columns = pa.concat_tables(first).columns
-            return MappedTable(
-                {name: pa.concat_arrays(c.chunks) for name, c in zip(schema.names, columns, strict=True)}
-            )
+            return MappedTable.in_memory(schema, first)
         if rows:
             _check_room(rows, size / sum(map(len, first)))
         folder = _Folder()
@@ -223,6 +224,15 @@ class MappedTable:
             spool.finish()
         return MappedTable(
             {name: _Spooled(folder, spool) for name, spool in zip(schema.names, spools, strict=True)}
+        )
+
+    @staticmethod
+    def in_memory(schema: pa.Schema, tables: Iterable[pa.Table]) -> MappedTable:
+        """For a small table. It writes no file, and each spawned worker gets a copy."""
+        schema = _large_schema(schema)
+        columns = pa.concat_tables([schema.empty_table(), *(table.cast(schema) for table in tables)]).columns
+        return MappedTable(
+            {name: pa.concat_arrays(c.chunks) for name, c in zip(schema.names, columns, strict=True)}
         )
 
     @staticmethod

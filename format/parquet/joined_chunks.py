@@ -49,6 +49,13 @@ class Projection:
         """Those of `chunks` that hold these columns, in this order."""
         return chunks[:, np.concatenate([self._places[name] for name in names])]
 
+    def most_bytes(self, names: Sequence[str], chunks: Array, cap: int) -> Ints:
+        """For each row group, what these columns' `chunks` can decode to, with none counted above `cap`."""
+        texts = [self._stored.field(name).type == pa.string() for name in names for _ in self._places[name]]
+        # Text has a dictionary, whose one long value may be that of every row.
+        copies = np.where(texts, np.minimum(chunks["rows"], cap), 1)
+        return np.asarray(np.minimum(np.minimum(chunks["decoded_size"], cap) * copies, cap).sum(axis=1))
+
     def decode(self, names: Sequence[str], chunks: Array, data: Buffer) -> pa.Table:
         """The rows of these columns' `chunks`, which lie end to end in `data`. They become one file in memory."""
         footer = empty_footer(pa.schema([self._stored.field(name) for name in names]))

@@ -6,7 +6,6 @@ Each function raises `ValueError` if the numbers cannot be right. Row group i is
 from __future__ import annotations
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
 from featcache.format.memory.rows import Ints, bounds_of, ints_of, shapes_of
@@ -51,15 +50,17 @@ def check_chunks(
     tensor: Tensor,
     layout: pa.Table | None,
     bounds: Ints,
-    values: npt.ArrayLike,
-    sizes: npt.ArrayLike,
+    values: Ints | int,
+    sizes: Ints | int,
 ) -> None:
     """Direct chunks of these numbers of `values` and of bytes must hold the `layout`, or else a regular tensor."""
     stored = np.array([fixed_bytes(tensor)]) if layout is None else ints_of(layout["_size"])
-    slots = (
-        np.maximum(stored // DTYPES[tensor.dtype].itemsize, 1) if tensor.encoding == "list" else stored * 0 + 1
-    )
-    each = np.stack([slots, (stored + prefix_bytes(tensor)) * (stored >= 0)])
-    slots, needed = each * np.diff(bounds) if layout is None else np.add.reduceat(each, bounds[:-1], axis=1)
-    if (slots != values).any() or (needed > sizes).any():
+
+    def by_group(each: Ints) -> Ints:
+        return each * np.diff(bounds) if layout is None else np.add.reduceat(each, bounds[:-1])
+
+    slots = np.diff(bounds)
+    if tensor.encoding == "list":
+        slots = by_group(np.maximum(stored // DTYPES[tensor.dtype].itemsize, 1))
+    if (slots != values).any() or (by_group((stored + prefix_bytes(tensor)) * (stored >= 0)) > sizes).any():
         raise ValueError(f"column {name!r} does not hold the values that its shape calls for")

@@ -36,7 +36,6 @@ class LocalStore(Store):
         self.url, self._follow_links = os.path.abspath(folder), follow_links
         self._link_error: type[CacheError] = CorruptError
         self._inside: set[str] = set()
-        self._plain: set[str] = set()
         self._durable: set[str] = set()
 
     def at(self, url: str) -> Store:
@@ -51,7 +50,7 @@ class LocalStore(Store):
     def location(self, path: str) -> str:
         full = f"{self.url}/{path}"
         if not self._follow_links and path not in self._inside:
-            if not (self._is_plain_data(path) or self._leads_inside(full)):
+            if not self._leads_inside(full):
                 raise self._link_error(
                     f"{full} is a symbolic link that leads outside {self.url}. If you trust the folder, pass "
                     "follow_links=True (on the command line, --follow-links).",
@@ -62,15 +61,15 @@ class LocalStore(Store):
                 self._inside.add(path)
         return full
 
-    def _is_plain_data(self, path: str) -> bool:
-        """Whether it is a Parquet file that is no link, in a folder inside. It takes one system call."""
-        folder = path[: path.rfind("/") + 1]
-        if not path.endswith(".parquet") or not (
-            folder in self._plain or self._leads_inside(f"{self.url}/{folder}")
-        ):
-            return False
-        self._plain.add(folder)
-        return not os.path.islink(f"{self.url}/{path}")
+    def locations(self, paths: Sequence[str]) -> list[str]:
+        """Each folder is checked once, and then a file that is no link takes one system call."""
+        folders: dict[str, bool] = {}
+        for path in () if self._follow_links else set(paths) - self._inside:
+            if (folder := path.rpartition("/")[0]) not in folders:
+                folders[folder] = self._leads_inside(f"{self.url}/{folder}")
+            if folders[folder] and not os.path.islink(f"{self.url}/{path}"):
+                self._inside.add(path)
+        return super().locations(paths)
 
     def _leads_inside(self, full: str) -> bool:
         return (os.path.realpath(full) + "/").startswith(self._real)

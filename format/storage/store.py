@@ -141,6 +141,10 @@ class Store(ABC):
         """The path or URL by which another engine opens `path`."""
         return f"{self.url}/{path}"
 
+    def locations(self, paths: Sequence[str]) -> list[str]:
+        """Those of many data files."""
+        return [self.location(path) for path in paths]
+
     def free_bytes(self) -> int | None:
         """How much more can be stored, or None if there is no known limit."""
         return None

@@ -170,11 +170,14 @@ class Stream:
                     files = [source.open_files for source in self.examples.sources]
                     page_cache.expect_shuffle(files, run.size / len(dealt.positions) * len(self.examples))
                 access = page_cache.access()
-            most_bytes = LONG_RUN_BYTES if window or (access == "warm" and run.mapped) else RUN_BYTES
+            in_place = access == "warm" and run.mapped
+            most_bytes = LONG_RUN_BYTES if window or in_place else RUN_BYTES
             most_rows = WINDOW_RUN_ROWS if window else RUN_ROWS
             room = len(some) * min(most_bytes / max(1, run.size), most_rows / len(dealt.positions))
+            if not window:
+                room = min(room, len(some) * RUN_BYTES / max(1, run.scalar_bytes))
             wanted = len(some) * GROWTH
-            if self._mappable and run.mapped:
+            if in_place and not self.options.checksums:
                 wanted = max(wanted, len(some) * LEAST_MAPPED_ROWS // len(dealt.positions))
             if window and steps:
                 # To the end of a window, whose blocks are then read whole; or of several, if they are small.

@@ -33,7 +33,8 @@ class LocatedExamples:
         self._scalars = {name: one_array(table[name]) for name in header.scalars.names}
         self._cutters = {name: _cutter(column) for name, column in self._scalars.items()}
         self._fetches = [LocatedFetch(*item, sources, table, access) for item in header.fetches.items()]
-        self.size = table.nbytes + sum(fetch.size for fetch in self._fetches)
+        self.scalar_bytes: int = table.nbytes
+        self.size = self.scalar_bytes + sum(fetch.size for fetch in self._fetches)
         self.mapped = all(fetch.mapped for fetch in self._fetches)
 
     def fetch(self) -> None:
@@ -48,7 +49,7 @@ class LocatedExamples:
     def started(
         self, bounds: Sequence[int], packing: Packing, marks: Mapping[str, Array]
     ) -> Iterator[tuple[list[Batch], Jobs, int]]:
-        """The batches between `bounds`, a few at a time: with the jobs that still fill them, and their tensors' bytes.
+        """The batches between `bounds`, a few at a time: with the jobs that still fill them, and about their bytes.
 
         Each batch also gets its slice of the `marks`.
         """
@@ -56,7 +57,8 @@ class LocatedExamples:
         if not packing.flat and all(fetch.alike for fetch in self._fetches):
             together = max(1, min(TOGETHER_BATCHES, TOGETHER_BYTES * (len(bounds) - 1) // (self.size + 1)))
         for first in range(0, len(bounds) - 1, together):
-            edges, entries = bounds[first : first + together + 1], {}
+            edges = bounds[first : first + together + 1]
+            entries: dict[str, Array] = {}
             jobs: Jobs = []
             for fetch in self._fetches:
                 entries |= batch_entries(fetch, edges[0], edges[-1], packing, jobs)
@@ -70,7 +72,8 @@ class LocatedExamples:
                 for name, values in marks.items():
                     batch[name] = values[cut]
                 batches.append(batch)
-            yield batches, jobs, sum([whole.nbytes for whole in entries.values()])
+            scalar_bytes = self.scalar_bytes * (edges[-1] - edges[0]) // max(1, bounds[-1])
+            yield batches, jobs, scalar_bytes + sum([whole.nbytes for whole in entries.values()])
 
     def examples(self, start: int, stop: int) -> list[Batch]:
         columns = {name: column[start:stop].to_pylist() for name, column in self._scalars.items()}

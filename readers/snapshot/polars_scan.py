@@ -124,7 +124,7 @@ def lazy_frame(polars: ModuleType, source: SnapshotReader) -> pl.LazyFrame:
 def polars_scan(source: SnapshotReader) -> pl.LazyFrame:
     """The declared columns and the axes of the rows that count."""
     polars = import_extra("polars", "polars")
-    schema, paths = source.header.schema, [source.header.store.location(path) for path in source.files.paths]
+    schema, paths = source.header.schema, source.header.store.locations(source.files.paths)
     if not paths:
         frame = _frame(polars, _empty(schema)).lazy()
     elif (

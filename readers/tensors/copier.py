@@ -25,9 +25,8 @@ from featcache.format.tensor import DTYPES, line_bytes
 class LocalFile:
     """A data file that the kernel reads by itself. Its map lasts as long as this object."""
 
-    def __init__(self, store: Store, path: str, size: int, *, mappable: bool) -> None:
-        self._store, self._path, self._size = store, path, size
-        self.handle = kernel.active().File(store.location(path), size, mappable)
+    def __init__(self, store: Store, path: str, size: int, handle: Any) -> None:
+        self._store, self._path, self._size, self.handle = store, path, size, handle
 
     def fail(self, error: int) -> NoReturn:
         if error not in (CUT_SHORT, errno.ENOENT, errno.ENOTDIR, errno.ESTALE):

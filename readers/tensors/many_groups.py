@@ -27,8 +27,8 @@ from featcache.readers.tensors.ranges import InFiles
 FEWEST_GROUPS = 4
 MOST_CHUNKS = 65_536
 """In the footers that are read at once."""
-MOST_BYTES, LEAST_ROW_BYTES = 16 << 20, 256
-"""Of the scalars that are decoded at once. A dictionary can hide what a row takes."""
+MOST_BYTES, LEAST_ROW_BYTES = 32 << 20, 256
+"""Of the scalars that are decoded at once. Runs of equal values hide what a row takes."""
 TROUBLE = (CacheError, OSError, ValueError, pa.ArrowException)
 
 
@@ -123,7 +123,7 @@ def _decoded(
         yield groups, values, None
         return
     chunks = projection.of(chunks, names)
-    weights = np.minimum(chunks["decoded_size"], MOST_BYTES).sum(axis=1) + LEAST_ROW_BYTES * values["rows"]
+    weights = projection.most_bytes(names, chunks, MOST_BYTES) + LEAST_ROW_BYTES * values["rows"]
     for start, stop in pieces_of(weights, MOST_BYTES, len(groups)):
         some, piece = groups[start:stop], chunks[start:stop]
         owners = np.repeat(open_files.file_of[some], piece.shape[1])

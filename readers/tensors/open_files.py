@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
+from featcache.format.memory import kernel
 from featcache.format.memory.rows import Buffer, bounds_of, ints_of, one_array
 from featcache.format.parquet.file_reader import FileReader
 from featcache.readers.lru import LruCache
@@ -70,8 +71,8 @@ class OpenFiles:
 
     def local_files(self, files: Sequence[int]) -> list[LocalFile]:
         """These files, for the kernel. Those that it maps stay mapped for as long as this list lives."""
-        for file in files:
-            if file not in self._local:
-                size = int(self.sizes[file])
-                self._local[file] = LocalFile(self.header.store, self.paths[file], size, mappable=self.mappable)
+        store, new = self.header.store, [file for file in files if file not in self._local]
+        for file, location in zip(new, store.locations([self.paths[file] for file in new]), strict=True):
+            handle = kernel.active().File(location, size := int(self.sizes[file]), self.mappable)
+            self._local.setdefault(file, LocalFile(store, self.paths[file], size, handle))
         return [self._local[file] for file in files]

@@ -55,7 +55,7 @@ class PageCacheMonitor:
         if min(size, epoch_bytes) > BYPASS_TIMES_MEMORY * memory:
             self._bypassed = not _mostly_cached(sources)
         elif size <= most_preloaded and disk_reads() != self._reads[-1]:
-            self._preload([one.header.store.location(path) for one in sources for path in one.paths])
+            self._preload([path for one in sources for path in one.header.store.locations(one.paths)])
 
     def access(self) -> Access:
         """For the next run. Call it once after each."""

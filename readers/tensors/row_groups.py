@@ -20,8 +20,8 @@ from featcache.readers.lru import LruCache
 HELD_BYTES = 16 << 20
 VISIT_ROWS = 2_000
 """Taking rows from one more row group costs about as much as decoding this many."""
-MAPPING_ROWS = 4 * VISIT_ROWS
-"""And so much does it cost to map any table at all."""
+JOINING_ROWS = 4 * VISIT_ROWS
+"""And so much does it cost to read any row groups together."""
 
 
 class Table(Protocol):
@@ -53,7 +53,8 @@ class _Held:
 class RowGroupTable:
     """Reads only the row groups asked for. Once visiting them costs as much as mapping them, it maps them.
 
-    `load_many` gives the rows of some ascending groups, in pieces, more cheaply than `load` would.
+    `load_many` gives the rows of some ascending groups, in pieces, more cheaply than `load` would. Rows that are
+    read once, as in stored order, never go to a temporary file.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class RowGroupTable:
         self._held = self._nothing()
         self._visited = np.zeros(len(bounds) - 1, bool)
         self._waste = self._visited_rows = 0
+        self._may_fit = True
 
     def __getstate__(self) -> dict[str, object]:
         """Workers share what is mapped. Anyone else can map it again, and needs no copy."""
@@ -94,10 +96,13 @@ class RowGroupTable:
         if not len(index):
             return self.schema.empty_table()
         groups = intervals_of(self.bounds, index)
-        if self._load_many and not held.groups[groups].all():
-            held = self._mapped_if_cheaper(np.bincount(groups, minlength=len(self._rows)) > 0)
+        if not held.groups[groups].all():
+            held = self._joined_if_cheaper(groups)
         if held.groups[groups].all():
             return held.table.take(index - held.shifts[groups])
+        if len(index) > VISIT_ROWS and (np.diff(index) == 1).all() and not held.groups[groups].any():
+            tables = self._store.each(self._visit, range(groups[0], groups[-1] + 1))
+            return pa.concat_tables(tables).slice(index[0] - self.bounds[groups[0]], len(index))
         places = list(places_of(np.where(held.groups[groups], -1, groups)))
         self._waste += VISIT_ROWS * max(0, sum(self._visited[g] for g, _ in places if g >= 0) - 2)
 
@@ -105,20 +110,31 @@ class RowGroupTable:
             group, at = place
             if group < 0:
                 return held.table.take(index[at] - held.shifts[groups[at]]).cast(self.schema)
-            table = self._recent.get(group, lambda: self._read(group), lambda table: table.nbytes)
-            return table.take(index[at] - self.bounds[group])
+            return self._visit(group).take(index[at] - self.bounds[group])
 
         if len(places) == 1:
             return part(places[0])
         table = pa.concat_tables(self._store.each(part, places))
         return table.take(np.argsort(np.concatenate([at for _, at in places]), kind="stable"))
 
-    def _mapped_if_cheaper(self, asked: Flags) -> _Held:
-        """Many small groups cost less to map than to visit even once."""
-        held = self._held.groups
-        if MAPPING_ROWS + self._rows[asked | held].sum() < VISIT_ROWS * (asked & ~held).sum():
-            self.mapped(asked)
+    def _joined_if_cheaper(self, groups: Ints) -> _Held:
+        """Many small groups cost less to read together than to visit even once. They stay in memory, if they fit."""
+        held = self._held
+        if not (self._load_many and self._may_fit):
+            return held
+        new = np.flatnonzero((np.bincount(groups, minlength=len(self._rows)) > 0) & ~held.groups)
+        if JOINING_ROWS + len(held.table) + self._rows[new].sum() < VISIT_ROWS * len(new):
+            tables, size = [], 0
+            for table in itertools.chain([held.table.table], self._load_many(new)):
+                tables.append(table)
+                if (size := size + table.nbytes) > HELD_BYTES:
+                    self._may_fit = False
+                    return held
+            self._hold(MappedTable.in_memory(self.schema, tables), new)
         return self._held
+
+    def _visit(self, group: int) -> pa.Table:
+        return self._recent.get(group, lambda: self._read(group), lambda table: table.nbytes)
 
     def _read(self, group: int) -> pa.Table:
         rows = int(self._rows[group])
@@ -141,9 +157,13 @@ class RowGroupTable:
         unread = np.setdiff1d(np.flatnonzero(new), np.array(list(recent), np.int64), assume_unique=True)
         loaded = self._load_many(unread) if self._load_many else self._store.each(self.load, unread.tolist())
         table = MappedTable.of(self.schema, itertools.chain(held.table.scan(), recent.values(), loaded))
-        added, shifts = np.array([*recent, *unread], np.int64), held.shifts.copy()
-        shifts[added] = self.bounds[added] - len(held.table) - bounds_of(self._rows[added])[:-1]
-        self._held = _Held(table, held.groups | new, shifts, len(table) == len(self) and not shifts.any())
+        self._hold(table, np.array([*recent, *unread], np.int64))
+
+    def _hold(self, table: MappedTable, added: Ints) -> None:
+        """`table` has the rows that are held now, and then those of the groups `added`."""
+        groups, shifts = self._held.groups.copy(), self._held.shifts.copy()
+        groups[added] = self._visited[added] = True
+        shifts[added] = self.bounds[added] - len(self._held.table) - bounds_of(self._rows[added])[:-1]
+        self._held = _Held(table, groups, shifts, len(table) == len(self) and not shifts.any())
         self._recent = LruCache(HELD_BYTES)
-        self._visited |= new
         self._visited_rows = int(self._rows[self._visited].sum())

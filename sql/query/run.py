@@ -67,7 +67,7 @@ def _add_view(
     if buckets and store.remote:
         paths = buckets.add(store, stored.files)
     else:
-        paths = [glob.escape(store.location(path)) for path in stored.files.paths]
+        paths = list(map(glob.escape, store.locations(stored.files.paths)))
     engine.run(f"SET VARIABLE _files_{number} = $1", [paths])
     rows = f"read_parquet(getvariable('_files_{number}'), {OPTIONS})"
     if stored.kept is not None:

@@ -50,6 +50,18 @@ def test_links_that_lead_outside_need_follow_links(folder, tmp_path, linked):
     assert fc.Cache(folder, follow_links=True).verify(deep=True).ok
 
 
+@pytest.mark.parametrize("linked", ["data", "data/b.parquet"])
+def test_a_folder_that_was_inside_is_checked_again_for_each_new_file(tmp_path, linked):
+    store = open_store(tmp_path / "cache")
+    store.create("data/a.parquet", b"")
+    (tmp_path / "cache/data/b.parquet").touch()
+    assert store.locations(["data/a.parquet"]) == [str(tmp_path / "cache/data/a.parquet")]
+    link([tmp_path / "cache" / linked], tmp_path / "blobs")
+    for reach in lambda path: store.locations([path]), store.read, store.upload:
+        with pytest.raises(fc.CorruptError, match="follow_links=True"):
+            reach("data/b.parquet")
+
+
 def test_links_that_stay_inside_need_no_option_and_a_loop_ends(folder):
     link(files_in(folder), folder / ".objects")
     (folder / "data/loop").symlink_to(".")

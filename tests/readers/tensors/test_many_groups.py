@@ -99,6 +99,18 @@ def test_groups_that_come_into_use_in_any_order_keep_their_rows(folder):
         table.mapped(rng.random(groups) < 0.1)
 
 
+def test_text_that_a_dictionary_hides_is_decoded_in_bounded_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(many_groups, "MOST_BYTES", 1 << 20)
+    cache = fc.Cache(tmp_path, key="id", columns={"id": int, "prompt": str})
+    for file in range(FILES):
+        with cache.writer() as writer:
+            writer.add_batch([{"id": file * 100 + k, "prompt": "x" * 4000} for k in range(100)])
+    files = cache.merge()._source.open_files
+    pieces = list(many_groups.scalars(files, pa.schema([("prompt", pa.string())]), np.arange(FILES)))
+    assert sum(map(len, pieces)) == FILES * 100
+    assert max(piece.nbytes for piece in pieces) <= 1 << 20
+
+
 def footer_of(data):
     return data[-8 - footer_size(data[-8:], len(data)) : -8]
 

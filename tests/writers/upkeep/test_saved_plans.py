@@ -284,3 +284,9 @@ def test_a_fetch_that_could_not_have_been_planned_is_refused_at_loading(root, ed
     (root / "plan/plan.json").write_text(json.dumps(document))
     with pytest.raises(fc.CorruptError, match=r"plan\.json is damaged"):
         fc.Plan.load(root / "plan")
+
+
+def test_opening_a_saved_plan_as_a_cache_names_the_right_call(snapshot, tmp_path):
+    snapshot.plan().save(tmp_path / "plan")
+    with pytest.raises(fc.CacheError, match="a saved plan. Open it with fc.Plan.load"):
+        fc.open(tmp_path / "plan")
