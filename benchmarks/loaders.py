@@ -55,9 +55,16 @@ def busy(settings: Settings) -> dict[str, Any]:
         results[workload.name] = {
             "step": step,
             "waiting": _waiting(batches, step, 2 * settings.seconds),
+            "floor": _waiting(_only_wrapped(workload), step, settings.seconds),
             "usual": _waiting(batches, USUAL_STEP_SECONDS, 4 * settings.seconds),
         }
     return results
+
+
+def _only_wrapped(workload: Workload) -> Iterator[dict[str, torch.Tensor]]:
+    """The least that any loader in this process does: it reads nothing, and makes tensors of one batch's arrays."""
+    batch = MMAP.plan(workload).batches(batch_size=workload.batch)[0]
+    return ({name: torch.from_numpy(array) for name, array in batch.items()} for _ in itertools.count())
 
 
 def _waiting(batches: Iterator[Any], step: float, seconds: float) -> float:

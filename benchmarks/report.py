@@ -24,6 +24,9 @@ def blocks(results: dict[str, Any], scripts: Sequence[str]) -> dict[str, str]:
                 f"{number(one['step'] * 1e3, 2)} ms" for one in busy.values()
             ],
             "Time waiting, beside that step": [f"{one['waiting']:.1%}" for one in busy.values()],
+            "The same, if nothing is read and only tensors are made": [
+                f"{one['floor']:.1%}" for one in busy.values()
+            ],
             "Time waiting, beside a step of 10 ms": [f"{one['usual']:.1%}" for one in busy.values()],
         }
         found["busy"] = _table(["", *busy], ([what, *cells] for what, cells in lines.items()))
