@@ -155,6 +155,8 @@ def test_plot_draws_a_plans_sources_and_lengths_in_order(tmp_path):
 def test_delete_takes_typed_keys_or_a_table(cache, tmp_path):
     cache.build(todo(6), encode)
     assert run_json("delete", cache.path, 1, 2, 2)["deleted"] == 2
+    assert run_json("delete", cache.path, 1)["deleted"] == 0
+    assert "already dropped 1 key (2)" in run("delete", cache.path, 2).stdout
     (tmp_path / "keys.csv").write_text("id\n5\n")
     assert "Deleted 1 key (5)" in run("delete", cache.path, "--keys", tmp_path / "keys.csv").stdout
     assert "nothing was deleted" in run("delete", cache.path, 0, 99, code=1).stderr
