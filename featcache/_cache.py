@@ -324,16 +324,21 @@ class Cache:
         keep_open(self._header)
         return found
 
-    def delete(self, keys: Any) -> None:
+    def delete(self, keys: Any) -> int:
         """Stop wanting some keys, and drop their rows. Older snapshots keep the rows until `gc` removes them.
 
         Args:
             keys: A list of keys, or a table with the key columns. If one is unknown, nothing is deleted. If one
                 belongs to a `keep_together` group, the rest of that group becomes missing.
+
+        Returns:
+            How many keys were dropped. Those that had been dropped before do not count.
         """
-        if len(table := given_keys(self._header, keys)):
-            wanted_keys.delete(self._header, table)
-            keep_open(self._header)
+        if not len(table := given_keys(self._header, keys)):
+            return 0
+        dropped = wanted_keys.delete(self._header, table)
+        keep_open(self._header)
+        return dropped
 
     def compact(self, *, order_by: Ordering = None) -> Snapshot:
         """Join small data files into large ones, and return the new snapshot. The old files stay until `gc`.

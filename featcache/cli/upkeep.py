@@ -134,14 +134,13 @@ def delete(cache: str, named: tuple[str, ...], keys: str | None, as_json: bool) 
         raise click.UsageError("Name the keys, or give a table of them with --keys, but not both.")
     opened = _cache(cache)
     table = paths.keys_of(opened, keys or named)
-    before = opened.status().version
-    opened.delete(table)
-    if opened.status().version == before:
-        _show_change(
-            opened, f"Nothing changed: the cache had already dropped {some_keys(table)}.", as_json, deleted=0
-        )
+    if (deleted := opened.delete(table)) == len(table):
+        done = f"Deleted {some_keys(table)}."
+    elif deleted:
+        done = f"Deleted {deleted:,} of {some_keys(table)}. The cache had already dropped the rest."
     else:
-        _show_change(opened, f"Deleted {some_keys(table)}.", as_json, deleted=len(table))
+        done = f"Nothing changed: the cache had already dropped {some_keys(table)}."
+    _show_change(opened, done, as_json, deleted=deleted)
 
 
 @command("compact", "caches/speech", 'caches/speech --order-by "rand(0, clip)"')

@@ -29,6 +29,9 @@ FROM known FULL JOIN (SELECT *, true AS _named FROM given) AS given USING ({key}
 -- name: unknown
 SELECT {key} FROM given ANTI JOIN (FROM known WHERE _wanted OR _stored OR _since > 0) USING ({key}) ORDER BY {key};
 
+-- name: count_held
+SELECT count(*) AS held FROM known SEMI JOIN given USING ({key}) WHERE _wanted OR _stored;
+
 -- name: invalidate
 -- A delete leaves its keys unwanted, and a repair leaves them wanted.
 CREATE TEMP TABLE proposed AS

@@ -105,8 +105,12 @@ def may_hold_strays(state: State) -> bool:
     return any(file.kind == "writer" for file in state.unmerged)
 
 
-def delete(header: CacheHeader, keys: pa.Table) -> Version:
+def delete(header: CacheHeader, keys: pa.Table) -> int:
+    """Drop these keys, and count those that were wanted or had a row until now."""
+    held = 0
+
     def change(head: Version) -> Version:
+        nonlocal held
         state = state_at(header, head)
         with open_ledger(state, focus_on(state, keys)) as ledger:
             _give(ledger, keys)
@@ -115,11 +119,13 @@ def delete(header: CacheHeader, keys: pa.Table) -> Version:
                     f"{header.url} has never had {count(len(unknown), 'key')} of those to delete "
                     f"({some_rows(unknown)}). Correct or remove them; nothing was deleted."
                 )
+            held = int(ledger.row("count_held")["held"])
             ledger.run("invalidate", wanted=False, next=head.version + 1)
             changes = settled(ledger)
         return successor(head, "delete", work_list=None, **changes) if changes else head
 
-    return advance(header, change)
+    advance(header, change)
+    return held
 
 
 def retry_skipped(work: WorkList) -> None:

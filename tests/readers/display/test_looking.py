@@ -163,3 +163,13 @@ def test_delete_takes_typed_keys_or_a_table(cache, tmp_path):
     assert "whole numbers" in run("delete", cache.path, 0, "x", code=1).stderr
     run("delete", cache.path, code=2)
     assert fc.open(cache.path).keys() == [0, 3, 4]
+
+
+def test_delete_counts_only_the_keys_that_it_drops(cache):
+    cache.build(todo(6), encode)
+    assert cache.delete([0, 0, 1]) == 2 and cache.delete([]) == 0
+    assert run_json("delete", cache.path, 0, 1, 2)["deleted"] == 1
+    assert "Deleted 1 of 2 keys (2, 3)" in run("delete", cache.path, 2, 3).stdout
+    cache.expect(todo(7)[4:])
+    assert cache.delete([3, 6]) == 1
+    assert fc.open(cache.path).keys() == [4, 5]
