@@ -26,7 +26,7 @@ def length(key):
 
 
 def row(key, salt=0):
-    frames = np.arange(3 * length(key), dtype=np.float32).reshape(-1, 3) + 100 * key + salt
+    frames = np.arange(3 * length(key), dtype=np.float32).reshape(-1, 3) + np.float32(100 * key) + salt
     pooled = np.array([key % 1000, key // 1000, salt, 1], np.float16)
     return {"id": key, "domain": DOMAINS[key % 3], "pooled": pooled, "frames": frames}
 

@@ -183,10 +183,28 @@ def _exactly(column: Any, type: pa.DataType) -> Any:
         if pa.types.is_decimal(column.type) and pa.types.is_floating(type):
             # Arrow's direct cast is not correctly rounded.
             column = column.cast(pa.string()).cast(pa.float64())
-        result = column.cast(type)
+        result = _fields_in_order(column, type).cast(type)
         return result if _same_floats(column, result) else None
     except REFUSALS:
         return None
+
+
+def _fields_in_order(column: Any, type: pa.DataType) -> Any:
+    """`column` with each struct's fields as `type` lists them. Older versions of pyarrow cast no other order."""
+    if column.type == type or not pa.types.is_nested(column.type):
+        return column
+    if isinstance(column, pa.ChunkedArray):
+        return pa.chunked_array([_fields_in_order(chunk, type) for chunk in column.chunks])
+    if sort_of(type) == "struct":
+        given = {field.name: column.field(at) for at, field in enumerate(column.type)}
+        fields = [_fields_in_order(given.get(f.name, pa.nulls(len(column), f.type)), f.type) for f in type]
+        return pa.StructArray.from_arrays(fields, [field.name for field in type], mask=column.is_null())
+    if sort_of(type) == "list" and pa.types.is_nested(column.type.value_type):
+        items = _fields_in_order(pc.list_flatten(column), type.value_type)
+        if items.type != column.type.value_type:
+            offsets = np.append(0, np.cumsum(pc.list_value_length(column).fill_null(0), dtype=np.int64))
+            return pa.LargeListArray.from_arrays(offsets, items, mask=column.is_null())
+    return column
 
 
 def _same_floats(before: Any, after: Any) -> bool:

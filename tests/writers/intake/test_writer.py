@@ -223,6 +223,29 @@ def test_nanoseconds_are_kept_or_refused_but_never_dropped(tmp_path, nested):
         stored("us")
 
 
+@pytest.mark.parametrize("given_as", ["dicts", "list", "large list", "fixed list"])
+def test_the_fields_of_a_struct_are_matched_by_name_at_any_depth(tmp_path, given_as):
+    point = pa.struct([("y", pa.int8()), ("x", pa.int8())])
+    kind = pa.struct([("w", pa.int8()), ("unsaid", pa.string()), ("at", pa.list_(point)), ("h", pa.int8())])
+    values = [{"at": [{"x": k, "y": -k}, None], "h": k, "w": 2 * k} for k in range(6)]
+    values[3], values[4]["at"] = None, None
+    column = values[2:]
+    if given_as != "dicts":
+        other = pa.struct([("x", pa.int64()), ("y", pa.int64())])
+        lists = {"list": pa.list_(other), "large list": pa.large_list(other), "fixed list": pa.list_(other, 2)}
+        whole = pa.array(values, pa.struct([("at", lists[given_as]), ("h", pa.int64()), ("w", pa.int64())]))
+        column = pa.chunked_array([whole[2:3], whole[3:]])
+    cache = fc.Cache(tmp_path / "cache", key="id", columns={"id": int, "box": kind})
+    with cache.writer() as writer:
+        writer.add_batch({"id": [2, 3, 4, 5], "box": column})
+        with pytest.raises(fc.SchemaError, match="box"):
+            writer.add({"id": 6, "box": {"h": 1, "w": 1, "undeclared": 1}})
+        with pytest.raises(fc.SchemaError, match="box"):
+            writer.add({"id": 6, "box": {"h": 1, "w": 300}})
+    snapshot = cache.merge()
+    assert [snapshot.get(k)["box"] for k in range(2, 6)] == [v and v | {"unsaid": None} for v in values[2:]]
+
+
 def test_rows_written_behind_the_caller_keep_their_values_and_report_their_errors(tmp_path, monkeypatch):
     monkeypatch.setattr(output, "GROUP_BYTES", 5000)
     monkeypatch.setattr(output, "LEAST_BEHIND_BYTES", 0)
