@@ -60,9 +60,9 @@ def codes_of(table: pa.Table) -> Ints:
     codes = np.zeros(len(table), np.int64)
     for at, column in enumerate(table.columns):
         encoded = one_array(column).dictionary_encode(null_encoding="encode")
-        codes = codes * len(encoded.dictionary) + ints_of(encoded.indices)
         if at:
-            codes = ints_of(pa.array(codes).dictionary_encode().indices)
+            encoded = pa.array(codes * len(encoded.dictionary) + ints_of(encoded.indices)).dictionary_encode()
+        codes = ints_of(encoded.indices)
     return codes
 
 

@@ -95,14 +95,19 @@ class RowGroupTable:
             return held.table.take(index)
         if not len(index):
             return self.schema.empty_table()
+        if len(index) > VISIT_ROWS and _consecutive(index):
+            # In a scan, finding the group of each row would cost more than decoding it.
+            first, last = intervals_of(self.bounds, index[[0, -1]]).tolist()
+            if not held.groups[first : last + 1].all():
+                held = self._joined_if_cheaper(np.arange(first, last + 1))
+            if not held.groups[first : last + 1].any():
+                tables = self._store.each(self._visit, range(first, last + 1))
+                return pa.concat_tables(tables).slice(index[0] - self.bounds[first], len(index))
         groups = intervals_of(self.bounds, index)
         if not held.groups[groups].all():
             held = self._joined_if_cheaper(groups)
         if held.groups[groups].all():
             return held.table.take(index - held.shifts[groups])
-        if len(index) > VISIT_ROWS and (np.diff(index) == 1).all() and not held.groups[groups].any():
-            tables = self._store.each(self._visit, range(groups[0], groups[-1] + 1))
-            return pa.concat_tables(tables).slice(index[0] - self.bounds[groups[0]], len(index))
         places = list(places_of(np.where(held.groups[groups], -1, groups)))
         self._waste += VISIT_ROWS * max(0, sum(self._visited[g] for g, _ in places if g >= 0) - 2)
 
@@ -167,3 +172,7 @@ class RowGroupTable:
         self._held = _Held(table, groups, shifts, len(table) == len(self) and not shifts.any())
         self._recent = LruCache(HELD_BYTES)
         self._visited_rows = int(self._rows[self._visited].sum())
+
+
+def _consecutive(index: Ints) -> bool:
+    return bool(index[-1] - index[0] == len(index) - 1 and (index[1:] > index[:-1]).all())

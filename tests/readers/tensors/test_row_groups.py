@@ -27,7 +27,9 @@ def test_any_sequence_of_takes_and_maps_gives_the_rows_at_those_positions(tmp_pa
     table = RowGroupTable(open_store(tmp_path), whole.schema, bounds, load, load_many)
     for _ in range(8):
         scattered = rng.integers(len(whole), size=rng.choice([0, 1, 10, 3000]))
-        for index in np.arange(*np.sort(rng.integers(len(whole), size=2))), scattered:
+        run = np.arange(*np.sort(rng.integers(len(whole), size=2)))
+        mixed_between_its_ends = np.concatenate([run[:1], rng.permutation(run[1:-1]), run[-1:]])
+        for index in run, mixed_between_its_ends, run[::2], scattered:
             assert table.take(index).cast(whole.schema).equals(whole.take(index))
         table.mapped(rng.random(40) < rng.choice([0, 0, 0.1, 0.5]))
 
