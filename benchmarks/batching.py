@@ -1,6 +1,6 @@
 """The wait for the first batch of a large cache under a budget or buckets, against a plain full shuffle.
 
-    python benchmarks/batching.py [--rows 10000000] [--rounds 3] [--data FOLDER]
+    python benchmarks/batching.py [--rows 10000000] [--rounds 15] [--data FOLDER]
 
 Each measurement opens the cache in a process of its own, so that its peak memory is its own.
 """
@@ -57,7 +57,7 @@ def first_batch(path: Path, options: dict[str, Any]) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--data", type=Path, help="keeps the cache for the next run")
     given = parser.parse_args()
     os.environ["FEATCACHE_PROGRESS"] = "0"

@@ -48,6 +48,29 @@ static PyObject *read_footers(PyObject *Py_UNUSED(module), PyObject *arguments) 
     return released(views, 5, fine && written == out->len);
 }
 
+/* The bytes of each of `count` integers that fill the buffer, or 0. */
+static size_t integer_size(const Py_buffer *view, Py_ssize_t count) {
+    Py_ssize_t size = count > 0 && view->len % count == 0 ? view->len / count : 0;
+    return size == 1 || size == 2 || size == 4 || size == 8 ? (size_t)size : 0;
+}
+
+/* It keeps the GIL, so that no other thread changes the lengths once they are checked. */
+static PyObject *call_pack_bins(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer views[2], *out = views, *lengths = views + 1;
+    Py_ssize_t count, most, window;
+    long long room, spare;
+    if (!PyArg_ParseTuple(arguments, "w*y*nLnnL", out, lengths, &count, &room, &most, &window, &spare)) return NULL;
+    Packing given = {out->buf, lengths->buf, (size_t)count, integer_size(out, count), integer_size(lengths, count),
+                     (size_t)most, (size_t)window, room, spare};
+    uintptr_t to = (uintptr_t)out->buf, from = (uintptr_t)lengths->buf;
+    bool fine = given.bin_size && given.length_size && (to + (size_t)out->len <= from || from + (size_t)lengths->len <= to)
+        && 0 < room && room <= 1LL << 60 && most > 0 && window >= 0 && 0 <= spare && spare <= (window ? 2 * room : 0)
+        && lengths_fit(&given);
+    if (!fine || pack_bins(&given)) return released(views, 2, fine);
+    PyBuffer_Release(out), PyBuffer_Release(lengths);
+    return PyErr_NoMemory();
+}
+
 /* `runs` holds pairs of int64: a number of lines, and their width. False unless they fill both buffers exactly. */
 static bool recode_runs(const Py_buffer *numbers, const Py_buffer *stored, const Py_buffer *runs, int dtype, bool decoding) {
     int64_t size = dtype ? 2 : 4, number = 0, byte = 0;
@@ -82,6 +105,7 @@ PyMethodDef functions[] = {
     {"decode_thrift", decode_thrift, METH_O, NULL},
     {"has_io_uring", has_io_uring, METH_NOARGS, NULL},
     {"last_not_above", call_last_not_above, METH_VARARGS, NULL},
+    {"pack_bins", call_pack_bins, METH_VARARGS, NULL},
     {"permute", call_permute, METH_VARARGS, NULL},
     {"read_footers", read_footers, METH_VARARGS, NULL},
     {"recode_int8", recode_int8, METH_VARARGS, NULL},

@@ -121,6 +121,20 @@ void last_not_above(uint8_t *out, const uint8_t *bounds, size_t bound_count, con
 /* False if an index is not below `size`. */
 bool permute(uint8_t *out, const uint8_t *index, size_t count, uint64_t size, uint64_t width, uint64_t key);
 
+/* best_fit.c */
+typedef struct {
+    uint8_t *bins;
+    const uint8_t *lengths;
+    size_t count, bin_size, length_size; /* An item of either array has 1, 2, 4 or 8 bytes. */
+    size_t most, window;
+    int64_t room, spare;
+} Packing;
+
+/* Whether every length is from 1 to `room`. Otherwise the packing might never end. */
+bool lengths_fit(const Packing *given);
+/* False if memory ran out. */
+bool pack_bins(const Packing *given);
+
 /* footers.c */
 typedef struct { int64_t start, size, decoded_size, num_values, codec, direct, rows; } Chunk;
 

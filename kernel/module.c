@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define INTERFACE 5                    /* as in format/memory/kernel.py */
+#define INTERFACE 6                    /* as in format/memory/kernel.py */
 #define MOVE_BYTES ((size_t)512 << 10) /* A longer range is shared between threads. */
 #define MOST_BYTES ((int64_t)1 << 56)  /* Sums and decoded sizes below this cannot overflow. */
 

@@ -7,6 +7,7 @@ from collections import deque
 
 import numpy as np
 
+from featcache.format.memory import kernel
 from featcache.format.memory.rows import Array
 
 WINDOW = 256
@@ -23,11 +24,18 @@ def bins_of(lengths: Array, room: int, most: int, window: int) -> Array:
     length is left. The longest waiting examples that fit close that gap. If some of it remains, the bin's last
     examples are traded for longer ones that wait, or for shorter ones that make room for one more. So most of a bin
     is as random as the line, at a cost for each bin and not for each example. With no `window`, nothing waits and
-    the order is kept.
+    the order is kept. kernel/best_fit.c is the compiled twin.
     """
     count = len(lengths)
     found = np.full(count, -1, np.min_scalar_type(-count - 1))
-    sums = np.zeros(count + 1, np.min_scalar_type(int(lengths.sum())))
+    total = int(lengths.sum())
+    spare = 2 * total // count if window else 0
+    if kernel.compiled and count:
+        kernel.compiled.pack_bins(
+            found, np.ascontiguousarray(lengths), count, room, min(most, count + 1), window, spare
+        )
+        return found
+    sums = np.zeros(count + 1, np.min_scalar_type(total))
     sums[1:] = lengths
     np.cumsum(sums, dtype=sums.dtype, out=sums)
     # Single items of a memoryview are Python's own integers, and come several times faster than NumPy's.
@@ -36,7 +44,6 @@ def bins_of(lengths: Array, room: int, most: int, window: int) -> Array:
     waiting: list[int] = []
     arrived: deque[int] = deque()
     at = number = 0
-    spare = 2 * ends[count] // count if window else 0
 
     def wait(index: int) -> None:
         insort(waiting, size[index] * count + index)

@@ -50,8 +50,7 @@ class Bins:
             if order.shuffle == "blocks":
                 found = _a_stretch_for_each_rank(bins, ranks)[found]
             sizes.append(sizes_of(found))
-            found = counted_positions(found)
-            line[start:stop] = line[start:stop][found]
+            line[start:stop] = counted_positions(found, line[start:stop])
             del found
         starts = MappedTable.of_arrays(start=bounds_of(np.concatenate(sizes)))
         firsts = bounds_of([len(own) for own in sizes])

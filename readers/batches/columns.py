@@ -18,6 +18,8 @@ from featcache.readers.plans.examples import PlanExamples
 MOST_IN_A_STEP = 1 << 60
 COUNTED_BITS = 16
 """NumPy sorts keys of up to this width by radix."""
+COUNTED_ROWS = 65_536
+"""So many keys are counted or sorted at once. Their arrays stay in the CPU's cache."""
 FLOAT_BITS = 24
 """Lengths that are floats are rounded up to this many binary digits of the longest, and then counted as integers."""
 
@@ -97,7 +99,8 @@ def groups_of(examples: PlanExamples, bucket_by: Sequence[str]) -> Array:
         keys = [stage, *columns] if len(rows) > 1 else list(columns)
         piece = pa.table(keys, list(map(str, range(len(keys)))))
         codes.append(compact(codes_of(piece)))
-        distinct.append(piece.take(np.flatnonzero(np.diff(np.maximum.accumulate(codes[-1]), prepend=-1))))
+        highest = np.maximum.accumulate(codes[-1])
+        distinct.append(piece.filter(np.append(True, highest[1:] > highest[:-1])[: len(piece)]))
     numbers = compact(codes_of(pa.concat_tables(distinct, promote_options="permissive")))
     firsts = bounds_of([len(table) for table in distinct])
     return np.concatenate([numbers[first:][own] for first, own in zip(firsts, codes, strict=False)])
@@ -133,13 +136,18 @@ def sorted_positions(*keys: Array) -> Array:
     return words
 
 
-def counted_positions(key: Array) -> Array:
-    """A stable argsort into the smallest integers, a piece at a time. It is fast for narrow or nearly sorted keys."""
-    positions, free = np.empty(len(key), np.min_scalar_type(len(key))), bounds_of(sizes_of(key))[:-1]
-    for piece in pieces_of_range(len(key), max(CHUNK_ROWS, len(free))):
+def counted_positions(key: Array, given: Array | None = None) -> Array:
+    """The `given` positions, or 0, 1, 2 and so on in the smallest integers, in a stable order by `key`.
+
+    It works a piece at a time, and is fast for narrow or nearly sorted keys.
+    """
+    positions = np.empty(len(key), np.min_scalar_type(len(key)) if given is None else given.dtype)
+    free = bounds_of(sizes_of(key))[:-1]
+    for piece in pieces_of_range(len(key), max(COUNTED_ROWS, len(free))):
         sizes = np.bincount(key[piece], minlength=len(free))
         places = np.repeat(free - bounds_of(sizes)[:-1], sizes) + np.arange(piece.stop - piece.start)
-        positions[places] = np.argsort(key[piece], kind="stable") + piece.start
+        order = np.argsort(key[piece], kind="stable")
+        positions[places] = order + piece.start if given is None else given[piece][order]
         free += sizes
     return positions
 
@@ -153,7 +161,7 @@ def viewed(table: MappedTable) -> Array:
 def sizes_of(groups: Array) -> Ints:
     """How often each number occurs. `np.bincount` alone would first widen them all."""
     sizes = np.zeros(int(groups.max(initial=0)) + 1, np.int64)
-    for piece in pieces_of_range(len(groups), max(CHUNK_ROWS, len(sizes))):
+    for piece in pieces_of_range(len(groups), max(COUNTED_ROWS, len(sizes))):
         sizes += np.bincount(groups[piece].astype(np.int64), minlength=len(sizes))
     return sizes
 

@@ -86,9 +86,11 @@ def lay_out(
         group, batch, longest = _length_buckets(group, lengths, global_batch, budget.ranks)
     sizes = sizes_of(group)
     bounds = bounds_of(sizes[sizes > 0])
-    members = sorted_positions(group, *addresses)
-    stage = np.searchsorted(bounds_of(rows), members[bounds[:-1]], "right") - 1
-    mapped = MappedTable.of_arrays(position=members)
+    firsts, mapped = bounds[:-1], None
+    if len(firsts) > 1 or addresses:
+        members = sorted_positions(group, *addresses)
+        firsts, mapped = members[firsts], MappedTable.of_arrays(position=members)
+    stage = np.searchsorted(bounds_of(rows), firsts, "right") - 1
     batch, longest = np.resize(batch, len(stage)), np.resize(longest, len(stage))
     return Segments(bounds, batch, stage, longest, mapped, kept, lengths.room, lengths.unit)
 

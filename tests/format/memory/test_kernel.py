@@ -21,6 +21,7 @@ from featcache.format.memory.int8 import decode
 from featcache.format.memory.numpy_kernel import CUT_SHORT, DECODED_DTYPES
 from featcache.format.parquet import thrift
 from featcache.format.tensor import DTYPES, line_bytes
+from featcache.readers.batches.best_fit import bins_of
 from featcache.readers.permutation import key_of, permute
 
 ROOT = Path(__file__).parents[3]
@@ -314,6 +315,35 @@ def test_both_kernels_shuffle_alike(monkeypatch, size):
         kernel.compiled.permute(np.empty(1, np.int64), np.array([size]), size, int(size**0.5), 0)
     monkeypatch.setattr(kernel, "compiled", None)
     assert (found == permute(index, size, key)).all()
+
+
+@needs_compiled
+@pytest.mark.parametrize("longest", [1, 3, 40, 750, 70_000, 2**40, 2**56])
+def test_both_kernels_pack_bins_alike(monkeypatch, longest):
+    rng, cases = np.random.default_rng(longest), []
+    for count in [*rng.integers(1, 200, 300), *[3000, 40_000] * (longest < 2**56)]:
+        shortest = rng.choice([1, -(-longest * 2 // 3)])
+        lengths = rng.integers(shortest, longest + 1, count).astype(np.min_scalar_type(longest))
+        room, most = int(rng.integers(longest, longest * rng.choice([2, 5, 16]))), rng.choice([1, 3, 10, 10**6])
+        cases.append((lengths, room, int(most), int(rng.choice([0, 1, 4, 20, 256]))))
+    found = [bins_of(*case) for case in cases]
+    monkeypatch.setattr(kernel, "compiled", None)
+    for case, bins in zip(cases, found, strict=True):
+        np.testing.assert_array_equal(bins, bins_of(*case), strict=True)
+
+
+@needs_compiled
+def test_bins_are_not_packed_from_arguments_that_could_overrun_or_never_end():
+    lengths = np.array([1, 5, 3], np.uint8)
+    sound = {"out": bytearray(3), "lengths": lengths, "count": 3, "room": 6, "most": 2, "window": 0, "spare": 0}
+    wrong = {"out": [bytearray(2), bytearray(9), lengths], "lengths": [bytes(3), b"\1"], "count": [0, -3, 4]}
+    wrong |= {"room": [4, 0, 2**61], "most": [0], "window": [-1], "spare": [-1, 1]}
+    for name, values in wrong.items():
+        for value in values:
+            with pytest.raises(ValueError, match="out of range"):
+                kernel.compiled.pack_bins(*(sound | {name: value}).values())
+    kernel.compiled.pack_bins(*sound.values())
+    assert list(sound["out"]) == [0, 0, 1]
 
 
 @needs_compiled
