@@ -17,6 +17,7 @@ from featcache.format.manifests.documents import inner_path, typed
 from featcache.format.parquet.damage import as_corrupt_error
 from featcache.format.parquet.file_reader import open_parquet
 from featcache.format.parquet.footer import Footer, parse_footer
+from featcache.format.parquet.hidden_items import without_hidden_items
 from featcache.format.storage.store import Store, StoredFile, new_id
 
 GROUP_ROWS = 65_536
@@ -90,7 +91,7 @@ def write_list(
     try:
         with pq.ParquetWriter(sink, schema, compression="zstd", **options) as writer:
             for table in regrouped(batches, group_rows):
-                writer.write_table(table.select(schema.names).cast(schema))
+                writer.write_table(without_hidden_items(table.select(schema.names).cast(schema)))
                 rows += len(table)
                 if len(sink.held) >= FLUSH_BYTES:
                     sink.drain()

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from featcache.format.parquet import thrift
 from featcache.format.parquet.footer import MAGIC, footer_size
+from featcache.format.parquet.hidden_items import without_hidden_items
 from featcache.format.storage.store import Bytes
 
 
@@ -22,7 +23,7 @@ def encode_chunks(table: pa.Table, unordered: Sequence[str] = ()) -> tuple[Bytes
     options = {"write_statistics": measured, "use_dictionary": texts, "dictionary_pagesize_limit": 1 << 16}
     # A page index would lie among the chunks, with offsets that are wrong once the chunks have been moved.
     options |= {"write_page_checksum": True, "write_page_index": False}
-    pq.write_table(table, sink, max(1, len(table)), compression="zstd", **options)
+    pq.write_table(without_hidden_items(table), sink, max(1, len(table)), compression="zstd", **options)
     data = memoryview(sink.getvalue()).cast("B")
     end = len(data) - 8 - footer_size(bytes(data[-8:]), len(data))
     return data[len(MAGIC) : end], thrift.decode(bytes(data[end:-8]))
