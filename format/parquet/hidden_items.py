@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from featcache.format.memory.rows import bounds_of, ints_of
 
 
 def without_hidden_items(table: pa.Table) -> pa.Table:
@@ -22,6 +23,6 @@ def _rebuilt(array: pa.Array) -> pa.Array:
         fields = [_rebuilt(field) for field in array.flatten()]
         return pa.StructArray.from_arrays(fields, fields=list(array.type), mask=array.is_null())
     if pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
-        offsets = np.append(0, np.cumsum(pc.list_value_length(array).fill_null(0), dtype=np.int64))
+        offsets = bounds_of(ints_of(pc.list_value_length(array)))
         return type(array).from_arrays(offsets, _rebuilt(array.flatten()), array.type, mask=array.is_null())
     return array

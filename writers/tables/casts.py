@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featcache.format.errors import SchemaError, brief
+from featcache.format.memory.rows import bounds_of, ints_of
 from featcache.format.scalars import sort_of
 
 Types = Mapping[str, pa.DataType]
@@ -202,7 +203,7 @@ def _fields_in_order(column: Any, type: pa.DataType) -> Any:
     if sort_of(type) == "list" and pa.types.is_nested(column.type.value_type):
         items = _fields_in_order(pc.list_flatten(column), type.value_type)
         if items.type != column.type.value_type:
-            offsets = np.append(0, np.cumsum(pc.list_value_length(column).fill_null(0), dtype=np.int64))
+            offsets = bounds_of(ints_of(pc.list_value_length(column)))
             return pa.LargeListArray.from_arrays(offsets, items, mask=column.is_null())
     return column
 
