@@ -42,6 +42,11 @@ from featcache.readers.display.text import counted
 @click.option(
     "--pad-to", type=click.IntRange(1), metavar="N", help="Round padded lengths up to a multiple of N."
 )
+@click.option("--block-rows", type=click.IntRange(1), metavar="N", help="Rows in a run of --shuffle blocks.")
+@click.option("--remainder", type=click.Choice(["keep", "drop"]), help="For a last, short step; keep.")
+@click.option("--rank", type=click.IntRange(0), metavar="N", help="Check the batches of this rank; 0.")
+@click.option("--world-size", type=click.IntRange(1), metavar="N", help="Ranks that share an epoch; 1.")
+@click.option("--checksums", is_flag=True, default=None, help="Also check the digest of each row that is read.")
 @json_option
 def check(
     path: str, fetch: dict[str, str], report: str | None, workers: int, as_json: bool, **options: Any

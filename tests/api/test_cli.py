@@ -16,6 +16,7 @@ from support import COLUMNS, DOMAINS, assert_holds, encode, length, row, run, ru
 import featcache as fc
 from featcache.cli.main import main
 from featcache.format.storage.locations import open_store
+from featcache.readers.batches.options import BatchOptions
 
 NASTY = "=cmd\x1b[2J\x9b\u202e\x7f\nx"
 
@@ -198,6 +199,16 @@ def test_check_reports_on_a_plan_and_a_failure_replaces_the_report():
     run("check p --report r.json", code=1)
     with open("r.json") as file:
         assert json.load(file)["ok"] is False
+
+
+def test_check_takes_every_option_of_batches_that_is_not_a_function():
+    flags = {param.name for param in main.get_command(None, "check").params}
+    assert set(BatchOptions.__annotations__) - flags == {"transform", "collate"}
+    found = run_json(
+        "check c --batch-size 5 --shuffle blocks --block-rows 4 --remainder drop --rank 1 --world-size 2 --checksums"
+    )
+    assert found["epoch"]["steps"] == 1
+    assert found["options"].items() >= {"block_rows": 4, "rank": 1, "checksums": True}.items()
 
 
 def test_damage_is_named_with_its_keys_and_repaired():
