@@ -143,6 +143,22 @@ def test_bare_duckdb_follows_a_saved_plan_to_its_rows(cache, tmp_path):
     assert stored == [example["id"] for example in examples] == [example["id"] for example in plan]
 
 
+@pytest.mark.parametrize(("span", "stride"), [(None, 1), ((1, "T"), 2)])
+def test_bare_duckdb_follows_an_unnested_plan_to_its_steps(cache, tmp_path, span, stride):
+    snapshot = cache.build(todo(20), encode, batch_size=6, commit_seconds=0).snapshot
+    fetch = {"y": fc.Fetch("c", "frames", span=span, stride=stride)}
+    rows = fc.plan("SELECT id, T FROM c WHERE T > 0 ORDER BY id DESC", tables={"c": snapshot}, fetch=fetch)
+    plan = rows.unnest("y")
+    plan.save(tmp_path / "plan")
+    scripts = CURRENT, EXAMPLES, script("single_steps")
+    with bare(cache, *scripts, plan=str(tmp_path / "plan"), stride=stride) as connection:
+        found = connection.sql("SELECT _position, id, _index, _step FROM single_steps").fetchall()
+    assert len(found) > len(rows)
+    assert [(at, key, index, row(key)["frames"][step].tolist()) for at, key, index, step in found] == [
+        (at, example["id"], example["_index"], example["y"].tolist()) for at, example in enumerate(plan)
+    ]
+
+
 @pytest.mark.parametrize("dtype", INT8_DTYPES)
 def test_bare_duckdb_gives_the_values_of_an_int8_tensor(tmp_path, dtype):
     column = fc.Tensor(dtype, ["T", "W"], nullable=True, encoding="int8")
@@ -156,6 +172,9 @@ def test_bare_duckdb_gives_the_values_of_an_int8_tensor(tmp_path, dtype):
         found = connection.execute(
             "SELECT int8_values(x, W, $1) FROM current_rows ORDER BY id", [dtype]
         ).fetchall()
+        for arguments, cause in ((f"W + 4, '{dtype}'", "width is not"), ("W, 'bf16'", "dtype must be")):
+            with pytest.raises(duckdb.Error, match=cause):
+                connection.sql(f"SELECT int8_values(x, {arguments}) FROM current_rows").fetchall()
     assert found == [*((rounded(value).ravel().tolist(),) for value in values), (None,)]
 
 
