@@ -119,8 +119,8 @@ class Plan:
 
         Args:
             name: The tensor to unnest. Tensors of the same row that share its named first axis, such as a label
-                for each frame, are unnested with it. To unnest others too, such as those of another cache, give
-                a list of names. They must be equally long.
+                for each frame, are unnested with it if they are always as long. To unnest others too, such as those
+                of another cache, give a list of names. They must be equally long.
         """
         return Plan(unnested(self._examples, as_names(name)))
 

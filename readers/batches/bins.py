@@ -31,11 +31,14 @@ class Bins:
     """By segment."""
     ranks: int
     """How many bins make a step."""
+    capped: bool
+    """Whether `batch_size` limits a bin."""
 
     @staticmethod
     def of(order: Order, ranks: int, global_batch: int | None) -> Bins:
         layout = order.layout
-        total, most = int(layout.bounds[-1]), global_batch // ranks if global_batch else int(layout.bounds[-1])
+        total = int(layout.bounds[-1])
+        most = global_batch // ranks if global_batch else total + 1
         line = np.empty(total, np.min_scalar_type(total))
         for piece in pieces_of_range(total, LINE_ROWS):
             line[piece] = order.line(np.arange(piece.start, piece.stop))
@@ -54,7 +57,8 @@ class Bins:
             del found
         starts = MappedTable.of_arrays(start=bounds_of(np.concatenate(sizes)))
         firsts = bounds_of([len(own) for own in sizes])
-        return Bins(MappedTable.of_arrays(position=line), starts, firsts, np.array(steps), ranks)
+        members = MappedTable.of_arrays(position=line)
+        return Bins(members, starts, firsts, np.array(steps), ranks, global_batch is not None)
 
     def positions(self, index: Ints) -> Ints:
         return viewed(self.members)[index].astype(np.int64)
@@ -92,11 +96,15 @@ class BinOrder(Order):
     def _share(self, steps: Ints, rank: int, ranks: int) -> tuple[Ints, Ints, Array]:
         """Where a rank's examples start, how many they are, and whether they only repeat another's.
 
-        A rank takes whole bins. In a step with fewer bins than ranks, neighbouring ranks divide one.
+        A rank takes whole bins. In a step with fewer bins than ranks, neighbouring ranks divide one. Where bins
+        do not go evenly into ranks, that could exceed `batch_size`, so the step's examples are then divided by count.
         """
         starts, segments = viewed(self.bins.starts), np.searchsorted(self._steps, steps, "right") - 1
         first = self.bins.firsts[segments] + (steps - self._steps[segments]) * self.bins.ranks
         bins = np.minimum(self.bins.ranks, self.bins.firsts[segments + 1] - first)
+        if self.bins.capped and ranks % self.bins.ranks and self.bins.ranks % ranks:
+            offset, counts, repeats = self._run_of(starts[first + bins] - starts[first], rank, ranks)
+            return starts[first] + offset, counts, repeats
         own = rank * bins // ranks
         start = starts[first + own]
         rows = starts[first + np.maximum((rank + 1) * bins // ranks, own + 1)] - start

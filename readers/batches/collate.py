@@ -15,7 +15,35 @@ from featcache.format.memory.rows import Array, Ints
 from featcache.format.scalars import dtype_of
 from featcache.format.tensor import EXTENDED_DTYPES
 from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.snapshot.fetches import can_pad
 from featcache.readers.snapshot.packing import PADDED, Packing, packed, padded, varying_axes
+
+
+class PaddedExamples(list[Any]):
+    """What a user's `collate` gets from a plan that pads with other values than 0. `featcache.torch.collate` asks."""
+
+    pads: dict[str, Any]
+
+
+def pads_of(plan: PlanExamples) -> dict[str, Any]:
+    return {name: spec.pad for name, spec in plan.header.fetches.items() if spec.pad}
+
+
+def with_pads(examples: list[Any], plan: PlanExamples) -> list[Any]:
+    if pads := pads_of(plan):
+        examples = PaddedExamples(examples)
+        examples.pads = pads
+    return examples
+
+
+def checked_pad(name: str, pad: Any, dtype: np.dtype[Any], needed: Any) -> Any:
+    """A fetch's pad for values that the user has given another dtype."""
+    if pad and needed and dtype.kind in "biu" and not can_pad(pad, dtype):
+        raise PlanError(
+            f"{name!r} was made {dtype}, which cannot hold its pad of {pad}. Give it a wider dtype, or change the "
+            "pad of its Fetch."
+        )
+    return pad if needed else 0
 
 
 def collated(examples: Sequence[Any], plan: PlanExamples, packing: Packing) -> dict[str, Any]:
@@ -91,7 +119,7 @@ def _numbers(values: Sequence[Any], stored: pa.DataType | None) -> Any:
 def _stacked(name: str, values: Sequence[Any], plan: PlanExamples, packing: Packing) -> dict[str, Any]:
     arrays, shapes, dtype = arrays_of(name, values, "transform")
     spec, axes = plan.header.fetches.get(name), shapes.shape[1]
-    pad = spec.pad if spec else 0
+    pad = checked_pad(name, spec.pad if spec else 0, dtype, packing.pad_to > 1 or (shapes != shapes[0]).any())
     stacked = padded(arrays, shapes.max(axis=0).tolist(), dtype, pad)
     present = np.array([array is not None for array in arrays])
     if not axes:

@@ -20,8 +20,8 @@ COUNTED_BITS = 16
 """NumPy sorts keys of up to this width by radix."""
 COUNTED_ROWS = 65_536
 """So many keys are counted or sorted at once. Their arrays stay in the CPU's cache."""
-FLOAT_BITS = 24
-"""Lengths that are floats are rounded up to this many binary digits of the longest, and then counted as integers."""
+FLOAT_BITS = 31
+"""Lengths that are floats are rounded up to this many binary digits of the budget, and then counted as integers."""
 
 
 class Budget(NamedTuple):
@@ -59,7 +59,7 @@ def lengths_of(examples: PlanExamples, budget: Budget) -> Lengths:
             f"{longest:,}{f', before pad_to={multiple}' * (multiple > 1)}. Raise the budget, or leave those "
             "examples out of the plan."
         )
-    unit = 1 if whole else 2.0 ** max(math.frexp(longest or limit)[1] - FLOAT_BITS, -1000)
+    unit = 1 if whole else 2.0 ** max(math.frexp(limit)[1] - FLOAT_BITS, -1000)
     room = int(min(limit // unit, MOST_IN_A_STEP // budget.ranks))
     for at, piece in enumerate(pieces):
         if not whole:

@@ -76,6 +76,10 @@ class Order:
     def __len__(self) -> int:
         return int(self._steps[-1])
 
+    def steps_through(self, stage: int) -> int:
+        """The steps of this stage and of those before it."""
+        return int(self._steps[np.searchsorted(self.layout.stage, stage, "right")])
+
     def dropped(self) -> int:
         return 0 if self.keep else int((self._sizes % self.layout.batch).sum())
 

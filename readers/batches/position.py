@@ -9,10 +9,13 @@ from typing import Any
 from featcache.format.errors import PlanError, brief, whole_number
 from featcache.readers.batches.columns import Budget
 from featcache.readers.batches.options import checked_total
+from featcache.readers.batches.segments import sorts_by_what_follows
 from featcache.readers.batches.stream import Stream
 
 STATE_FORMAT = 1
 SAME = ("global_batch", "seed", "shuffle", "remainder", "bucket_by")
+FLOATS = "float_lengths"
+"""A state has this only if its budget's column holds floats."""
 
 
 def state_of(stream: Stream, epoch: int = 0, step: int = 0, ended: bool = False) -> dict[str, Any]:
@@ -36,7 +39,7 @@ def state_of(stream: Stream, epoch: int = 0, step: int = 0, ended: bool = False)
         "bucket_by": list(options.bucket_by),
         "budget": stream.budget and _listed(stream.budget),
         "blocks": blocks,
-    }
+    } | ({FLOATS: True} if isinstance(stream.layout.unit, float) else {})
 
 
 def restored(stream: Stream, saved: Mapping[str, Any]) -> tuple[Stream, bool]:
@@ -61,8 +64,31 @@ def restored(stream: Stream, saved: Mapping[str, Any]) -> tuple[Stream, bool]:
         raise PlanError(
             f"The saved step {saved['step']:,} is past the end of an epoch. Give an unchanged state."
         )
+    if saved["step"] and saved["plan"] != stream.examples.header.fingerprint:
+        _check_gained_stages(stream, saved)
     # The epoch of a plan that has gained a stage has not ended.
     return stream, saved["ended"] and saved["step"] == stream.steps
+
+
+def _check_gained_stages(stream: Stream, saved: Mapping[str, Any]) -> None:
+    """Refuse the two ways in which later stages change the batches of earlier ones."""
+    if (FLOATS in saved) != (FLOATS in state_of(stream)):
+        raise PlanError(
+            f"This position cannot be restored here: the new stages turn {saved['budget'][0]!r} from whole numbers "
+            "into floats, which changes the earlier stages' batches. Round that column to integers in the new stages."
+        )
+    stages = stream.examples.header.stages
+    last = [stage.fingerprint for stage in stages].index(saved["plan"])
+    rows, steps = (
+        sum(stage.rows for stage in stages[: last + 1]),
+        stream.order(stream.epoch).steps_through(last),
+    )
+    if saved["blocks"] and saved["step"] < steps and sorts_by_what_follows(stream.examples, rows - 1):
+        raise PlanError(
+            "This position cannot be restored here: its plan ends in an example that fetches an empty list, which "
+            "shuffle='blocks' orders by the example after it. Finish the epoch with that plan, and restore a "
+            "position from its end into the plan that has more stages."
+        )
 
 
 def at_the_start(stream: Stream, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,7 +104,7 @@ def parsed(state: Any, stream: Stream) -> dict[str, Any]:
         raise malformed
     if state["format"] > STATE_FORMAT:
         raise PlanError("This position was saved by a later release. Upgrade featcache.")
-    if not state_of(stream).keys() <= state.keys():
+    if not state_of(stream).keys() <= {*state, FLOATS}:
         raise malformed
     if "worker" in state:
         raise PlanError(

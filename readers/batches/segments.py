@@ -1,14 +1,17 @@
 """How a plan's examples fall into segments: runs within which any examples may share a step.
 
 A segment is one stage, or one bucket of a stage. The layout is the same in every epoch and on every rank.
+A stage's layout must not rest on later stages, since a position holds in a plan that has gained some.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from featcache.format.errors import PlanError
 from featcache.format.manifests.plan_file import reference_columns
@@ -79,8 +82,6 @@ def lay_out(
     lengths = lengths_of(examples, budget) if budget else Lengths(np.empty(0), 0, 1)
     batch, longest, kept = np.array([global_batch]), np.zeros(1, np.int64), None
     if budget and budget.flat:
-        typical = max(1, int(lengths.room / lengths.values.mean()))
-        batch = np.array([min(typical, global_batch // budget.ranks if global_batch else typical)])
         kept = MappedTable.of_arrays(length=lengths.values)
     elif budget:
         group, batch, longest = _length_buckets(group, lengths, global_batch, budget.ranks)
@@ -91,6 +92,8 @@ def lay_out(
         members = sorted_positions(group, *addresses)
         firsts, mapped = members[firsts], MappedTable.of_arrays(position=members)
     stage = np.searchsorted(bounds_of(rows), firsts, "right") - 1
+    if budget and budget.flat:
+        batch = _typical_batches(lengths, rows, global_batch and global_batch // budget.ranks)[stage]
     batch, longest = np.resize(batch, len(stage)), np.resize(longest, len(stage))
     return Segments(bounds, batch, stage, longest, mapped, kept, lengths.room, lengths.unit)
 
@@ -102,16 +105,37 @@ def _addresses(examples: PlanExamples) -> list[Array]:
     if unnested or (isinstance(table, Selection) and (np.diff(table.runs.ints("address")) > 0).all()):
         return []
     for name, spec in examples.header.fetches.items():
-        found = [np.empty(0, np.uint8)]
-        for piece in examples.pieces(reference_columns(name, spec)[0]):
-            if spec.listed:
-                lists = piece.combine_chunks()
-                items = np.append(ints_of(lists.flatten(), null=-1), -1)
-                found.append(compact(items[bounds_of(ints_of(lists.value_lengths()))[:-1]] + 1))
-            else:
-                found.append(compact(ints_of(piece, null=-1) + 1))
-        return [np.concatenate(found)]
+        pieces = examples.pieces(reference_columns(name, spec)[0])
+        if spec.listed:
+            return [_first_items(pieces)]
+        return [np.concatenate([np.empty(0, np.uint8), *(compact(ints_of(p, null=-1) + 1) for p in pieces)])]
     return []
+
+
+def _first_items(pieces: Iterable[pa.ChunkedArray]) -> Array:
+    """The first address of each list, plus 1. An empty list takes the next one's, or 0 at the end of the plan."""
+    firsts, filled = [], [np.empty(0, bool)]
+    for piece in pieces:
+        lists = piece.combine_chunks()
+        lengths = ints_of(lists.value_lengths())
+        filled.append(lengths > 0)
+        firsts.append(compact(ints_of(lists.flatten(), null=-1)[bounds_of(lengths)[:-1][filled[-1]]] + 1))
+    return np.concatenate([*firsts, np.zeros(1, np.uint8)])[bounds_of(np.concatenate(filled))[:-1]]
+
+
+def sorts_by_what_follows(examples: PlanExamples, position: int) -> bool:
+    """Whether `by_address` places this example by the address of a later one."""
+    for name, spec in examples.header.fetches.items():
+        column = reference_columns(name, spec)[0]
+        return spec.listed and not examples.table.take(np.array([position]))[column][0].as_py()
+    return False
+
+
+def _typical_batches(lengths: Lengths, rows: Ints, cap: int | None) -> Ints:
+    """For each stage, about how many examples fill a flat batch."""
+    stages = np.split(lengths.values, bounds_of(rows)[1:-1])
+    typical = np.array([max(1, int(lengths.room / own.mean())) if len(own) else 1 for own in stages])
+    return typical.clip(max=cap) if cap else typical
 
 
 def _length_buckets(group: Array, lengths: Lengths, cap: int | None, ranks: int) -> tuple[Array, Ints, Ints]:

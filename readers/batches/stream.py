@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from featcache.format.errors import PlanError
 from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
 from featcache.format.memory.prefetch import prefetch
 from featcache.format.memory.rows import Ints, ints_of
 from featcache.readers.batches.bins import BinOrder, Bins
-from featcache.readers.batches.collate import collated
+from featcache.readers.batches.collate import collated, with_pads
 from featcache.readers.batches.columns import Budget
 from featcache.readers.batches.options import StreamOptions
 from featcache.readers.batches.order import Order, RankSteps, block_rows
@@ -230,12 +231,14 @@ class Stream:
                 entropy = np.array([options.seed, epoch, position], "<u8").view("<u4")
                 examples[at] = options.transform(examples[at], np.random.default_rng(entropy))
         if options.collate is not None:
-            return options.collate(examples)
+            return options.collate(with_pads(examples, self.examples))
         return collated(examples, self.examples, options.packing) | marks
 
     def table(self, order: Order, steps: range) -> pa.Table:
         """The examples of all ranks in these steps, without their tensors."""
         marks = [(name, pa.int64()) for name in ("_step", "_rank", "_position")] + [("_repeat", pa.bool_())]
+        if taken := {"_step", "_rank"}.intersection(self.examples.header.scalars.names):
+            raise PlanError(f"table() needs the name {min(taken)!r}, which the plan uses. Rename it with AS.")
         schema = pa.schema([*marks, *self.examples.header.scalars])
         length = max(1, CHUNK_ROWS // int(self.layout.batch.max(initial=1)))
         pieces = (np.array(steps[at : at + length]) for at in range(0, len(steps), length))

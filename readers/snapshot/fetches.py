@@ -62,14 +62,14 @@ def with_dtype(name: str, spec: FetchSpec, dtype: Any, pad: Any) -> FetchSpec:
     number = pad.item() if isinstance(pad, np.generic) else pad
     if not isinstance(number, int | float):
         raise _refusal(f"The fetch {name!r} has pad={brief(pad)}", "Give a number.")
-    if not _can_pad(number, DTYPES[wanted]):
+    if not can_pad(number, DTYPES[wanted]):
         raise _refusal(
             f"The fetch {name!r} has pad={brief(number)}, which {wanted} cannot hold", "Give a wider dtype=."
         )
     return replace(spec, dtype=wanted, pad=float(number) if is_float(DTYPES[wanted]) else int(number))
 
 
-def _can_pad(number: int | float, dtype: np.dtype[Any]) -> bool:
+def can_pad(number: int | float, dtype: np.dtype[Any]) -> bool:
     """A float dtype may round the number, but not to infinity or NaN."""
     if isinstance(number, int) and abs(number) >= 1 << 64:
         return False

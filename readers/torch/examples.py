@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from featcache.readers.batches.collate import arrays_of, columns_of, holds_arrays, is_number, with_masks
+from featcache.readers.batches.collate import (
+    arrays_of,
+    checked_pad,
+    columns_of,
+    holds_arrays,
+    is_number,
+    pads_of,
+    with_masks,
+)
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.snapshot.packing import padded
 from featcache.readers.torch.tensors import as_tensors, torch
@@ -19,7 +27,7 @@ IGNORED_LABEL = -100
 def examples_at(plan: PlanExamples, positions: Sequence[int], masks: bool) -> list[dict[str, Any]]:
     read = plan.at(positions)
     examples: list[dict[str, Any]] = as_tensors(with_masks(plan, read) if masks else read)
-    pads = {name: spec.pad for name, spec in plan.header.fetches.items() if spec.pad}
+    pads = pads_of(plan)
     for example in examples:
         del example["_position"]
         for name, pad in pads.items():
@@ -32,7 +40,8 @@ def examples_at(plan: PlanExamples, positions: Sequence[int], masks: bool) -> li
 def collate(examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """One batch from examples such as those of `Examples`. It has their names and no others, so a model can take it.
 
-    Tensors are padded at the end of each axis and stacked. The padding is 0, or the `pad` of the tensor's `Fetch`.
+    Tensors are padded at the end of each axis and stacked. The padding is 0, or the `pad` of the tensor's `Fetch`;
+    a tensor that you compute from one of `Examples`, even by `.long()`, has no `Fetch`.
     A tensor of integers named `labels` becomes int64 and is padded with -100, which torch's losses ignore. Python
     numbers become a tensor of int64, bool or torch's default float dtype. Any other column stays a list.
     """
@@ -42,9 +51,11 @@ def collate(examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             batch[name] = _numbers(values)
         elif holds_arrays(values):
             arrays, shapes, dtype = arrays_of(name, values, "The dataset")
-            pad = next((value.featcache_pad for value in values if hasattr(value, "featcache_pad")), 0)
+            marked = (value.featcache_pad for value in values if hasattr(value, "featcache_pad"))
+            pad = next(marked, getattr(examples, "pads", {}).get(name, 0))
             if name == "labels" and dtype.kind in "iu":
                 dtype, pad = np.dtype(np.int64), pad or IGNORED_LABEL
+            pad = checked_pad(name, pad, dtype, (shapes != shapes[0]).any())
             batch[name] = as_tensors(padded(arrays, shapes.max(axis=0).tolist(), dtype, pad))
         else:
             batch[name] = values

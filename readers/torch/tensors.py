@@ -8,6 +8,7 @@ import numpy as np
 
 from featcache.format.errors import import_extra
 from featcache.format.tensor import DTYPES, EXTENDED_DTYPES
+from featcache.readers.batches.collate import PaddedExamples
 
 if TYPE_CHECKING:
     import torch as torch
@@ -43,7 +44,7 @@ def as_tensors(value: Any) -> Any:
     if type(value) in (list, tuple):
         # Columns of text are common and long, so they are passed over without a call for each value.
         return value if set(map(type, value)) <= {str} else type(value)(map(as_tensors, value))
-    return value
+    return as_tensors(list(value)) if type(value) is PaddedExamples else value
 
 
 def shared(batch: Any) -> Any:

@@ -159,6 +159,16 @@ def test_a_transform_that_changes_nothing_gives_the_same_flat_or_masked_batches(
         )
 
 
+@pytest.mark.parametrize(("before", "after"), [(4, 3), (3, 4), (4, 6), (4, 2), (2, 6), (12, 1)])
+def test_batch_size_still_limits_flat_batches_on_other_ranks(short, before, after):
+    options = {"budget": ("T", 500), "flat": True, "shuffle": "full"}
+    old = ranks_of(short, before, batch_size=12 // before, **options)
+    new = ranks_of(short, after, old[0].state_dict(), batch_size=12 // after, **options)
+    assert global_batches(new) == global_batches(old)
+    assert max(len(batch["T"]) for batches in new for batch in batches) == 12 // after
+    assert new[0].repeated == sum(batch["_repeat"].sum() for batches in new for batch in batches)
+
+
 def test_an_array_that_a_transform_makes_is_joined_along_its_first_axis(snapshot):
     plan = snapshot.plan(order_by="id")
     batch = plan.batches(batch_size=3, flat=True, transform=lambda e, rng: {"x": e["frames"][:, :2]})[0]

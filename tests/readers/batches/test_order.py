@@ -323,6 +323,21 @@ def test_what_a_transform_returns_is_checked(plan, transform, message):
         plan.batches(batch_size=4, transform=transform)[0]
 
 
+@pytest.mark.parametrize("pad", [-1, np.nan])
+def test_a_pad_that_a_transforms_dtype_cannot_hold_is_refused_where_it_is_needed(snapshot, pad):
+    fetch = {"x": fc.Fetch("c", "frames", pad=pad)}
+    plan = fc.plan("SELECT id FROM c ORDER BY id", tables={"c": snapshot}, fetch=fetch)
+    options = {"transform": lambda e, rng: {"x": np.ones(e["x"].shape, np.uint8)}}
+    assert plan.batches(batch_size=1, **options)[0]["x"].all()
+    with pytest.raises(fc.PlanError, match="'x' was made uint8, which cannot hold its pad"):
+        plan.batches(batch_size=4, **options)[0]
+
+
+def test_a_table_of_steps_does_not_show_a_plans_column_in_place_of_its_own():
+    with pytest.raises(fc.PlanError, match="needs the name '_step'"):
+        fc.plan("SELECT 77 AS _step").batches(batch_size=1).table()
+
+
 # Stored positions count steps in these orders, so no later release may change them.
 PINNED = [
     ({"batch_size": 3}, 2, [12, 13, 14, 15, 16, 17]),

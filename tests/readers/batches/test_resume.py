@@ -113,6 +113,72 @@ def test_a_plan_that_has_gained_a_stage_continues_a_position(snapshot, options):
         assert before + ids(after) == ids(long.batches(**options))
 
 
+def of_lengths(expression, rows):
+    return fc.plan(f"SELECT {expression} AS n FROM range({rows}) t(i)")
+
+
+def positions(batches):
+    return [batch["_position"].tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("shuffle", ["none", "blocks", "full"])
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize(
+    ("first", "rows", "second"),
+    [("1 + i % 7", 400, "1 + i % 29"), ("0.1 * (1 + i % 9)::DOUBLE", 400, "i % 30 / 1")],
+)
+def test_a_gained_stage_changes_no_earlier_batch_under_a_budget(first, rows, second, flat, shuffle):
+    stages = {"a": of_lengths(first, rows), "b": of_lengths(second, 300)}
+    for remainder in ("keep", "drop"):
+        options = {"budget": ("n", 30), "flat": flat, "shuffle": shuffle, "remainder": remainder}
+        long = positions(fc.stages(stages).batches(**options))
+        short = positions(fc.stages({"a": stages["a"]}).batches(**options))
+        assert short == [batch for batch in long if batch[0] < rows]
+
+
+def test_a_short_flat_batch_is_dropped_even_if_it_holds_the_whole_plan():
+    with pytest.raises(fc.PlanError, match="drops all 3"):
+        of_lengths("1", 3).batches(budget=("n", 30), flat=True, remainder="drop")
+
+
+def test_a_gained_stage_that_turns_lengths_into_floats_is_refused():
+    first, options = of_lengths("1 + i % 9", 200), {"budget": ("n", 30), "flat": True, "shuffle": "full"}
+    long = fc.stages({"a": first, "b": of_lengths("i % 9 / 2", 50)})
+    with pytest.raises(fc.PlanError, match="turn 'n' from whole numbers into floats"):
+        resumed(long, state_after(fc.stages({"a": first}).batches(**options), 3), **options)
+
+
+def of_lists(snapshot, rows, other):
+    sql = f"SELECT if(i % 3 = 0, [i * 7 % 50], {other}) AS k FROM range({rows}) t(i)"
+    return fc.plan(sql, tables={"c": snapshot}, fetch={"x": fc.Fetch("c", "pooled", on="k")})
+
+
+@pytest.mark.parametrize("other", ["[]", "NULL"])
+def test_empty_lists_take_the_same_places_in_blocks_after_a_plan_is_saved(cache, tmp_path, other):
+    write(cache, range(50))
+    plan = of_lists(cache.merge(), 70_001, other)
+    plan.save(tmp_path / "plan")
+    made, loaded = (
+        each.batches(batch_size=1000, shuffle="blocks").table()["_position"]
+        for each in (plan, fc.Plan.load(tmp_path / "plan"))
+    )
+    assert made == loaded
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(40, 5), (41, 5), (41, 11), (41, 0)])
+def test_blocks_that_end_in_an_empty_list_continue_into_a_stage_exactly_or_not_at_all(snapshot, rows, steps):
+    first, options = of_lists(snapshot, rows, "[]"), {"batch_size": 4, "shuffle": "blocks"}
+    long = fc.stages({"a": first, "b": of_lists(snapshot, 9, "[49]").select(range(1, 9))})
+    batches = fc.stages({"a": first}).batches(**options)
+    before = positions(itertools.islice(batches, steps))
+    if (rows, steps) == (41, 5):
+        with pytest.raises(fc.PlanError, match="fetches an empty list"):
+            resumed(long, batches.state_dict(), **options)
+    else:
+        after = positions(resumed(long, batches.state_dict(), **options))
+        assert sorted(itertools.chain(*before, *after)) == list(range(len(long)))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -8,7 +8,7 @@ from support import length, row
 from torch.utils.data import DataLoader
 
 import featcache as fc
-from featcache.torch import Examples, collate
+from featcache.torch import Dataset, Examples, collate
 
 
 def test_an_example_has_the_plans_columns_as_tensors_and_nothing_else(snapshot):
@@ -47,6 +47,16 @@ def test_bfloat16_and_null_tensors_are_stacked(cache, tmp_path):
     batch = collate(list(Examples(plan, masks=True)))
     assert (batch["x"].dtype, batch["x"].tolist()) == (torch.bfloat16, [[1.5, 2], [0, 0]])
     assert (batch["x_mask"].tolist(), batch["id"]) == ([[True, True], [False, False]], [0, None])
+
+
+def test_collate_pads_as_the_fetch_says_in_a_stream_too(snapshot):
+    fetch = {"x": fc.Fetch("c", "frames", pad=-1)}
+    plan = fc.plan("SELECT id FROM c ORDER BY id", tables={"c": snapshot}, fetch=fetch)
+    usual = next(iter(Dataset(plan, batch_size=4)))["x"]
+    assert (usual == -1).any()
+    assert torch.equal(next(iter(Dataset(plan, batch_size=4, collate=collate)))["x"], usual)
+    examples = next(iter(Dataset(plan, batch_size=4, collate=lambda examples: examples)))
+    assert type(examples) is list and torch.is_tensor(examples[0]["x"])
 
 
 def test_labels_and_numbers_are_what_a_loss_takes():
