@@ -91,10 +91,9 @@ class Plan:
 
     def nothing(self, fetch):
         """What joining no values gives (11.4)."""
-        part = fetch["parts"][0]
-        shape = self.sources[part["source"]].cache.tensors[part["column"]]["shape"]
-        sizes = [0 if isinstance(axis, str) else axis for axis in shape[1:]]
-        return np.empty([0, *sizes], DTYPES[fetch["dtype"]])
+        tensors = [self.sources[part["source"]].cache.tensors[part["column"]] for part in fetch["parts"]]
+        sizes = [[0 if isinstance(axis, str) else axis for axis in tensor["shape"][1:]] for tensor in tensors]
+        return np.empty([0, *map(min, zip(*sizes, strict=True))], DTYPES[fetch["dtype"]])
 
     def epoch(self, **options):
         """The positions that one rank takes at each step. The options are those of `order.steps`."""

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.format.errors import PlanError, count
-from featcache.format.manifests.plan_file import STEPS, MixProgress, Stage
+from featcache.format.manifests.plan_file import INDEX, STEPS, MixProgress, Stage
 from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
 from featcache.format.memory.rows import Array
 from featcache.readers.plans.draws import Draws, shares_of
@@ -101,7 +101,8 @@ def staged(union: Union) -> PlanExamples:
             stages.append(Stage(label, inner.rows, fingerprint))
         drawn |= plan.header.drawn
     header = replace(union.header, stages=stages, drawn=drawn)
-    if any(isinstance(plan.table, Steps) for plan in plans.values()):
+    others = [plan for plan in plans.values() if not isinstance(plan.table, Steps)]
+    if len(others) < len(plans) and all(map(_can_be_counted, others)):
         # Row by row, so that the stages take no more room than their plans.
         rows = (
             union.adapted(name, table).append_column(STEPS, table[STEPS])
@@ -113,3 +114,8 @@ def staged(union: Union) -> PlanExamples:
     pieces = (union.adapted(name, table) for name, plan in plans.items() for table in plan.table.scan())
     table = MappedTable.of(header.stored, pieces, sum(map(len, plans.values())))
     return PlanExamples(header, union.sources, union.names, table)
+
+
+def _can_be_counted(plan: PlanExamples) -> bool:
+    """In a counted plan, `_index` is an int64, and a null counts as 0."""
+    return all(piece.type == pa.int64() and not piece.null_count for piece in plan.pieces(INDEX))

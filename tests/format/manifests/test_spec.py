@@ -131,6 +131,38 @@ def test_bare_duckdb_and_the_reader_do_not_call_a_skipped_key_missing(tmp_path, 
             validate(json.loads(path.read_text()), kind)
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["list", "size", "rows", "path", "name", "key", "keys", "base", "skips", "stored", "filename", "value"],
+)
+def test_the_name_of_a_key_does_not_change_what_bare_duckdb_calls_missing(tmp_path, name):
+    cache = fc.Cache(tmp_path, key=name, columns={name: bytes})
+    cache.build({name: [b"\xf0", b"\xf1"]}, lambda items: items)
+    cache.expect({name: [b"\xf2"]})
+    assert column(cache, MISSING, "FROM missing_keys") == [b"\xf2"]
+
+
+def test_bare_duckdb_says_that_a_cache_has_no_rows(cache):
+    cache.build(todo(2), encode)
+    cache.delete([0, 1])
+    with pytest.raises(duckdb.Error, match="has no rows"):
+        bare(cache, CURRENT)
+
+
+def test_the_reader_gives_an_empty_concat_the_least_shape_of_its_parts(tmp_path):
+    plans = {}
+    for width in (3, 2):
+        cache = fc.Cache(
+            tmp_path / str(width), key="id", columns={"id": int, "x": fc.Tensor("int32", ["T", width])}
+        )
+        with cache.writer() as writer:
+            writer.add({"id": 0, "x": np.ones((1, width), np.int32)})
+        fetch = {"y": fc.Fetch("c", "x", on="k", concat=True)}
+        plans[str(width)] = fc.plan("SELECT []::INT[] AS k", tables={"c": cache.merge()}, fetch=fetch)
+    (plan := fc.stages(plans)).save(tmp_path / "plan")
+    assert reader.Plan(tmp_path / "plan")[0]["y"].shape == plan[0]["y"].shape == (0, 2)
+
+
 def test_bare_duckdb_follows_a_saved_plan_to_its_rows(cache, tmp_path):
     snapshot = cache.build(todo(20), encode, batch_size=6, commit_seconds=0).snapshot
     plan = fc.plan(

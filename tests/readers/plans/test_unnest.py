@@ -181,3 +181,11 @@ def test_what_cannot_be_unnested_is_refused(clips):
             plan.unnest(names)
     with pytest.raises(fc.PlanError, match="differ in '_index'"):
         fc.stages({"rows": clips.plan(), "steps": clips.plan().unnest("x")})
+
+
+@pytest.mark.parametrize(("index", "expected"), [("NULL", None), ("1.5::DOUBLE", 1.5), ("7::BIGINT", 7)])
+def test_a_stage_beside_steps_keeps_an_index_of_its_own(clips, tmp_path, index, expected):
+    steps = fc.plan("SELECT id, x FROM c", tables={"c": clips}).unnest("x")
+    other = fc.plan(f"SELECT id, NULL AS x, {index} AS _index FROM c", tables={"c": clips})
+    (plan := fc.stages({"steps": steps, "other": other})).save(tmp_path)
+    assert plan[-1]["_index"] == fc.Plan.load(tmp_path)[-1]["_index"] == expected
