@@ -3,24 +3,33 @@
 -- name: offer
 -- Run on the other cache. The rest run on this one, where the result is loaded as `offered`.
 SELECT {key}, coalesce(keys._stamp, chosen._stamp), _group, coalesce(keys._partition, files._partition),
-    _digest, _start + _row, _reason
+    _digest, _start + _row, _reason, chosen._base
 FROM (SELECT {key} FROM chosen UNION SELECT {key} FROM missing UNION SELECT {key} FROM keys WHERE _wanted)
 LEFT JOIN keys USING ({key}) LEFT JOIN chosen USING ({key}) LEFT JOIN skipped USING ({key}) LEFT JOIN files USING (_file);
 
 -- name: compare
--- `_news` is a row that this cache lacks. `_restamped` says that the two caches disagree about the key's source.
+-- `_news` is a row that this cache lacks. `_held` says that it has a row for the key, or a row of the key's group
+-- that the other has not. `_restamped` says that the other does not vouch for the source that this cache wants.
 CREATE TEMP TABLE compared AS
-SELECT offered.*, _wanted, keys._stamp AS _our_stamp, keys._group AS _our_group, _digests IS NOT NULL AS _held,
+WITH own_groups AS (
+    SELECT DISTINCT coalesce(keys._group, offered._group) AS _own
+    FROM live LEFT JOIN keys USING ({key}) LEFT JOIN offered USING ({key})
+    WHERE offered._digest IS DISTINCT FROM live._digest
+)
+SELECT offered.*, _wanted, keys._stamp AS _our_stamp, keys._group AS _our_group,
+    _digests IS NOT NULL OR _own IS NOT NULL AS _held,
     _address IS NOT NULL AND list_contains(_digests, _digest) IS NOT TRUE AS _news,
-    (offered._stamp <> keys._stamp) IS TRUE AS _restamped
-FROM offered LEFT JOIN keys USING ({key})
+    keys._stamp IS NOT NULL AND offered._stamp IS DISTINCT FROM keys._stamp AS _restamped
+FROM offered LEFT JOIN keys USING ({key}) LEFT JOIN own_groups ON _own = coalesce(keys._group, offered._group)
 LEFT JOIN (SELECT {key}, list(_digest) AS _digests FROM live SEMI JOIN offered USING ({key}) GROUP BY ALL) USING ({key});
 
 -- name: disputed
 SELECT {key} FROM compared WHERE _news AND (_held OR _restamped) ORDER BY {key};
 
 -- name: count_news
-SELECT count(*) AS rows FROM compared WHERE _news AND ($prefer = 'last' OR NOT (_held OR _restamped));
+-- `unforced` are those that the other made before its version $floor.
+SELECT count(*) AS rows, count(*) FILTER (_base < $floor) AS unforced
+FROM compared WHERE _news AND ($prefer = 'last' OR NOT (_held OR _restamped));
 
 -- name: give_offered
 -- A new stamp ends the rows that a key has, so theirs is taken only where that loses nothing or was asked for.
@@ -31,11 +40,16 @@ FROM compared;
 
 -- name: give_way
 -- The choice is recorded at once, since the merge that would make it may have to wait for missing keys.
-UPDATE proposed SET _since = $next WHERE ({key}) IN (SELECT ({key}) FROM compared WHERE _news AND _held);
+MERGE INTO proposed USING (FROM compared WHERE _news AND (_held OR _restamped)) AS theirs USING ({key})
+WHEN MATCHED THEN UPDATE SET _since = $next, _stamp = theirs._stamp;
 
 -- name: rows_to_take
-SELECT _address FROM compared
-WHERE _news AND NOT _restamped AND (_wanted OR NOT $closed) AND NOT (_held AND $prefer = 'first') ORDER BY _address;
+-- A group that would still lack a key is left to a build, which makes it whole.
+WITH taken AS (
+    SELECT {key}, _address, _our_group AS _group FROM compared
+    WHERE _news AND NOT _restamped AND (_wanted OR NOT $closed) AND NOT (_held AND $prefer = 'first')
+)
+SELECT _address FROM taken ANTI JOIN (FROM missing ANTI JOIN taken USING ({key})) USING (_group) ORDER BY _address;
 
 -- name: skips_to_take
 SELECT {key}, _reason, $base FROM compared SEMI JOIN missing USING ({key})

@@ -12,7 +12,8 @@ FROM keys FULL JOIN (
 ) USING ({key});
 
 -- name: declare
--- $floor is the version at which a force took effect, or 0.
+-- $floor is the version at which a force took effect, or 0. A key that is forced with no stamp loses its old one,
+-- which would not describe the new row.
 CREATE TEMP TABLE proposed AS
 SELECT {key}, _named IS TRUE OR (_wanted AND NOT $prune) AS _wanted,
     CASE
@@ -21,10 +22,24 @@ SELECT {key}, _named IS TRUE OR (_wanted AND NOT $prune) AS _wanted,
         WHEN $prune AND (_wanted OR _stored) THEN $next
         ELSE _since
     END AS _since,
-    coalesce(given._stamp, known._stamp) AS _stamp,
+    CASE WHEN _named AND $floor > _since THEN given._stamp ELSE coalesce(given._stamp, known._stamp) END AS _stamp,
     coalesce(given._group, known._group) AS _group,
     coalesce(given._partition, known._partition) AS _partition
 FROM known FULL JOIN (SELECT *, true AS _named FROM given) AS given USING ({key});
+
+-- name: regroup
+-- A group's rows end when keys move into it or out of it, though not when it only gets another name. They also end
+-- when a build that will encode it whole adds a key, or they would outlive a skip of the group.
+UPDATE proposed SET _since = $next WHERE _wanted AND _group IN (
+    SELECT _now FROM (
+        SELECT DISTINCT keys._group AS _was, proposed._group AS _now FROM proposed JOIN keys USING ({key})
+        WHERE proposed._wanted AND keys._wanted AND keys._group IS NOT NULL
+    ) QUALIFY count(*) OVER (PARTITION BY _was) > 1 OR count(*) OVER (PARTITION BY _now) > 1
+    UNION ALL
+    SELECT proposed._group FROM proposed LEFT JOIN keys USING ({key}) LEFT JOIN given USING ({key})
+    WHERE $building AND proposed._wanted GROUP BY 1
+    HAVING count(given._group) = count(*) AND bool_or(keys._wanted IS NOT TRUE) AND count(keys._group) > 0
+);
 
 -- name: unknown
 SELECT {key} FROM given ANTI JOIN (FROM known WHERE _wanted OR _stored OR _since > 0) USING ({key}) ORDER BY {key};

@@ -60,7 +60,7 @@ def _add_view(
     scope: Scope, name: str, number: int, stored: SnapshotTable, names: list[str], buckets: BucketFiles | None
 ) -> None:
     engine, columns, store = scope.engine, ", ".join(map(quoted, names)), stored.header.store
-    if not len(stored.files):
+    if not len(used := stored.used_files()):
         scope.add(name, stored.header.schema.stored.empty_table().select(names))
         return
     scope.describe(name, names)
@@ -68,11 +68,13 @@ def _add_view(
         paths = buckets.add(store, stored.files)
     else:
         paths = list(map(glob.escape, store.locations(stored.files.paths)))
-    engine.run(f"SET VARIABLE _files_{number} = $1", [paths])
+    engine.run(f"SET VARIABLE _files_{number} = $1", [[paths[at] for at in used.tolist()]])
     rows = f"read_parquet(getvariable('_files_{number}'), {OPTIONS})"
     if stored.kept is not None:
         files = np.searchsorted(stored.files.starts, stored.kept, "right") - 1
-        kept = pa.table({"_file": files, "_row": stored.kept - stored.files.starts[files]})
+        kept = pa.table(
+            {"_file": np.searchsorted(used, files), "_row": stored.kept - stored.files.starts[files]}
+        )
         engine.connection.register(f"_kept_{number}", kept)
         rows += f" SEMI JOIN _kept_{number} ON file_index = _file AND file_row_number = _row"
     engine.run(f"CREATE TEMP VIEW {quoted(name)} AS SELECT {columns} FROM {rows}")

@@ -49,6 +49,12 @@ class SnapshotTable:
     files: FileList
     kept: Ints | None
 
+    def used_files(self) -> Ints:
+        """The numbers of the files that have a row which counts. The others may be damaged or gone."""
+        if self.kept is None:
+            return np.arange(len(self.files))
+        return np.flatnonzero(np.diff(np.searchsorted(self.kept, self.files.starts)))
+
     def visible(self, sql: str) -> list[str]:
         """The declared columns and axes, and those of featcache's own that `sql` names."""
         schema = self.header.schema
@@ -78,7 +84,10 @@ class SnapshotTable:
                 tables.append(table)
             return tables
 
-        files = ((number, file) for number, file in enumerate(self.files) if not where or where.admits(file))
+        used = set(self.used_files().tolist())
+        files = (
+            (at, file) for at, file in enumerate(self.files) if at in used and (not where or where.admits(file))
+        )
         return (table for tables in self.header.store.each(read, files) for table in tables)
 
     def selecting(self, names: Sequence[str], number: int) -> str:

@@ -38,7 +38,7 @@ def recheck(work: WorkList, settings: Settings, caller: Caller) -> None:
     if not head.version and not commit_ids(header):
         return
     source = snapshot_at(header, head) if head.complete else open_snapshot(header, None, partial=True)
-    positions, addresses = stored_rows(work, source)
+    positions, addresses = stored_rows(work, source, head.forced[settings.token] if settings.token else 0)
     if not len(positions):
         return
     chosen, groups = _chosen(work, positions, settings.recheck)

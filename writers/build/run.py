@@ -168,7 +168,9 @@ class _Build:
 
     def _with_keys(self, head: Version, force: bool = False) -> Version:
         settings = self._settings
-        return declared(head, self._work, prune=bool(settings.prune), token=settings.token, force=force)
+        return declared(
+            head, self._work, prune=bool(settings.prune), token=settings.token, force=force, building=True
+        )
 
     def _declare(self, force: bool = False) -> None:
         def declare() -> Version:

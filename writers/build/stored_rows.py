@@ -12,12 +12,16 @@ from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.writers.intake.work_list import WorkList
 
 
-def stored_rows(work: WorkList, source: SnapshotReader) -> tuple[Ints, Ints]:
-    """Positions in the work list, ascending, and their addresses. Rows whose stamp has changed are left out."""
+def stored_rows(work: WorkList, source: SnapshotReader, floor: int = 0) -> tuple[Ints, Ints]:
+    """Positions in the work list, ascending, and their addresses.
+
+    Rows whose stamp has changed are left out, and so are those from before the version `floor`.
+    """
     key, found = list(work.header.schema.key), list[pa.Table]()
     for group in range(len(source.index.bounds) - 1):
         index = source.index.load(group)
-        found.append(index.select([*key, "_stamp"]).append_column("_address", [index_addresses(source, index)]))
+        rows = index.select([*key, "_stamp"]).append_column("_address", [index_addresses(source, index)])
+        found.append(rows.filter(ints_of(index["_base"]) >= floor) if floor else rows)
     if not found:
         return np.empty(0, np.int64), np.empty(0, np.int64)
     stored, positions = pa.concat_tables(found), work.positions(np.arange(len(work)))

@@ -29,6 +29,9 @@ def card(header: CacheHeader, version: Version, files: FileList) -> str:
     skipped = f" Its build skipped {counted(skips, 'more key')}, for the reasons in `snapshot.skipped`." * bool(
         skips
     )
+    partial = " It was copied from an unfinished cache, which wanted more." * (
+        "partial" in (header.copy_of or {})
+    )
     columns = "\n".join(
         f"| {_code(column['name'])} | {_code(column['type'])} | {', '.join(column['traits'])} |"
         for column in describe_schema(header.schema)
@@ -56,7 +59,7 @@ configs:
 
 # A copy of a featcache cache
 
-This folder holds {held}.{skipped}
+This folder holds {held}.{skipped}{partial}
 
 ## Columns
 

@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from featcache.format.errors import CacheError, CorruptError, SchemaError, brief, choices, some
+from featcache.format.errors import CacheError, CorruptError, SchemaError, brief, choices, log, some
 from featcache.format.manifests.header import (
     HEADER,
     STAGED_HEADER,
@@ -33,7 +33,7 @@ from featcache.format.readme import README
 from featcache.format.schema import Names, Schema, as_names
 from featcache.format.storage.locations import Location, Options, open_store_near
 from featcache.format.storage.store import Store
-from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.readers.snapshot.reader import PartialView, SnapshotReader
 from featcache.sql.plans.selections import addresses
 from featcache.sql.query.scope import SnapshotTable
 from featcache.writers.share.card import card
@@ -65,6 +65,11 @@ def copy_as(
     if _real(store).startswith(_real(header.store)):
         raise CacheError(f"{store.url} is the folder of the cache being copied, or inside it. Choose another.")
     dest = _claim(store.uncached(), header, schema, _description(source, chosen))
+    if isinstance(source.snapshot, PartialView):
+        log.warning(
+            "%s is unfinished. Its copy wants only the rows that it has so far, and so will count as complete.",
+            header.url,
+        )
     if not dest.store.has(HEADER):
         _write(source, chosen, dest)
         _finish(dest)
@@ -111,7 +116,7 @@ def _description(source: SnapshotReader, chosen: Ints | None) -> dict[str, Any]:
         "content": snapshot.content,
         "order": snapshot.order,
         "selection": None if chosen is None else xxhash.xxh3_128_hexdigest(chosen.data),
-    }
+    } | ({"partial": True} if isinstance(snapshot, PartialView) else {})
 
 
 def _claim(store: Store, source: CacheHeader, schema: Schema, copy_of: dict[str, Any]) -> CacheHeader:

@@ -86,7 +86,13 @@ def _check_alike(header: CacheHeader, other: CacheHeader) -> None:
 @contextlib.contextmanager
 def _comparing(state: State, theirs: Ledger) -> Iterator[Ledger]:
     """Our ledger, with the table `compared`."""
-    more = [*ANNOTATIONS, DIGEST.with_nullable(True), *ADDRESSES, ("_reason", pa.string())]
+    more = [
+        *ANNOTATIONS,
+        DIGEST.with_nullable(True),
+        *ADDRESSES,
+        ("_reason", pa.string()),
+        ("_base", pa.int64()),
+    ]
     fields = pa.schema([*state.header.schema.key_fields, *more])
     with open_ledger(state) as ledger:
         ledger.find_missing()
@@ -101,12 +107,20 @@ def _check_possible(state: State, theirs: Ledger, on_conflict: str) -> None:
         ledger.check_accounted_for()
         if on_conflict == "error" and len(keys := ledger.keys("disputed")):
             raise ConflictError(
-                f"{state.header.url} and {theirs.header.url} have differing rows or stamps for "
+                f"{state.header.url} and {theirs.header.url} have differing rows, groups or stamps for "
                 f"{count(len(keys), 'key')} ({some_rows(keys)}). Absorb with on_conflict='first' to keep this "
                 "cache's, or 'last' to take the other's. Nothing was changed."
             )
-        rows = ledger.row("count_news", prefer=on_conflict)["rows"]
-    if rows:
+        forced, later = theirs.state.head.forced, theirs.state.head.version + 1
+        floor, token = max(((forced.get(name, later), name) for name in state.head.forced), default=(0, ""))
+        news = ledger.row("count_news", prefer=on_conflict, floor=floor)
+    if news["unforced"]:
+        log.warning(
+            "%s was built with force=%r, but takes in %s that %s did not make under it. That force will not encode "
+            "them again. If they are older than the change, build with a new name for force.",
+            *(state.header.url, token, count(news["unforced"], "row"), theirs.header.url),
+        )
+    if rows := news["rows"]:
         announce(
             state.header, f"take in {count(rows, 'row')} of {theirs.header.url}", rows * theirs.files.row_bytes
         )

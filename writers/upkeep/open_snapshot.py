@@ -8,7 +8,7 @@ from featcache.format.errors import CacheError, IncompleteError, log
 from featcache.format.manifests.commits import commit_ids
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.snapshot_lists import IndexHashes
-from featcache.format.manifests.state import State, read_state
+from featcache.format.manifests.state import State, read_state, state_at
 from featcache.format.manifests.versions import Version, index_fields, read_head, read_names, read_version
 from featcache.format.memory.mapped_table import MappedTable
 from featcache.readers.snapshot.reader import PartialView, SnapshotReader
@@ -30,7 +30,7 @@ def open_snapshot(
         if snapshot := read_head(header).snapshot:
             return SnapshotReader.open(header, snapshot)
     if not partial and (head := read_head(header)).complete:
-        if not head.closed and (head.pending or set(commit_ids(header)) - read_names(header, head.absorbed)):
+        if _lacks_committed_rows(header, head):
             log.warning("%s has committed rows that this snapshot lacks: call cache.merge().", header.url)
         return snapshot_at(header, head)
     state = read_state(header)
@@ -41,6 +41,20 @@ def open_snapshot(
     with open_ledger(state, focus_on(state)) as ledger:
         ledger.find_missing()
         raise incomplete(ledger)
+
+
+def _lacks_committed_rows(header: CacheHeader, head: Version) -> bool:
+    """Once keys are declared, a commit can add to a complete snapshot only by a row for a skipped key."""
+    skips = head.snapshot.skipped.rows if head.snapshot and head.snapshot.skipped else 0
+    if head.closed and not skips:
+        return False
+    unmerged = bool(head.pending or set(commit_ids(header)) - read_names(header, head.absorbed))
+    if not (unmerged and head.closed):
+        return unmerged
+    state = state_at(header, head, strict=False)
+    with open_ledger(state, focus_on(state)) as ledger:
+        ledger.find_missing()
+        return bool(ledger.row("counts")["skipped"] < skips)
 
 
 def snapshot_at(header: CacheHeader, version: Version) -> SnapshotReader:

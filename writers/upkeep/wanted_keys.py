@@ -31,7 +31,13 @@ def declaration(work: WorkList, prune: bool, token: str | None) -> str:
 
 
 def declared(
-    head: Version, work: WorkList, *, prune: bool, token: str | None = None, force: bool = False
+    head: Version,
+    work: WorkList,
+    *,
+    prune: bool,
+    token: str | None = None,
+    force: bool = False,
+    building: bool = False,
 ) -> Version:
     """The version in which these keys are wanted; `head` if they are already.
 
@@ -53,6 +59,8 @@ def declared(
         ledger.load("given", work.fields, (_within(work, focus) if focus else work).declared())
         ledger.run("known", adopt=not head.closed)
         ledger.run("declare", prune=prune, floor=floor, next=following)
+        if work.keep_together and head.closed:
+            ledger.run("regroup", building=building, next=following)
         changes = settled(ledger)
     if not changes and head.closed and forced == head.forced:
         return head

@@ -45,6 +45,43 @@ def test_rows_that_are_about_to_be_replaced_are_not_rechecked(cache):
         build(encode, 1, force="a")
 
 
+def test_rows_that_a_used_force_has_yet_to_reach_are_not_rechecked(cache):
+    cache.build(todo(4), encode)
+    cache.build(todo(2), salted, force="fix")
+    assert cache.build(todo(4), salted, force="fix", recheck=4).encoded == 2
+
+
+def test_a_row_that_is_forced_with_no_stamp_does_not_pass_for_the_old_stamp(cache):
+    cache.build(todo(3), encode, stamp="domain")
+    cache.build(todo(2), salted, force="try")
+    assert cache.build(todo(3), encode, stamp="domain").encoded == 2
+
+
+@pytest.mark.parametrize(
+    ("groups", "again"),
+    [("aabbbbcc", 6), ("aaaaaacc", 6), ("aaxbbbcc", 3), ("xxxbbbcc", 0), ("bbbaaacc", 0), ("aaabbbccc", 3)],
+)
+def test_groups_are_encoded_again_when_their_members_change_and_not_their_names(cache, groups, again):
+    def build(groups):
+        items = [item | {"group": group} for item, group in zip(todo(len(groups)), groups, strict=True)]
+        return cache.build(items, encode, keep_together="group").encoded
+
+    assert [build("aaabbbcc"), build(groups), build(groups)] == [8, again, 0]
+
+
+def test_a_bad_key_that_joins_a_group_takes_the_groups_old_rows_with_it(cache):
+    def build(keys):
+        items = [item | {"group": item["id"] // 3} for item in todo(keys)]
+        return cache.build(items, failing, keep_together="group", on_error="skip", max_failed=9).snapshot
+
+    def failing(items):
+        return encode([item for item in items if 1 / (item["id"] - 2)])
+
+    build([0, 1, 3, 4])
+    snapshot = build(range(6))
+    assert (snapshot.skipped["id"].to_pylist(), sorted(snapshot.keys())) == ([0, 1, 2], [3, 4, 5])
+
+
 def test_a_group_is_rechecked_whole_and_in_order(cache):
     items, seen = [item | {"group": item["id"] % 3} for item in todo(9)], []
     cache.build(items, encode, keep_together="group")

@@ -159,6 +159,9 @@ def test_partial_open_empty_and_pinned_snapshots_are_copied(cache, tmp_path, cap
     pinned.plan().save(tmp_path / "plan")
     cache.expect(todo(9))
     assert_holds(fc.open(cache.path, partial=True).copy(tmp_path / "partial"), range(6))
+    assert (
+        "is unfinished" in caplog.text and "an unfinished cache" in (tmp_path / "partial/README.md").read_text()
+    )
     assert len(pinned.copy(tmp_path / "empty", where="false")) == len(fc.open(tmp_path / "empty")) == 0
     cache.gc(dry_run=False, retention_days=0)
     pinned.copy(tmp_path / "pinned")

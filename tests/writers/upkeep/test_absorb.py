@@ -1,5 +1,6 @@
 """One cache takes in another, which is only read."""
 
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -81,7 +82,7 @@ def test_differing_rows_change_nothing_until_one_is_chosen(cache, other, keep, d
     fill(cache, [0, 1], declared)
     fill(other, [1, 2], declared, salt=5)
     before = contents(cache)
-    with pytest.raises(fc.ConflictError, match=r"differing rows or stamps for 1 key \(1\)"):
+    with pytest.raises(fc.ConflictError, match=r"differing rows, groups or stamps for 1 key \(1\)"):
         cache.absorb(other)
     assert contents(cache) == before
     assert salts(cache.absorb(other, on_conflict=keep)) == {0: 0, 1: 5 * (keep == "last"), 2: 5}
@@ -178,3 +179,47 @@ def test_the_command_mirrors_the_method(cache, other):
     found = run_json("absorb --on-conflict last", cache.path, other.path)
     assert (found["absorbed"], found["complete"], found["done"]) == (other.path, True, 3)
     assert "has 3 keys" in run("absorb", cache.path, other.path).output
+
+
+def stop(items):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("held", [True, False])
+@pytest.mark.parametrize("on_conflict", ["first", "last"])
+def test_a_row_with_no_stamp_does_not_pass_for_one_with_ours(cache, other, held, on_conflict):
+    other.build(todo(2), salted(1))
+    with contextlib.suppress(KeyboardInterrupt):
+        cache.build(todo(2), salted(2) if held else stop, stamp="domain")
+    with pytest.raises(fc.ConflictError, match="stamps for 2 keys"):
+        cache.absorb(other)
+    snapshot = cache.absorb(other, on_conflict=on_conflict)
+    assert on_conflict == "first" or salts(snapshot) == {0: 1, 1: 1}
+    assert salts(cache.build(todo(2), salted(2), stamp="domain").snapshot) == {0: 2, 1: 2}
+
+
+def episodes(keys):
+    return [item | {"episode": item["id"] // 3} for item in todo(keys)]
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [([0, 1], [0, 1, 2]), ([0], [1, 2]), ([0, 1, 2], [1])])
+@pytest.mark.parametrize("on_conflict", ["first", "last"])
+def test_no_group_ends_up_with_rows_of_both_caches(cache, other, ours, theirs, on_conflict):
+    cache.build(episodes(ours), salted(1), keep_together="episode")
+    other.build(episodes([*theirs, 3, 4]), salted(2), keep_together="episode")
+    with pytest.raises(fc.ConflictError):
+        cache.absorb(other)
+    cache.absorb(other, on_conflict=on_conflict)
+    found = salts(cache.build(episodes(range(5)), salted(3), keep_together="episode").snapshot)
+    chosen, salt = (ours, 1) if on_conflict == "first" else (theirs, 2)
+    assert found == dict.fromkeys(range(3), salt if len(chosen) == 3 else 3) | {3: 2, 4: 2}
+
+
+@pytest.mark.parametrize(("forced_there", "warned"), [([], "2 rows"), ([2], "1 row "), ([2, 3], None)])
+def test_rows_that_a_force_has_not_reached_are_pointed_out(cache, other, caplog, forced_there, warned):
+    cache.build(todo(2), encode, force="fix")
+    other.build(todo([2, 3]), encode)
+    if forced_there:
+        other.build(todo(forced_there), encode, force="fix")
+    cache.absorb(other)
+    assert f"force='fix', but takes in {warned}" in caplog.text if warned else "force=" not in caplog.text

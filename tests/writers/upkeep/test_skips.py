@@ -146,3 +146,11 @@ def test_repair_keeps_the_skips_unless_their_own_list_is_damaged(cache, damaged,
     assert not cache.verify().ok and not cache.repair().ok
     assert skips(cache) == left and cache.status().complete == bool(left)
     assert cache.build(todo(6), encode).encoded == 2 - len(left)
+
+
+@pytest.mark.parametrize(("key", "warned"), [(4, True), (0, False)])
+def test_open_points_out_an_unmerged_row_for_a_skipped_key(cache, caplog, key, warned):
+    cache.merge()
+    write(cache, [key])
+    assert len(fc.open(cache.path)) == 4
+    assert ("call cache.merge()" in caplog.text) == warned

@@ -288,3 +288,15 @@ def test_a_cache_that_was_never_complete_has_no_complete_version(cache):
     write(cache, [0])
     with pytest.raises(fc.IncompleteError, match="1 of 2 keys"):
         fc.open(cache.path, version="complete")
+
+
+@pytest.mark.parametrize("lost", [[0], [1], [0, 1, 2]])
+def test_what_a_repair_leaves_can_be_queried(cache, lost):
+    files = cache.build(todo(3), encode, batch_size=1, commit_seconds=0).snapshot.files
+    left = sorted(pq.read_table(path)["id"][0].as_py() for at, path in enumerate(files) if at not in lost)
+    for at in lost:
+        os.remove(files[at])
+    cache.repair()
+    view = fc.open(cache.path, partial=True)
+    assert fc.query("SELECT id FROM c ORDER BY id", tables={"c": view})["id"].to_pylist() == left
+    assert sorted(example["id"] for example in view.plan(where="T >= 0", allow_partial=True)) == left
