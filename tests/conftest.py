@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import re
 
@@ -54,6 +55,15 @@ def pytest_ignore_collect(collection_path, config):
 def cache(tmp_path):
     """An empty cache for the rows of `support.row`."""
     return fc.Cache(tmp_path / "cache", key="id", columns=COLUMNS, partition_by="domain")
+
+
+@pytest.fixture
+def forking():
+    """For tests that give workers a lambda or a local function. Python 3.14 no longer forks by default."""
+    usual = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(usual, force=True)
 
 
 @pytest.fixture(scope="session")

@@ -101,6 +101,7 @@ def with_process(batch):
     return {"id": batch["id"], "process": os.getpid()}
 
 
+@pytest.mark.usefixtures("forking")
 def test_large_plans_and_a_lambda_transform_reach_persistent_workers(snapshot):
     def large(epoch):
         return snapshot.plan(columns=["id"]).select(np.random.default_rng(epoch).integers(0, 101, 5000 + epoch))

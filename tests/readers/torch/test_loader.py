@@ -43,6 +43,7 @@ def snapshot(tmp_path_factory):
         (OwnLoop, {}, {}, 2),
     ],
 )
+@pytest.mark.usefixtures("forking")
 def test_workers_start_only_if_they_have_more_to_do_than_read(snapshot, kind, given, options, started):
     before, order = set(multiprocessing.active_children()), {"batch_size": 4, "shuffle": "full"}
     batches = iter(Loader(kind(snapshot, **order, **given), num_workers=2, **options))

@@ -141,8 +141,9 @@ def test_workers_of_a_shuffled_stream_map_nothing_for_themselves(snapshot, monke
 
 
 LEFT_OPEN = """
-import sys, featcache as fc, torch
+import multiprocessing, sys, featcache as fc, torch
 from featcache.torch import Dataset, Loader
+multiprocessing.set_start_method("fork")
 options = {"batch_size": 4, "transform": lambda example, rng: example}
 plan = fc.open(sys.argv[1]).plan()
 loaders = [plan.batches(**options), Dataset(plan, **options), Loader(Dataset(plan, batch_size=4))]

@@ -300,6 +300,7 @@ def test_torchdata_resumes_a_dataset_and_a_subclass_alike(plan, epochs, kind, wo
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("forking")
 def test_a_subclass_may_set_its_epoch_as_its_loop_starts(plan, epochs, workers):
     class Counting(Dataset):
         def __iter__(self):
@@ -399,6 +400,7 @@ def test_memory_is_pinned_by_the_reading_thread_through_the_callers_device(plan,
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("forking")
 def test_a_failure_arrives_at_its_step_and_leaves_the_position_there(plan, epochs, workers):
     def transform(example, rng):
         if example["id"] == epochs[0][4][0]:
@@ -411,6 +413,7 @@ def test_a_failure_arrives_at_its_step_and_leaves_the_position_there(plan, epoch
     assert saved(loader)["step"] == 4
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_transforms_generator_is_the_same_for_any_workers(plan):
     def transform(example, rng):
         return {"draw": rng.random(), "process": os.getpid()}

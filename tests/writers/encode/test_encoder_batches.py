@@ -85,6 +85,7 @@ def test_a_bad_option_is_explained(bare, options, message):
     assert bare.status().version == 0
 
 
+@pytest.mark.usefixtures("forking")
 def test_load_runs_in_processes_that_draw_their_own_random_numbers_and_end_with_the_build(cache):
     seen = []
 
@@ -110,6 +111,7 @@ class Odd(Exception):
         super().__init__(f"{first} and {second}")
 
 
+@pytest.mark.usefixtures("forking")
 def test_what_goes_wrong_in_a_worker_costs_only_its_item(cache, tmp_path):
     def load(row):
         if row["id"] == 1:
