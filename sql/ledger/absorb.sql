@@ -23,6 +23,9 @@ SELECT offered.*, _wanted, keys._stamp AS _our_stamp, keys._group AS _our_group,
 FROM offered LEFT JOIN keys USING ({key}) LEFT JOIN own_groups ON _own = coalesce(keys._group, offered._group)
 LEFT JOIN (SELECT {key}, list(_digest) AS _digests FROM live SEMI JOIN offered USING ({key}) GROUP BY ALL) USING ({key});
 
+-- name: regrouped
+SELECT {key} FROM compared WHERE _group <> _our_group ORDER BY {key};
+
 -- name: disputed
 SELECT {key} FROM compared WHERE _news AND (_held OR _restamped) ORDER BY {key};
 
@@ -40,7 +43,10 @@ FROM compared;
 
 -- name: give_way
 -- The choice is recorded at once, since the merge that would make it may have to wait for missing keys.
-MERGE INTO proposed USING (FROM compared WHERE _news AND (_held OR _restamped)) AS theirs USING ({key})
+MERGE INTO proposed USING (
+    FROM compared WHERE (_news AND (_held OR _restamped))
+        OR (_restamped AND _address IS NOT NULL AND _our_group IN (SELECT _our_group FROM compared WHERE _news))
+) AS theirs USING ({key})
 WHEN MATCHED THEN UPDATE SET _since = $next, _stamp = theirs._stamp;
 
 -- name: rows_to_take

@@ -32,9 +32,9 @@ FROM known FULL JOIN (SELECT *, true AS _named FROM given) AS given USING ({key}
 -- when a build that will encode it whole adds a key, or they would outlive a skip of the group.
 UPDATE proposed SET _since = $next WHERE _wanted AND _group IN (
     SELECT _now FROM (
-        SELECT DISTINCT keys._group AS _was, proposed._group AS _now FROM proposed JOIN keys USING ({key})
-        WHERE proposed._wanted AND keys._wanted AND keys._group IS NOT NULL
-    ) QUALIFY count(*) OVER (PARTITION BY _was) > 1 OR count(*) OVER (PARTITION BY _now) > 1
+        SELECT DISTINCT keys._group AS _was, CASE WHEN proposed._wanted THEN proposed._group END AS _now
+        FROM proposed JOIN keys USING ({key}) WHERE keys._wanted
+    ) QUALIFY count(_was) OVER (PARTITION BY _was) > 1 OR count(*) OVER (PARTITION BY _now) > 1
     UNION ALL
     SELECT proposed._group FROM proposed LEFT JOIN keys USING ({key}) LEFT JOIN given USING ({key})
     WHERE $building AND proposed._wanted GROUP BY 1

@@ -45,6 +45,9 @@ def write_versions(source: SnapshotReader, dest: CacheHeader, files: FileList) -
 def _version(source: SnapshotReader, dest: CacheHeader, files: FileList) -> Version:
     header, snapshot, number = source.header, source.snapshot, version_number(source)
     origin, partial = read_version(header, snapshot.version), isinstance(snapshot, PartialView)
+    # A compaction beside a build makes its snapshot in a version whose keys and work list are already that build's.
+    while not (partial or origin.complete):
+        origin = read_version(header, origin.version - 1)
     skips = snapshot.skipped if isinstance(snapshot, PartialView) else read_skips(header, snapshot)
     index, key_list = index_fields(dest.schema), key_list_fields(dest.schema)
     # gc keeps the rows of a pinned snapshot, with their stamps, but not its key list.

@@ -105,6 +105,12 @@ def _check_possible(state: State, theirs: Ledger, on_conflict: str) -> None:
     """Before anything is changed, so that a refusal leaves the cache as usable as it was."""
     with _comparing(state, theirs) as ledger:
         ledger.check_accounted_for()
+        if len(keys := ledger.keys("regrouped")):
+            raise ConflictError(
+                f"{state.header.url} and {theirs.header.url} put {count(len(keys), 'key')} ({some_rows(keys)}) in "
+                "different groups. Build both with the same keep_together, or delete these keys from one. Nothing "
+                "was changed."
+            )
         if on_conflict == "error" and len(keys := ledger.keys("disputed")):
             raise ConflictError(
                 f"{state.header.url} and {theirs.header.url} have differing rows, groups or stamps for "

@@ -59,12 +59,22 @@ def test_a_row_that_is_forced_with_no_stamp_does_not_pass_for_the_old_stamp(cach
 
 @pytest.mark.parametrize(
     ("groups", "again"),
-    [("aabbbbcc", 6), ("aaaaaacc", 6), ("aaxbbbcc", 3), ("xxxbbbcc", 0), ("bbbaaacc", 0), ("aaabbbccc", 3)],
+    [
+        ("aabbbbcc", 6),
+        ("aaaaaacc", 6),
+        ("aaxbbbcc", 3),
+        ("xxxbbbcc", 0),
+        ("bbbaaacc", 0),
+        ("aaabbbccc", 3),
+        ("xx-bbbcc", 2),
+        ("--xbbbcc", 1),
+    ],
 )
 def test_groups_are_encoded_again_when_their_members_change_and_not_their_names(cache, groups, again):
     def build(groups):
         items = [item | {"group": group} for item, group in zip(todo(len(groups)), groups, strict=True)]
-        return cache.build(items, encode, keep_together="group").encoded
+        items = [item for item in items if item["group"] != "-"]
+        return cache.build(items, encode, keep_together="group", prune=True).encoded
 
     assert [build("aaabbbcc"), build(groups), build(groups)] == [8, again, 0]
 

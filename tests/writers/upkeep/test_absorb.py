@@ -223,3 +223,21 @@ def test_rows_that_a_force_has_not_reached_are_pointed_out(cache, other, caplog,
         other.build(todo(forced_there), encode, force="fix")
     cache.absorb(other)
     assert f"force='fix', but takes in {warned}" in caplog.text if warned else "force=" not in caplog.text
+
+
+def test_caches_that_group_a_key_differently_are_refused(cache, other):
+    cache.expect(episodes(range(2)), keep_together="episode")
+    other.build([item | {"episode": item["id"]} for item in todo(2)], encode, keep_together="episode")
+    with pytest.raises(fc.ConflictError, match=r"1 key \(1\) in different groups"):
+        cache.absorb(other, on_conflict="last")
+
+
+def test_a_restamped_group_is_taken_though_one_of_its_rows_is_the_same(cache, other):
+    cache.build(episodes(range(2)), salted(0), stamp=lambda item: "old", keep_together="episode")
+    other.build(
+        episodes(range(2)),
+        lambda items: [row(item["id"], item["id"]) for item in items],
+        stamp=lambda item: "new",
+        keep_together="episode",
+    )
+    assert salts(cache.absorb(other, on_conflict="last")) == {0: 0, 1: 1}

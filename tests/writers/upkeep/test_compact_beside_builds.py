@@ -61,6 +61,22 @@ def test_it_need_not_wait_for_a_build_to_end(cache, compact_beside, tmp_path):
     assert len(list(fc.Plan.load(tmp_path / "plan"))) == 12
 
 
+@pytest.mark.parametrize(
+    ("rows", "options", "encoded"), [(14, {}, 2), (12, {"stamp": "domain"}, 12), (12, {"force": "fix"}, 12)]
+)
+def test_its_copy_does_not_pass_for_the_build_that_had_begun(
+    cache, compact_beside, tmp_path, rows, options, encoded
+):
+    def begin():
+        with pytest.raises(ZeroDivisionError):
+            cache.build(todo(rows), lambda items: 1 / 0, **options)
+
+    compact_beside(begin).copy(tmp_path / "copy")
+    copy = fc.Cache(tmp_path / "copy")
+    assert copy.status().complete
+    assert copy.build(todo(rows), encode, **options).encoded == encoded
+
+
 @pytest.mark.parametrize("folder", ["data", "lists"])
 def test_what_vanished_while_it_lost_a_race_is_made_again(cache, tmp_path, folder):
     def around(verb, path, call):
