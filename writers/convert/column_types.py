@@ -55,6 +55,9 @@ class ColumnType:
     """Where there is a timestamp that only nanoseconds hold."""
     decimals_fit: bool = True
     """Whether every decimal comes back from an int64, or from the shortest text of a float64."""
+    long_decimal: str = ""
+    """Where there is a decimal that does not come back from a float64."""
+    given_types: set[pa.DataType] = field(default_factory=set)
 
     def add(self, values: Any, where: Where) -> None:
         if isinstance(values, np.ndarray):
@@ -62,7 +65,10 @@ class ColumnType:
             self.present += len(values)
         elif isinstance(values, pa.Array):
             self.loose = False
-            self._add_arrow(values, where)
+            if self.mixed:
+                self._as_json(values.to_pylist(), where)
+            else:
+                self._add_arrow(values, where)
             self.present += len(values) - values.null_count
         else:
             for row, value in enumerate(values):
@@ -118,8 +124,7 @@ class ColumnType:
             raise self._differs(where(0), str(given), str(known)) from None
         self._add_numbers(values, where)
         self._add_times(values, where)
-        if self.decimals_fit and _decimals_as(given, _number) != given:
-            self.decimals_fit = _decimals_fit(values.cast(given))
+        self._add_decimals(values, given, where)
         level, owners, axis = values.drop_null(), None, 0
         while self.blocks and is_list(level.type) and len(level):
             lengths = ints_of(pc.list_value_length(level))
@@ -148,6 +153,22 @@ class ColumnType:
             raise SchemaError(
                 f"Column {brief(self.name)} holds {self.huge[0]} in {self.huge[1]}, but is {leaf} elsewhere, which "
                 "would change it. Give the column one type."
+            )
+
+    def _add_decimals(self, values: pa.Array, given: pa.DataType, where: Where) -> None:
+        """Whole numbers of one file become floats too, if another has fractions."""
+        if _has(given, pa.types.is_decimal):
+            values = values.cast(given)
+            self.decimals_fit = self.decimals_fit and _decimals_fit(values, _number)
+            if not self.long_decimal and not _decimals_fit(values, lambda decimal: pa.float64()):
+                self.long_decimal = where(0)
+        self.given_types.add(_decimals_as(given, _number))
+        if len(self.given_types - {pa.null()}) > 1 and (self.long_decimal or self.huge[0]):
+            self.decimals_fit &= not _has(self.type, lambda leaf: pa.types.is_decimal(leaf) and leaf.scale)
+        if self.long_decimal and not _has(self.type, pa.types.is_decimal):
+            raise SchemaError(
+                f"Column {brief(self.name)} holds decimals from {self.long_decimal} on, but is {self.type} "
+                "elsewhere, which would round them. Give the column one type."
             )
 
     def _add_times(self, values: pa.Array, where: Where) -> None:
@@ -272,8 +293,8 @@ def _text(decimal: pa.DataType) -> pa.DataType:
     return pa.string()
 
 
-def _decimals_fit(values: pa.Array) -> bool:
-    text, number = _decimals_as(values.type, _text), _decimals_as(values.type, _number)
+def _decimals_fit(values: pa.Array, stored: Callable[[pa.DataType], pa.DataType]) -> bool:
+    text, number = _decimals_as(values.type, _text), _decimals_as(values.type, stored)
     try:
         written = values.cast(text)
         back = written.cast(number).cast(text).cast(values.type).cast(text)

@@ -147,9 +147,15 @@ def _sniff(file: Input) -> str:
 
 
 def _saved_datasets(inputs: Sequence[Input]) -> list[Input]:
-    """The files of `save_to_disk`. Other Arrow files beside them are leftovers of `map` and `filter`."""
-    files = []
+    """The files of `save_to_disk`. Other Arrow files beside them are leftovers of `map`, `filter` or older splits."""
+    files, splits = [], {}
+    for listing in (file for file in inputs if file.found and file.base == "dataset_dict.json"):
+        with decoding(listing.location):
+            splits[posixpath.dirname(listing.name)] = json.loads(listing.read())["splits"]
     for state in (file for file in inputs if file.found and file.base == "state.json"):
+        parent, split = posixpath.split(posixpath.dirname(state.name))
+        if split and split not in splits.get(parent, [split]):
+            continue
         with decoding(state.location):
             if b'"_data_files"' in (content := state.read()):
                 names = [entry["filename"] for entry in json.loads(content)["_data_files"]]

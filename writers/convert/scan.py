@@ -55,6 +55,15 @@ def scan_source(
             yield number, request
 
     for numbers, batch, where in _read(source, requests()):
+        if (
+            source.name == "csv"
+            and seen
+            and not seen.keys() & batch.fields.keys() - source.labels[numbers[0]].keys()
+        ):
+            notes.append(
+                f"{source.files[numbers[0]].location} shares no column with the files before it. If its first "
+                "line is a row, add the header."
+            )
         for field, values in batch.fields.items():
             if field not in seen:
                 seen[field] = ColumnType(field)
@@ -205,5 +214,14 @@ def _read(
     for number, request in requests:
         for batch in batches(number, request):
             for name, value in source.labels[number].items():
-                batch.fields.setdefault(name, pa.repeat(pa.scalar(value, pa.string()), batch.rows))
+                label = pa.repeat(pa.scalar(value, pa.string()), batch.rows)
+                own = batch.fields.setdefault(name, label)
+                if (
+                    getattr(own, "type", None) in (pa.string(), pa.large_string())
+                    and own.cast(label.type) != label
+                ):
+                    request.notes.append(
+                        f"{source.files[number].location} has its own column {brief(name)}, which is kept in place "
+                        f"of the {brief(value)} that its path gives."
+                    )
             yield [number], batch, functools.partial(where, [number], batch)

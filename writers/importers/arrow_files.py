@@ -15,7 +15,7 @@ from featcache.format.schema import check_width
 from featcache.writers.importers.arrow_tensors import plain
 from featcache.writers.importers.inputs import Input
 from featcache.writers.importers.interface import Batch, Format, Request, rows_per_batch
-from featcache.writers.tables.read import open_parquet
+from featcache.writers.tables.read import open_parquet, range_index
 
 READ_BUFFER = 1 << 20
 PROBE_ROWS = 4
@@ -43,6 +43,7 @@ def _read_parquet(source: Input, request: Request) -> Iterator[Batch]:
                 end = start
                 for batch in _batches(file.iter_batches(step, [number], use_threads=False), start, source):
                     end += batch.rows
+                    batch.fields.update(range_index(file, batch.start, batch.rows))
                     yield batch
                 if end != start + group.num_rows:
                     raise ValueError(f"row group {number} has {end - start:,} rows, not {group.num_rows:,}")

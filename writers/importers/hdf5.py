@@ -70,8 +70,9 @@ def _attributes(item: Any, source: Input, request: Request) -> dict[str, Any]:
         if array.dtype.name in DTYPES:
             found[name] = native(array)
         elif all(isinstance(each, str | bytes) for each in array.flat):
-            found[name] = np.char.decode(array, "utf-8").tolist() if array.dtype.kind == "S" else array.tolist()
-        else:
+            with contextlib.suppress(UnicodeDecodeError):
+                found[name] = (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).tolist()
+        if name not in found:
             request.notes.append(
                 f"The attribute {brief(name)} in {source.location} is left out: a cache cannot hold it."
             )

@@ -48,7 +48,8 @@ def read_npy(file: IO[bytes], size: int, place: str) -> Any:
         check_dtype(dtype, place, "US")
         check_size(math.prod(shape) * dtype.itemsize, place)
         array = fill(file, np.empty(shape[::-1] if fortran else shape, dtype))
-    return array.tolist() if dtype.kind in "US" else native(array.T if fortran else array)
+    array = array.T if fortran else array
+    return array.tolist() if dtype.kind in "US" else native(array)
 
 
 def npz_entries(file: IO[bytes], place: str) -> Iterator[tuple[str, Any]]:
@@ -109,6 +110,11 @@ def _read(source: Input, request: Request) -> Iterator[Batch]:
 def _read_raw(source: Input, request: Request) -> Iterator[Batch]:
     if request.options.dtype is None or request.options.shape is None:
         raise SchemaError(f"{source.location} does not say what it holds. {RAW_REMEDY}")
+    if source.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
+        raise SchemaError(
+            f"{source.location} is a .npy file, whose header is not data. Leave out dtype and shape, and reshape "
+            "the array before you save it."
+        )
     dtype, (rows, *row) = DTYPES[request.options.dtype], request.options.shape
     whole, left = divmod(source.size, math.prod(row) * dtype.itemsize)
     # A stream of tokens seldom fills its last row. Any other array that does not has another shape, or is cut short.

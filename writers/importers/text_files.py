@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow as pa
 from featcache.format.errors import SchemaError
 from featcache.writers.importers.inputs import Input
 from featcache.writers.importers.interface import Batch, Format, Request
+from featcache.writers.tables.json_lines import AS_JSON
 from featcache.writers.tables.text import stream_text
 
 
@@ -35,7 +37,11 @@ def _read(source: Input, request: Request) -> Iterator[Batch]:
     start = 0
     with source.on_disk() as path:
         for batch in filter(len, _batches(path, source.location, request)):
-            yield Batch(start, len(batch), dict(zip(batch.column_names, batch.columns, strict=True)))
+            fields = dict(zip(batch.column_names, batch.columns, strict=True))
+            # As values again, so that the other files' values of the column become JSON text too.
+            for name in json.loads((batch.schema.metadata or {}).get(AS_JSON, "[]")):
+                fields[name] = [text and json.loads(text) for text in fields[name].to_pylist()]
+            yield Batch(start, len(batch), fields)
             start += len(batch)
 
 

@@ -16,6 +16,8 @@ from featcache.writers.tables.cells import parse
 from featcache.writers.tables.text_file import TextFile
 
 BLOCK = 1 << 22
+AS_JSON = b"as_json"
+"""The metadata of a batch that names the columns which are kept as JSON text."""
 _Lines = list[tuple[int, str]]
 _GAP = re.compile(r"[\s,]*")
 
@@ -36,7 +38,8 @@ def stream_json(text: TextFile) -> Iterator[pa.RecordBatch]:
         return
     for lines in _blocks(text):
         rows = [json.loads(line) for _, line in lines]
-        yield pa.record_batch({name: _column(rows, name, type, lines, path) for name, type in found.items()})
+        columns = {name: _column(rows, name, type, lines, path) for name, type in found.items()}
+        yield pa.record_batch(columns, metadata={AS_JSON: json.dumps([n for n in found if found[n] is None])})
 
 
 def _blocks(text: TextFile) -> Iterator[_Lines]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import sys
 from collections import Counter
@@ -81,7 +82,10 @@ def _from_file(path: str, types: Types, options: TextOptions, name: str) -> pa.T
     if _is_parquet(path):
         try:
             with pa.OSFile(path) as file:
-                return open_parquet(file, name).read()
+                table = (parquet := open_parquet(file, name)).read()
+                for column, values in range_index(parquet, 0, len(table)).items():
+                    table = table.append_column(column, values)
+                return table
         except (OSError, pa.ArrowInvalid) as error:
             raise SchemaError(f"{name} cannot be read ({error}). Check the file, or write it again.") from None
     notes: list[str] = []
@@ -108,6 +112,20 @@ def open_parquet(file: Any, name: str, **options: int) -> pq.ParquetFile:
                     "after 2262. No timestamp holds both: round them to microseconds."
                 )
     return coarse
+
+
+def range_index(file: pq.ParquetFile, start: int, rows: int) -> dict[str, pa.Array]:
+    """Some rows of a named index that pandas has stored not as a column, but as a range in the metadata."""
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        [index] = json.loads(file.metadata.metadata[b"pandas"])["index_columns"]
+        name, whole = index["name"], range(index["start"], index["stop"], index["step"])
+        if (
+            isinstance(name, str)
+            and name not in file.schema_arrow.names
+            and len(whole) == file.metadata.num_rows
+        ):
+            return {name: pa.array(whole[start : start + rows], pa.int64())}
+    return {}
 
 
 def _leaves(file: pq.ParquetFile, path: str) -> Iterator[pa.Array]:
