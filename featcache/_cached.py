@@ -11,7 +11,7 @@ from featcache.format.errors import CacheError, brief, choices, whole_number
 from featcache.format.schema import Names
 from featcache.format.storage.locations import Location, Options, open_store
 from featcache.writers.cached import run
-from featcache.writers.cached.dataset import Collate, default_collate
+from featcache.writers.cached.dataset import Collate, default_collate, on_copies
 from featcache.writers.cached.fields import Key
 from featcache.writers.cached.results import as_rows, encoded
 from featcache.writers.encode.options import Encode, Settings, SharedOptions
@@ -78,6 +78,8 @@ def cached(
     settings = Settings(encoder, batch_size=batch_size, recheck=recheck, **build_options)
     if collate_fn is None:
         collate_fn = list if encode is None else default_collate()
+    else:
+        collate_fn = functools.partial(on_copies, collate_fn)
     given = run.Declaration(key, {} if columns is None else columns, partition_by, identity, metadata)
     store, workers = open_store(path, storage_options, follow_links), whole_number(num_workers, "num_workers")
     return Snapshot(run.cached(store, dataset, collate_fn, workers, given, settings))

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
+
 from featcache.format.errors import CacheError, SchemaError, brief, import_extra
 from featcache.writers.encode.loading import Loader, Loading, Row
 from featcache.writers.encode.workers import WorkerDied, portable
@@ -60,6 +62,23 @@ def _collated(collate: Collate, items: list[Any]) -> Any:
             "such as PIL images, or arrays of different sizes, pass collate_fn: your own, or collate_fn=list to "
             "get the items as they are."
         ) from error
+
+
+def on_copies(collate: Collate, items: Any) -> Any:
+    """An item may be read several times, so `collate` and the encoder must not change the dataset's own."""
+    return collate(_copied(items))
+
+
+def _copied(value: Any) -> Any:
+    """`copy.deepcopy` would copy the whole of a tensor of which the item is one row."""
+    if type(value) is dict:
+        return {name: _copied(each) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        plain = set(map(type, value)) <= {int, float, str}
+        return type(value)(value if plain else map(_copied, value))
+    if is_a(value, "torch", "Tensor"):
+        return value.detach().clone()
+    return value.copy() if type(value) is np.ndarray else value
 
 
 @dataclass(frozen=True, slots=True)

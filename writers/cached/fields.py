@@ -88,7 +88,7 @@ def _key_names(key: Any, length: int) -> tuple[str, ...]:
 
 
 def _given(name: str, values: Any, length: int) -> pa.Array:
-    if not hasattr(values, "__len__") or isinstance(values, str) or len(values) != length:
+    if not hasattr(values, "__len__") or isinstance(values, str | set | frozenset) or len(values) != length:
         raise SchemaError(
             f"key gives {brief(values)} as {name!r}. Give a list of {length:,} keys, one for each item."
         )

@@ -18,7 +18,8 @@ from featcache.format.scalars import scalar_type, with_leaves
 from featcache.format.schema import Schema, as_names, check_width, declare
 from featcache.format.tensor import DTYPES, Tensor
 from featcache.writers.build.failure_limit import MOST_FAILURES_IN_A_ROW, most_failed, too_many
-from featcache.writers.cached.kinds import NULL, VARIES, Kind, as_code, joined, kinds_of, with_names
+from featcache.writers.cached.kinds import NULL, Kind, as_code, joined, kinds_of, with_names
+from featcache.writers.cached.order_check import OrderCheck
 from featcache.writers.encode.calls import Caller, ColumnMismatch, Failed
 from featcache.writers.encode.encoder import checked_rows, returned_columns
 from featcache.writers.encode.loading import Loader
@@ -33,7 +34,8 @@ NOTHING_STORED = 'No cache was made. If only some items are bad, on_error="skip"
 def inferred(work: WorkList, settings: Settings, loader: Loader, declared: Mapping[str, Any]) -> dict[str, Any]:
     """All columns. `work` has a header with only the key columns, which is not stored."""
     seen: dict[str, list[Kind]] = defaultdict(list)
-    stacked, caller = set[str](), Caller(work, settings, loader)
+    stacked, caller = defaultdict[str, set[tuple[int, ...]]](set), Caller(work, settings, loader)
+    order = OrderCheck()
 
     def observe(result: Any, positions: Ints) -> None:
         columns = _columns(work.header.schema, result, len(positions))
@@ -49,7 +51,10 @@ def inferred(work: WorkList, settings: Settings, loader: Loader, declared: Mappi
         checked_rows(replace(work, header=replace(work.header, schema=schema)), columns, positions)
         for name, found in kinds.items():
             seen[name] += found
-        stacked.update(name for name in kinds if is_array(columns[name]) and len(positions) > 1)
+        for name, values in columns.items():
+            if is_array(values) and hasattr(values, "shape") and len(positions) > 1:
+                stacked[name].add(tuple(values.shape[1:]))
+        order.observe(columns, positions)
 
     rows, failed, reasons, most = 0, 0, dict[bool, str](), most_failed(settings, len(work))
     most_tried = most if settings.max_failed is not None else min(most, MOST_FAILURES_IN_A_ROW - 1)
@@ -71,7 +76,16 @@ def inferred(work: WorkList, settings: Settings, loader: Loader, declared: Mappi
         )
     kinds = {name: joined(found) for name, found in seen.items()}
     for name, kind in kinds.items():
-        _check_kind(work, name, kind, rows, name in stacked and not as_names(settings.bucket_by))
+        _check_kind(name, kind, rows)
+    for name, shapes in stacked.items():
+        if len(shapes) > 1 and not as_names(settings.bucket_by):
+            log.warning(
+                "%s: the column %r changes its shape from batch to batch. If that is padding, it will be stored as "
+                "if it were data: return fc.unpad(tensor, mask) instead.",
+                *(work.header.url, name),
+            )
+    if settings.recheck:
+        order.check(caller, lambda result, positions: _columns(work.header.schema, result, len(positions)))
     return _declaration(work, kinds, declared)
 
 
@@ -163,7 +177,7 @@ def _filled(kind: Kind) -> Kind:
     )
 
 
-def _check_kind(work: WorkList, name: str, kind: Kind, rows: int, stacked: bool) -> None:
+def _check_kind(name: str, kind: Kind, rows: int) -> None:
     if not isinstance(kind, Tensor):
         try:
             scalar_type(kind)
@@ -172,12 +186,6 @@ def _check_kind(work: WorkList, name: str, kind: Kind, rows: int, stacked: bool)
                 f"The type of the column {brief(name)} cannot be inferred, since it is None or empty in the {rows} "
                 f"items that were tried. Declare it, as in {as_code(name, _filled(kind))}."
             ) from None
-    elif stacked and VARIES in kind.shape:
-        log.warning(
-            "%s: the column %r changes its shape from batch to batch. If that is padding, it will be stored as if "
-            "it were data: return fc.unpad(tensor, mask) instead.",
-            *(work.header.url, name),
-        )
 
 
 def _declaration(work: WorkList, kinds: Mapping[str, Kind], declared: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,11 +26,15 @@ VARIES = "?"
 """An axis that has no name yet."""
 
 
-def kinds_of(name: str, column: Any) -> list[Kind]:
-    """The narrowest type for each row of a column."""
-    rows = (
+def rows_of(column: Any) -> Any:
+    return (
         column.to_pylist() if hasattr(column, "to_pylist") else to_numpy(column) if is_array(column) else column
     )
+
+
+def kinds_of(name: str, column: Any) -> list[Kind]:
+    """The narrowest type for each row of a column."""
+    rows = rows_of(column)
     try:
         return [_kind_of(value, isinstance(column, Unpadded)) for value in rows]
     except (pa.ArrowException, OverflowError, TypeError, SchemaError) as error:

@@ -128,6 +128,10 @@ def _plain(value: Any, place: str, depth: int, module: Module | None) -> Any:
         return sorted((_plain(item, place, depth + 1, module) for item in value), key=_set_order)
     if isinstance(value, dict):
         return _plain_dict(value, place, depth, module)
+    if is_a(getattr(value, "__self__", None), "torch.nn", "Module"):
+        raise SchemaError(
+            f"{place} is a method of a model, and says nothing of its weights. Give the model itself."
+        )
     raise SchemaError(
         f"{place} is of type {type(value).__name__}, which JSON cannot hold. Give the settings that describe "
         "it, or fc.fingerprint(...) of it if it is a model, a function or bytes."

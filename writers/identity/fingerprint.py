@@ -30,7 +30,8 @@ def fingerprint(value: Any, *, content: bool = False) -> str:
 
     - A torch module: its weights and buffers, not its code or settings. Wrappers and devices do not count.
     - An array or tensor: its dtype, shape and values.
-    - A function, class, module or package: its source text, not what it calls, inherits or captures.
+    - A function, class, module or package: its source text, not what it calls, inherits or captures. So
+      `model.forward` stands for its source alone, without the weights.
     - A `Path` to a file or folder: names, sizes and modification times, at one `stat` a file. With
       `content=True` the bytes are read instead. Where it lies does not count. A `str` is only text.
     - Configuration (dicts, lists, dataclasses, OmegaConf) that holds scalars or any of the above.
@@ -44,7 +45,7 @@ def fingerprint(value: Any, *, content: bool = False) -> str:
 
 def module_fingerprint(module: Any, place: str) -> str:
     """`fingerprint` of a torch module that is the field `place` of an identity."""
-    if training := [name for name, part in module.named_modules() if part.training]:
+    if training := [name for name, part in module.named_modules() if getattr(part, "training", False)]:
         log.warning(
             "%s is a %s%s in training mode, where dropout makes each result random and batch normalization changes "
             "the module itself. Call .eval() on it first, unless that is meant.",
