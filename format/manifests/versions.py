@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from featcache.format.errors import CacheError
+from featcache.format.errors import CacheError, IdentityError
 from featcache.format.manifests import documents
 from featcache.format.manifests.documents import typed
 from featcache.format.manifests.header import CacheHeader
@@ -134,11 +134,16 @@ def read_version(header: CacheHeader, number: int) -> Version:
         raise CacheError(
             f"{header.url} has no version {number}. Its newest is {head_number(header)}."
         ) from None
+    if document.get("uuid", header.uuid) != header.uuid:
+        raise IdentityError(
+            f"{header.url}/{path} belongs to another cache than the folder's cache.json. If the cache was replaced "
+            "after you opened it, open it again. If one was copied over another, copy it to an empty folder."
+        )
     with documents.parsing(header.store, path, DAMAGED):
         if document["version"] != number:
             raise ValueError("it holds another version's number")
         lists: dict[str, Any] = {name: document[name] and ListFile.from_json(document[name]) for name in LISTS}
-        known = {*Version.__dataclass_fields__, "features", "nonce", "time"}
+        known = {*Version.__dataclass_fields__, "features", "nonce", "time", "uuid"}
         return Version(
             version=number,
             operation=typed(document["operation"], str),
@@ -165,7 +170,7 @@ def _merged(document: Any) -> SnapshotRecord:
 
 def publish_version(header: CacheHeader, version: Version) -> bool:
     """Try to make `version` the head. False means that another change took its number."""
-    document = asdict(version)
+    document = asdict(version) | {"uuid": header.uuid}
     if version.snapshot and version.snapshot.skipped:
         # A reader that does not know skips would take this snapshot to have a row for every wanted key.
         document["features"] = [documents.SKIPS]

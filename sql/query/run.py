@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import glob
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from featcache.format.errors import CorruptError, PlanError
+from featcache.format.errors import CorruptError, PlanError, brief
 from featcache.format.parquet.damage import as_corrupt_error
 from featcache.format.parquet.file_reader import REPAIR, FileReader
 from featcache.sql.engine import Engine, quoted
@@ -38,13 +39,23 @@ def run_query(
                 relation = engine.call(lambda: engine.connection.sql(sql, params=scope.bound(sql)))
                 if relation is None:
                     raise PlanError("This statement gives no rows. End the SQL with a SELECT.")
-                return engine.call(relation.to_arrow_table)
+                return _unwrapped(engine.call(relation.to_arrow_table), relation.types)
         except PlanError as error:
             for cause in itertools.chain(
                 buckets.failures if buckets else [], _damage(tables, error.cause or "")
             ):
                 raise cause from None
             raise
+
+
+def _unwrapped(result: pa.Table, types: Sequence[Any]) -> pa.Table:
+    """DuckDB hands Arrow a UHUGEINT as a signed number, which the upper half of its range wraps round."""
+    for name, column, type in zip(result.column_names, result.columns, types, strict=True):
+        if str(type) == "UHUGEINT" and (pc.min(column).as_py() or 0) < 0:
+            raise PlanError(
+                f"The column {brief(name)} has numbers of 2^127 or more, which Arrow cannot hold. Cast it to VARCHAR."
+            )
+    return result
 
 
 def _serve_buckets(engine: Engine, tables: Mapping[str, SnapshotTable | pa.Table]) -> BucketFiles | None:

@@ -16,6 +16,7 @@ from featcache.format.errors import (
     SchemaError,
     count,
     log,
+    some,
     some_rows,
 )
 from featcache.format.manifests.commits import publish_commit
@@ -47,6 +48,8 @@ def absorb(header: CacheHeader, other: CacheHeader, on_conflict: str) -> Version
     with open_ledger(read_state(other)) as theirs:
         theirs.check_accounted_for()
         missing = theirs.find_missing()
+        if lost := [theirs.files.paths[at] for at in theirs.lost]:
+            log.warning("%s has lost %s, whose rows cannot be absorbed.", other.url, some(lost))
         choose(theirs, on_conflict, "chosen_in_whole_groups")
         state = read_state(header)
         _check_possible(state, theirs, on_conflict)

@@ -399,3 +399,9 @@ def test_a_mistake_in_sql_gets_the_nearest_name_and_none_of_featcaches_own(snaps
     message = str(caught.value)
     assert hint in message and message.count("Did you mean") < 2 and len(message.splitlines()) < 8
     assert not [name for name in ('"_', "'_", "'rows'", "pg_", "Candidate") if name in message]
+
+
+def test_an_unsigned_128_bit_number_does_not_come_back_negative():
+    assert fc.query("SELECT 5::UHUGEINT AS n", tables={})["n"].to_pylist() == [5]
+    with pytest.raises(fc.PlanError, match="Cast it to VARCHAR"):
+        fc.query("SELECT md5_number('b') AS n", tables={})

@@ -341,3 +341,12 @@ def test_the_command_copies_a_version_some_rows_or_what_there_is(source, remote,
     run("copy", tmp_path / "old", tmp_path / "partial", code=3)
     run("copy --partial", tmp_path / "old", tmp_path / "partial")
     assert_is_copy(tmp_path / "partial", range(24))
+
+
+def test_a_cache_that_was_copied_over_another_does_not_serve_the_old_rows(tmp_path):
+    old, new = (fc.Cache(tmp_path / name, key="id", columns={"id": int}, identity=name) for name in "ab")
+    for cache, rows in ((old, 1), (old, 2), (new, 3)):
+        cache.build({"id": range(rows)}, lambda items: items)
+    shutil.copytree(new.path, old.path, dirs_exist_ok=True)
+    with pytest.raises(fc.IdentityError, match="belongs to another cache"):
+        fc.open(old.path)

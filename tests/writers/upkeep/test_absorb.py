@@ -241,3 +241,10 @@ def test_a_restamped_group_is_taken_though_one_of_its_rows_is_the_same(cache, ot
         keep_together="episode",
     )
     assert salts(cache.absorb(other, on_conflict="last")) == {0: 0, 1: 1}
+
+
+def test_a_file_that_the_other_has_lost_is_named(cache, other, caplog):
+    [path] = other.build(todo(1), encode).snapshot.files
+    Path(path).unlink()
+    assert cache.absorb(other) is None
+    assert "has lost 'data/" in caplog.text
