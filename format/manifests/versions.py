@@ -170,7 +170,7 @@ def _merged(document: Any) -> SnapshotRecord:
 
 def publish_version(header: CacheHeader, version: Version) -> bool:
     """Try to make `version` the head. False means that another change took its number."""
-    document = asdict(version) | {"uuid": header.uuid}
+    document: dict[str, Any] = asdict(version) | {"uuid": header.uuid}
     if version.snapshot and version.snapshot.skipped:
         # A reader that does not know skips would take this snapshot to have a row for every wanted key.
         document["features"] = [documents.SKIPS]
