@@ -21,6 +21,13 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "__array__") and hasattr(value, "shape")
 
 
+def row_values(column: Any) -> Any:
+    """A column's value for each row: Arrow as a list, any other array as NumPy's, and the rest as it is."""
+    if hasattr(column, "to_pylist"):
+        return column.to_pylist()
+    return to_numpy(column) if is_array(column) else column
+
+
 def to_numpy(value: Any) -> Array:
     """A NumPy or torch array, on any device, as a NumPy array. It shares memory where it can."""
     if type(value) is np.ndarray:

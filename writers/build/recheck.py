@@ -11,7 +11,7 @@ import numpy as np
 from featcache.format.errors import CacheError, IdentityError, brief, log, some_rows
 from featcache.format.manifests.commits import commit_ids
 from featcache.format.manifests.versions import read_head
-from featcache.format.memory.arrays import is_array, to_numpy
+from featcache.format.memory.arrays import is_array, row_values
 from featcache.format.memory.rows import Ints
 from featcache.format.tensor import named_axes
 from featcache.readers.snapshot.reader import SnapshotReader
@@ -131,9 +131,8 @@ def _differences(
         if given is None:
             found = [None if value is None else "is no longer returned by encode" for value in before]
         elif tensor := schema.tensors.get(name):
-            batched = is_array(given) and not hasattr(given, "to_pylist")
-            values = to_numpy(given) if batched else given.to_pylist() if hasattr(given, "to_pylist") else given
-            padded = batched and bool(named_axes(tensor))
+            values = row_values(given)
+            padded = is_array(values) and bool(named_axes(tensor))
             found = [
                 tensor_difference(tensor, *pair, padded, computed) for pair in zip(before, values, strict=True)
             ]

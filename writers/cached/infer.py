@@ -52,7 +52,7 @@ def inferred(work: WorkList, settings: Settings, loader: Loader, declared: Mappi
         for name, found in kinds.items():
             seen[name] += found
         for name, values in columns.items():
-            if is_array(values) and hasattr(values, "shape") and len(positions) > 1:
+            if is_array(values) and len(positions) > 1:
                 stacked[name].add(tuple(values.shape[1:]))
         order.observe(columns, positions)
 

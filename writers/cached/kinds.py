@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.format.errors import SchemaError, brief
-from featcache.format.memory.arrays import is_array, to_numpy
+from featcache.format.memory.arrays import is_array, row_values, to_numpy
 from featcache.format.scalars import NAMES, PYTHON, SIMPLE, sort_of
 from featcache.format.tensor import DTYPES, Tensor, dtype_name, widens
 from featcache.writers.cached.unpad import Unpadded
@@ -26,15 +26,9 @@ VARIES = "?"
 """An axis that has no name yet."""
 
 
-def rows_of(column: Any) -> Any:
-    return (
-        column.to_pylist() if hasattr(column, "to_pylist") else to_numpy(column) if is_array(column) else column
-    )
-
-
 def kinds_of(name: str, column: Any) -> list[Kind]:
     """The narrowest type for each row of a column."""
-    rows = rows_of(column)
+    rows = row_values(column)
     try:
         return [_kind_of(value, isinstance(column, Unpadded)) for value in rows]
     except (pa.ArrowException, OverflowError, TypeError, SchemaError) as error:

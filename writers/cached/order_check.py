@@ -10,9 +10,8 @@ import numpy as np
 import xxhash
 
 from featcache.format.errors import SchemaError, brief
-from featcache.format.memory.arrays import is_array, to_numpy
+from featcache.format.memory.arrays import is_array, row_values, to_numpy
 from featcache.format.memory.rows import Ints
-from featcache.writers.cached.kinds import rows_of
 from featcache.writers.encode.calls import Caller, Failed
 
 
@@ -50,4 +49,4 @@ def _digests(columns: Mapping[str, Any]) -> dict[str, list[int]]:
     def digest(value: Any) -> int:
         return xxhash.xxh3_64_intdigest(to_numpy(value).tobytes() if is_array(value) else ascii(value).encode())
 
-    return {name: [digest(value) for value in rows_of(column)] for name, column in columns.items()}
+    return {name: [digest(value) for value in row_values(column)] for name, column in columns.items()}
