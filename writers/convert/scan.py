@@ -213,15 +213,18 @@ def _read(
         return
     for number, request in requests:
         for batch in batches(number, request):
-            for name, value in source.labels[number].items():
-                label = pa.repeat(pa.scalar(value, pa.string()), batch.rows)
-                own = batch.fields.setdefault(name, label)
-                if (
-                    getattr(own, "type", None) in (pa.string(), pa.large_string())
-                    and own.cast(label.type) != label
-                ):
-                    request.notes.append(
-                        f"{source.files[number].location} has its own column {brief(name)}, which is kept in place "
-                        f"of the {brief(value)} that its path gives."
-                    )
+            _add_labels(source, number, batch, request.notes)
             yield [number], batch, functools.partial(where, [number], batch)
+
+
+def _add_labels(source: SourceFiles, number: int, batch: Batch, notes: list[str]) -> None:
+    """The columns that a file's path gives, unless the file has its own."""
+    for name, value in source.labels[number].items():
+        label, own = pa.repeat(pa.scalar(value, pa.string()), batch.rows), batch.fields.get(name)
+        if own is None:
+            batch.fields[name] = label
+        elif getattr(own, "type", None) in (pa.string(), pa.large_string()) and own.cast(label.type) != label:
+            notes.append(
+                f"{source.files[number].location} has its own column {brief(name)}, which is kept in place of the "
+                f"{brief(value)} that its path gives."
+            )

@@ -31,7 +31,7 @@ def _read_parquet(source: Input, request: Request) -> Iterator[Batch]:
     options = {"pre_buffer": False, "buffer_size": READ_BUFFER, "page_checksum_verification": True}
     with _open(source) as stream, open_parquet(stream, source.location, **options) as file:
         _describe(file.schema_arrow, source, request)
-        start, decoded = 0, 0.0
+        start, decoded, index = 0, 0.0, range_index(file)
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
             if group.num_rows and not request.skips(start, group.num_rows):
@@ -43,7 +43,8 @@ def _read_parquet(source: Input, request: Request) -> Iterator[Batch]:
                 end = start
                 for batch in _batches(file.iter_batches(step, [number], use_threads=False), start, source):
                     end += batch.rows
-                    batch.fields.update(range_index(file, batch.start, batch.rows))
+                    for name, values in index.items():
+                        batch.fields[name] = pa.array(values[batch.start : end], pa.int64())
                     yield batch
                 if end != start + group.num_rows:
                     raise ValueError(f"row group {number} has {end - start:,} rows, not {group.num_rows:,}")

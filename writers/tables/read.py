@@ -83,8 +83,8 @@ def _from_file(path: str, types: Types, options: TextOptions, name: str) -> pa.T
         try:
             with pa.OSFile(path) as file:
                 table = (parquet := open_parquet(file, name)).read()
-                for column, values in range_index(parquet, 0, len(table)).items():
-                    table = table.append_column(column, values)
+                for column, values in range_index(parquet).items():
+                    table = table.append_column(column, pa.array(values, pa.int64()))
                 return table
         except (OSError, pa.ArrowInvalid) as error:
             raise SchemaError(f"{name} cannot be read ({error}). Check the file, or write it again.") from None
@@ -114,8 +114,8 @@ def open_parquet(file: Any, name: str, **options: int) -> pq.ParquetFile:
     return coarse
 
 
-def range_index(file: pq.ParquetFile, start: int, rows: int) -> dict[str, pa.Array]:
-    """Some rows of a named index that pandas has stored not as a column, but as a range in the metadata."""
+def range_index(file: pq.ParquetFile) -> dict[str, range]:
+    """A named index that pandas has stored not as a column, but as a range in the metadata."""
     with contextlib.suppress(LookupError, TypeError, ValueError):
         [index] = json.loads(file.metadata.metadata[b"pandas"])["index_columns"]
         name, whole = index["name"], range(index["start"], index["stop"], index["step"])
@@ -124,7 +124,7 @@ def range_index(file: pq.ParquetFile, start: int, rows: int) -> dict[str, pa.Arr
             and name not in file.schema_arrow.names
             and len(whole) == file.metadata.num_rows
         ):
-            return {name: pa.array(whole[start : start + rows], pa.int64())}
+            return {name: whole}
     return {}
 
 
