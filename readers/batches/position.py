@@ -79,11 +79,9 @@ def _check_gained_stages(stream: Stream, saved: Mapping[str, Any]) -> None:
         )
     stages = stream.examples.header.stages
     last = [stage.fingerprint for stage in stages].index(saved["plan"])
-    rows, steps = (
-        sum(stage.rows for stage in stages[: last + 1]),
-        stream.order(stream.epoch).steps_through(last),
-    )
-    if saved["blocks"] and saved["step"] < steps and sorts_by_what_follows(stream.examples, rows - 1):
+    rows = sum(stage.rows for stage in stages[: last + 1])
+    under_way = saved["blocks"] and saved["step"] < stream.order(stream.epoch).steps_through(last)
+    if under_way and sorts_by_what_follows(stream.examples, rows - 1):
         raise PlanError(
             "This position cannot be restored here: its plan ends in an example that fetches an empty list, which "
             "shuffle='blocks' orders by the example after it. Finish the epoch with that plan, and restore a "
