@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from featcache.format.errors import UnknownKey as UnknownKey
     from featcache.format.tensor import Tensor as Tensor
     from featcache.readers.batches.batches import Batches as Batches
-    from featcache.writers.build.status import Status as Status
+    from featcache.readers.state.status import Status as Status
     from featcache.writers.cached.unpad import unpad as unpad
     from featcache.writers.encode.calls import Skip as Skip
     from featcache.writers.identity.fingerprint import fingerprint as fingerprint
@@ -58,7 +58,7 @@ _NAMES = {
     "StorageError UnknownKey",
     "format.tensor": "Tensor",
     "readers.batches.batches": "Batches",
-    "writers.build.status": "Status",
+    "readers.state.status": "Status",
     "writers.cached.unpad": "unpad",
     "writers.encode.calls": "Skip",
     "writers.identity.fingerprint": "fingerprint",

@@ -18,9 +18,11 @@ from featcache.format.storage.local import ScratchStore
 from featcache.format.storage.locations import Location, Options, open_store
 from featcache.readers.display import notebook
 from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.readers.state import status
+from featcache.readers.state.open_snapshot import snapshot_at
+from featcache.readers.state.status import Status
 from featcache.sql.plans.selections import Ordering
-from featcache.writers.build import from_work_list, status
-from featcache.writers.build.status import Status
+from featcache.writers.build import from_work_list
 from featcache.writers.encode.loading import RowLoader
 from featcache.writers.encode.options import BuildOptions, Encode, Force, Load, OnError, Settings, amount
 from featcache.writers.identity.create import folder_under, open_header, plain_identity
@@ -32,7 +34,6 @@ from featcache.writers.upkeep.absorb import absorb
 from featcache.writers.upkeep.compact import compact
 from featcache.writers.upkeep.gc import Garbage, collect
 from featcache.writers.upkeep.merge import keep_open, merge
-from featcache.writers.upkeep.open_snapshot import snapshot_at
 from featcache.writers.upkeep.repair import repair
 from featcache.writers.upkeep.verify import Verification, verify
 

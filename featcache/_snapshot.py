@@ -34,10 +34,10 @@ from featcache.readers.snapshot.lookup import Lookup
 from featcache.readers.snapshot.polars_scan import polars_scan
 from featcache.readers.snapshot.reader import PartialView, SnapshotReader
 from featcache.readers.snapshot.take import take_batch, take_rows
+from featcache.readers.state.open_snapshot import open_snapshot
 from featcache.sql.plans.selections import Ordering
 from featcache.writers.intake.work_list import given_keys
 from featcache.writers.share.copy import copy_snapshot
-from featcache.writers.upkeep.open_snapshot import open_snapshot
 
 if TYPE_CHECKING:
     import polars as pl

@@ -75,7 +75,7 @@ def _build(path, keys, salt=0, pause_at=None, freeze_at=None, elsewhere=False, m
 
     import featcache as fc
     from featcache.format.storage.local import LocalStore
-    from featcache.writers.build import heartbeats
+    from featcache.readers.state import heartbeats
 
     class Freezing(LocalStore):
         def create(self, path, content, **options):

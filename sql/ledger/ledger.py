@@ -23,6 +23,7 @@ from featcache.sql.engine import Engine, statements
 from featcache.sql.ledger.focus import Focus, Part
 from featcache.sql.ledger.key_order import spliced
 
+ADDRESSES = pa.schema([("_address", pa.int64())])
 SCRIPTS = [f"ledger/{name}" for name in ("ledger", "keys", "diff", "compact", "absorb")]
 FILES = pa.schema(
     [(name, pa.int64()) for name in ("_file", "_start", "_turn", "_quiet")]

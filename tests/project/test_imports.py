@@ -12,12 +12,13 @@ import pytest
 import featcache as fc
 
 ROOT = Path(__file__).parents[2]
-# A folder may import from those before it, except that sql/ and readers/ never import each other.
+# A folder may import from those before it, except that of readers/ only readers/state may import sql/:
+# loader workers run the others, and DuckDB hangs in a forked child.
 ORDER = [
     *("format", "format/storage", "format/memory", "format/parquet", "format/manifests"),
     *("sql", "sql/ledger", "sql/query", "sql/plans"),
     *("readers", "readers/tensors", "readers/snapshot", "readers/plans", "readers/batches"),
-    *("readers/torch", "readers/check", "readers/display"),
+    *("readers/torch", "readers/check", "readers/display", "readers/state"),
     *("writers", "writers/tables", "writers/identity", "writers/intake", "writers/upkeep"),
     *("writers/encode", "writers/build", "writers/sources", "writers/cached", "writers/streams"),
     *("writers/share", "writers/importers", "writers/convert"),
@@ -80,7 +81,7 @@ def test_imports_follow_the_order_of_folders():
     for name, imported in IMPORTS.items():
         for other in imported:
             ours, theirs = FILES[name].parent, FILES[other].parent
-            apart = (ours.parts[0], theirs.parts[0]) == ("readers", "sql")
+            apart = (ours.parts[0], theirs.parts[0]) == ("readers", "sql") and ours.name != "state"
             if apart or ORDER.index(str(theirs)) > ORDER.index(str(ours)):
                 wrong.append(f"{FILES[name]} imports {FILES[other]}")
     assert wrong == []

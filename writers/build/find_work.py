@@ -12,10 +12,11 @@ from featcache.format.manifests.lists import ListFile, write_list
 from featcache.format.manifests.skips import publish_skips, read_skips
 from featcache.format.manifests.state import state_at
 from featcache.format.manifests.versions import Version, advance
+from featcache.readers.state.open_snapshot import is_settled
 from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import Ledger, open_ledger
 from featcache.writers.intake.work_list import WorkList
-from featcache.writers.upkeep.merge import is_settled, merged
+from featcache.writers.upkeep.merge import merged
 from featcache.writers.upkeep.repair import repairing
 from featcache.writers.upkeep.rewrite import Copies
 from featcache.writers.upkeep.wanted_keys import pieces_in

@@ -1,34 +1,23 @@
-"""Heartbeats: how the processes of a build tell who else is at work. All of it is advisory."""
+"""Heartbeats: how a process of a build tells the others that it is at work."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import re
 import secrets
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from featcache.format.errors import CacheError, StorageError
-from featcache.format.storage.store import Entry, Store
+from featcache.format.errors import StorageError
+from featcache.format.storage.store import Store
+from featcache.readers.state.heartbeats import ABANDONED, takeover_seconds, this_process
 
-TAKEOVER_SECONDS = 30.0
 BEATS = 15
 """How many heartbeats a process must miss before it is taken for gone."""
-_ABANDONED: set[tuple[str, str]] = set()
-"""This process's heartbeats, by cache and path, whose end could not be written."""
-
-
-def takeover_seconds() -> float:
-    text = os.environ.get("FEATCACHE_TAKEOVER_SECONDS") or str(TAKEOVER_SECONDS)
-    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) or not float(text):
-        raise CacheError(f"FEATCACHE_TAKEOVER_SECONDS is {text!r}. Give a number of seconds above 0.")
-    return float(text)
 
 
 def member_name() -> str:
@@ -40,7 +29,7 @@ def member_name() -> str:
 @contextlib.contextmanager
 def heartbeat(store: Store, path: str, report: Callable[[], dict[str, Any]]) -> Iterator[None]:
     """Say at `path` that this process is busy, until the block ends."""
-    process = {"host": _host(), "pid": os.getpid(), "started": _start_time(os.getpid())}
+    process = this_process()
     stopped, interval = threading.Event(), takeover_seconds() / BEATS
 
     def beat(busy: bool = True) -> None:
@@ -65,81 +54,6 @@ def heartbeat(store: Store, path: str, report: Callable[[], dict[str, Any]]) -> 
             beat(busy=False)
         except StorageError:
             # The last heartbeat still says "busy", and others would wait for it. A full disk still lets it go.
-            _ABANDONED.add((store.url, path))
+            ABANDONED.add((store.url, path))
             with contextlib.suppress(StorageError):
                 store.delete(path)
-
-
-class HeartbeatMonitor:
-    """Judges other processes' heartbeats without comparing the clocks of two hosts."""
-
-    def __init__(self, store: Store) -> None:
-        self._store, self._limit = store, takeover_seconds()
-        self._seen: dict[str, tuple[float, float]] = {}
-        self._over: dict[str, float] = {}
-
-    def busy(
-        self, folder: str, only: str | None = None, now: float = 0
-    ) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The members at work in `folder`, found lazily. `now` is a time on the clock of their files, if one is known.
-
-        Without it, a file's time is compared only with its own earlier time, since Lustre, GPFS and CephFS take
-        that time from the clock of the host that writes.
-        """
-        entries = [entry for entry in self._store.entries(folder) if entry.path.endswith(".json")]
-        for entry in [entry for entry in entries if self._beating(entry, now)]:
-            name = entry.path.rpartition("/")[2].removesuffix(".json")
-            if only not in (None, name) or self._over.get(entry.path) == entry.modified:
-                continue
-            report = self.report(entry.path)
-            ended = (self._store.url, entry.path) in _ABANDONED or _has_ended(report)
-            if report.get("busy") and not report.get("stuck") and not ended:
-                yield name, report
-            else:
-                self._over[entry.path] = entry.modified
-
-    def report(self, path: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self._store.read(path)))
-        except (FileNotFoundError, TypeError, ValueError):
-            return {}
-
-    def _beating(self, entry: Entry, now: float) -> bool:
-        modified, since = self._seen.get(entry.path, (None, 0))
-        if modified != entry.modified:
-            self._seen[entry.path] = entry.modified, (since := time.monotonic())
-        # Object stores give times in whole seconds.
-        return max(time.monotonic() - since, now - entry.modified - 1) < self._limit
-
-
-@functools.cache
-def _host() -> str:
-    """Equal only where process ids mean the same: containers can share a host name, but not these."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            return f"{socket.gethostname()} {file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
-    except OSError:
-        return socket.gethostname()
-
-
-def _start_time(pid: int) -> str | None:
-    """None for a process that is dead but not yet reaped, and "" where the system does not say."""
-    try:
-        with open(f"/proc/{pid}/stat", errors="replace") as file:
-            fields = file.read().rpartition(")")[2].split()
-        return None if fields[0] in "ZX" else fields[19]
-    except (OSError, IndexError):
-        return ""
-
-
-def _has_ended(report: dict[str, Any]) -> bool:
-    pid = report.get("pid")
-    if report.get("host") != _host() or not isinstance(pid, int) or not 0 < pid < 1 << 31:
-        return False
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return True
-    except PermissionError:
-        return False
-    return _start_time(pid) not in ("", report.get("started"))

@@ -17,6 +17,7 @@ from featcache.format.manifests.versions import Version, read_head
 from featcache.format.memory.rows import Flags, Ints
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.snapshot.take import take_rows
+from featcache.readers.state.open_snapshot import open_snapshot, snapshot_at
 from featcache.writers.build.stored_rows import stored_rows
 from featcache.writers.encode.calls import Caller, Failed
 from featcache.writers.encode.difference import MOST_PEERS, Results
@@ -25,7 +26,6 @@ from featcache.writers.encode.trial import POOL_ROWS, Row, Sample, Trial, try_co
 from featcache.writers.encode.trial import Sizes as Sizes
 from featcache.writers.encode.watching import uncompiled
 from featcache.writers.intake.work_list import WorkList
-from featcache.writers.upkeep.open_snapshot import open_snapshot, snapshot_at
 from featcache.writers.upkeep.wanted_keys import declaration
 
 USUAL_ROWS = 4

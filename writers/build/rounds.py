@@ -23,9 +23,10 @@ from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import ListFile, ListReader
 from featcache.format.memory.rows import Flags, Ints, ints_of
 from featcache.format.storage.store import UploadGone
+from featcache.readers.state.heartbeats import HeartbeatMonitor
 from featcache.readers.tensors.row_groups import RowGroupTable
 from featcache.writers.build.find_work import WORK, Round
-from featcache.writers.build.heartbeats import HeartbeatMonitor, heartbeat
+from featcache.writers.build.heartbeats import heartbeat
 
 ROUND = "round.json"
 CHECK_SECONDS = 0.5

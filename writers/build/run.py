@@ -14,10 +14,11 @@ from featcache.format.errors import StorageError, count, log
 from featcache.format.manifests.state import read_state
 from featcache.format.manifests.versions import Version, advance, read_version
 from featcache.format.memory.prefetch import prefetch
+from featcache.readers.state.heartbeats import takeover_seconds
 from featcache.writers.build.committer import Committer
 from featcache.writers.build.failure_limit import FailureLimit, too_many
 from featcache.writers.build.find_work import Round, completed, find_work
-from featcache.writers.build.heartbeats import member_name, takeover_seconds
+from featcache.writers.build.heartbeats import member_name
 from featcache.writers.build.recheck import recheck
 from featcache.writers.build.rounds import Rounds, pauses
 from featcache.writers.build.together import is_writable

@@ -16,6 +16,7 @@ from featcache.format.memory.rows import Flags, Ints, one_array
 from featcache.readers.plans.dataset_rows import DatasetRows
 from featcache.readers.snapshot.fetches import hashed
 from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.readers.state.open_snapshot import open_snapshot
 from featcache.sql.ledger.key_order import flags_of
 from featcache.writers.build.copied_columns import CopiedColumns, Sources
 from featcache.writers.build.failure_limit import most_failed, too_many
@@ -33,7 +34,6 @@ from featcache.writers.progress import say
 from featcache.writers.upkeep.holdings import Holdings, force_floor, taken
 from featcache.writers.upkeep.lineage import record_parents
 from featcache.writers.upkeep.merge import merge
-from featcache.writers.upkeep.open_snapshot import open_snapshot
 from featcache.writers.upkeep.repair import repairing
 from featcache.writers.upkeep.revision import revise
 from featcache.writers.upkeep.wanted_keys import cut_group

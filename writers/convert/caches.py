@@ -10,11 +10,11 @@ from featcache.format.manifests.header import HEADER, read_header
 from featcache.format.schema import Schema
 from featcache.format.storage.locations import Location, Options, open_store
 from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.readers.state.open_snapshot import open_snapshot
 from featcache.writers.convert.encodings import encoded
 from featcache.writers.convert.options import ImportOptions
 from featcache.writers.share.copy import copy_as
 from featcache.writers.tables.folders import CACHE_REMEDY
-from featcache.writers.upkeep.open_snapshot import open_snapshot
 
 
 def snapshot_named(source: Location | Sequence[Location], storage: Options) -> SnapshotReader | None:

@@ -16,11 +16,11 @@ from featcache.format.manifests.imported import import_record
 from featcache.format.manifests.versions import head_number
 from featcache.format.memory.digest import digests
 from featcache.format.memory.rows import Flags, Ints, ints_of, one_array
+from featcache.readers.state.open_snapshot import open_snapshot
 from featcache.writers.convert.scan import SourceScan
 from featcache.writers.importers.interface import Request
 from featcache.writers.intake.batch import rows_of
 from featcache.writers.progress import Progress
-from featcache.writers.upkeep.open_snapshot import open_snapshot
 
 
 def stream(found: SourceScan, wanted: Flags) -> Iterator[tuple[list[int], Ints, dict[str, Any]]]:

@@ -21,7 +21,8 @@ from featcache.format.storage.locations import Location, Options, open_store
 from featcache.format.storage.store import Store
 from featcache.format.tensor import Tensor
 from featcache.readers.snapshot.reader import SnapshotReader
-from featcache.writers.build import status
+from featcache.readers.state import status
+from featcache.readers.state.open_snapshot import is_settled, open_snapshot
 from featcache.writers.convert import history
 from featcache.writers.convert.caches import convert_cache, snapshot_named
 from featcache.writers.convert.detect import detect
@@ -38,7 +39,6 @@ from featcache.writers.intake.writer import Writer
 from featcache.writers.progress import Progress
 from featcache.writers.tables.inputs import Input, find_inputs
 from featcache.writers.upkeep import merge, wanted_keys
-from featcache.writers.upkeep.open_snapshot import open_snapshot
 from featcache.writers.upkeep.repair import repairing
 from featcache.writers.upkeep.verify import noted
 
@@ -163,7 +163,7 @@ def _due(
 ) -> list[int]:
     """The files that are new or unfinished, or whose rows may have been lost to damage."""
     history.check_source(header, known, source, whole=options.identity is None)
-    whole = merge.is_settled(read_state(header, strict=False)) and not noted(header)
+    whole = is_settled(read_state(header, strict=False)) and not noted(header)
     restorable_after = head_number(header) if whole else history.last_build(header)
 
     def is_due(before: ImportedFile | None) -> bool:

@@ -35,14 +35,13 @@ from featcache.format.schema import Names, Schema, as_names
 from featcache.format.storage.locations import Location, Options, open_store_near
 from featcache.format.storage.store import Store
 from featcache.readers.snapshot.reader import PartialView, SnapshotReader
+from featcache.readers.state.open_snapshot import snapshot_at
+from featcache.sql.ledger.ledger import ADDRESSES
 from featcache.sql.plans.selections import addresses
 from featcache.sql.query.scope import SnapshotTable
 from featcache.writers.share.card import card
 from featcache.writers.share.files import NOTES, copy_files, notes_in
 from featcache.writers.share.versions import version_number, write_versions
-from featcache.writers.upkeep.open_snapshot import snapshot_at
-
-ADDRESSES = pa.schema([("_address", pa.int64())])
 
 
 def copy_snapshot(

@@ -17,14 +17,13 @@ from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.state import State, from_state
 from featcache.format.memory.rows import Array, Flags, Ints, bounds_of, counting, ints_of, one_array
 from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.readers.state.open_snapshot import is_settled, live_rows
 from featcache.sql.ledger.key_order import flags_of
 from featcache.writers.intake.stamps import DIGITS, WHOLE_ITEM
 from featcache.writers.intake.work_list import WorkList
 from featcache.writers.streams.limit import Limit, reaching
 from featcache.writers.streams.seals import Seal
 from featcache.writers.upkeep.holdings import Holdings
-from featcache.writers.upkeep.merge import is_settled
-from featcache.writers.upkeep.open_snapshot import live_rows
 
 SEALED = np.dtype([("item", "<i8"), ("count", "<i8"), ("digits", DIGITS)])
 """What a seal's `rows` hashes of each item."""

@@ -29,14 +29,14 @@ from featcache.format.memory.rows import Ints, Rows
 from featcache.format.schema import DIGEST
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.sql.ledger.focus import focus_on
-from featcache.sql.ledger.ledger import Ledger, open_ledger
+from featcache.sql.ledger.ledger import ADDRESSES, Ledger, open_ledger
 from featcache.writers.identity.as_json import differences
 from featcache.writers.identity.create import schema_differences
 from featcache.writers.intake.output import FILE_BYTES, PartitionWriter
 from featcache.writers.intake.work_list import ANNOTATIONS
 from featcache.writers.progress import Progress
 from featcache.writers.upkeep.merge import choose, merge
-from featcache.writers.upkeep.rewrite import ADDRESSES, announce
+from featcache.writers.upkeep.rewrite import announce
 from featcache.writers.upkeep.wanted_keys import settled
 
 

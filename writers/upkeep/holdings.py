@@ -19,11 +19,10 @@ from featcache.format.manifests.versions import Version, index_fields, key_list_
 from featcache.format.memory.rows import Flags, Ints, ints_of, one_array
 from featcache.readers.snapshot.lookup import index_addresses
 from featcache.readers.snapshot.reader import SnapshotReader
+from featcache.readers.state.open_snapshot import is_settled, live_rows, snapshot_at
 from featcache.sql.ledger.key_order import flags_of, keys_of, places_in
 from featcache.writers.intake.stamps import are_plain, scheme_of
 from featcache.writers.intake.work_list import WorkList
-from featcache.writers.upkeep.merge import is_settled
-from featcache.writers.upkeep.open_snapshot import live_rows, snapshot_at
 
 
 @dataclass(frozen=True)

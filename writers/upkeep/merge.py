@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from featcache.format.errors import ConflictError, CorruptError, IncompleteError, count, log, some, some_rows
+from featcache.format.errors import ConflictError, CorruptError, count, log, some, some_rows
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import ListFile, write_list
 from featcache.format.manifests.skips import read_skips
 from featcache.format.manifests.snapshot_lists import REINDEX, IndexHashes
-from featcache.format.manifests.state import State, state_at
+from featcache.format.manifests.state import state_at
 from featcache.format.manifests.versions import (
     SnapshotRecord,
     Version,
@@ -25,6 +25,7 @@ from featcache.format.manifests.versions import (
     successor,
 )
 from featcache.format.memory.rows import ints_of
+from featcache.readers.state.open_snapshot import incomplete, is_settled
 from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import Ledger, open_ledger
 from featcache.writers.upkeep.fold import absorbing
@@ -63,40 +64,6 @@ def keep_open(header: CacheHeader) -> None:
     if had_snapshot or (head.closed and head.operation == "delete"):
         with contextlib.suppress(ConflictError):
             merge(header, if_complete=True)
-
-
-def is_settled(state: State) -> bool:
-    """Whether the snapshot is complete, whole on disk, and all that there is."""
-    head = state.head
-    return head.complete and not (state.commits or state.unreadable or head.pending or state.lost(state.merged))
-
-
-def incomplete(ledger: Ledger) -> IncompleteError:
-    header, head, missing = ledger.header, ledger.state.head, ledger.keys("missing")
-    counts = ledger.row("counts")
-    wanted = len(missing) + counts["done"] + counts["skipped"]
-    if len(missing):
-        message = (
-            f"{header.url} is incomplete: {len(missing):,} of {count(wanted, 'key')} "
-            f"{'is' if len(missing) == 1 else 'are'} missing ({some_rows(missing)})"
-            + (f", of which {counts['failed']:,} failed" if counts["failed"] else "")
-            + (
-                f", and {count(counts['unexpected'], 'stored key')} not expected"
-                if counts["unexpected"]
-                else ""
-            )
-            + f".\nRun the build again, or list them with `featcache status {header.url} --missing`."
-        )
-    elif counts["done"] or counts["skipped"] or head.snapshot or ledger.files:
-        message = (
-            f"{header.url} has changes that are not merged yet. Call cache.merge(), or run `featcache merge`."
-        )
-    else:
-        message = f"{header.url} has no rows yet. Build it first."
-    if head.snapshot and not ledger.lost:
-        number = head.snapshot.version
-        message += f" The last complete version is {number}: fc.open(path, version={number}) opens it."
-    return IncompleteError(message, missing)
 
 
 def merged(ledger: Ledger, on_conflict: str, copies: Copies) -> Version:

@@ -20,13 +20,12 @@ from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.file_writer import FileWriter
 from featcache.format.parquet.raw_groups import RawGroups
 from featcache.readers.snapshot.reader import SnapshotReader
-from featcache.sql.ledger.ledger import KeyedEngine
+from featcache.sql.ledger.ledger import ADDRESSES, KeyedEngine
 from featcache.writers.intake.output import MOST_GROUP_BYTES, PartitionWriter
 from featcache.writers.progress import Progress
 
 LOUD_BYTES = 32 << 20
 """A smaller copy is over at once, so it is announced only to those who ask for all of the log."""
-ADDRESSES = pa.schema([("_address", pa.int64())])
 Copies = dict[tuple[str, bytes], list[DataFile]]
 """What was written for a file and a hash of its dropped rows, so that losing a race does not cost the copy again."""
 

@@ -14,9 +14,9 @@ from featcache.format.errors import some_rows
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.state import State, from_state
 from featcache.readers.display import notebook
+from featcache.readers.state.heartbeats import HeartbeatMonitor
 from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import Ledger, open_ledger
-from featcache.writers.build.heartbeats import HeartbeatMonitor
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from featcache.format.errors import CacheError, IncompleteError, log
+from featcache.format.errors import CacheError, IncompleteError, count, log, some_rows
 from featcache.format.manifests.commits import commit_ids
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.snapshot_lists import IndexHashes
@@ -13,9 +13,7 @@ from featcache.format.manifests.versions import Version, index_fields, read_head
 from featcache.format.memory.mapped_table import MappedTable
 from featcache.readers.snapshot.reader import PartialView, SnapshotReader
 from featcache.sql.ledger.focus import focus_on
-from featcache.sql.ledger.ledger import open_ledger
-from featcache.writers.upkeep.merge import incomplete, is_settled
-from featcache.writers.upkeep.rewrite import ADDRESSES
+from featcache.sql.ledger.ledger import ADDRESSES, Ledger, open_ledger
 
 
 def open_snapshot(
@@ -89,3 +87,37 @@ def live_rows(state: State) -> SnapshotReader:
     return SnapshotReader(
         state.header, ledger.files, PartialView(state.head.version, index, addresses, *hashes.hashes(), skips)
     )
+
+
+def is_settled(state: State) -> bool:
+    """Whether the snapshot is complete, whole on disk, and all that there is."""
+    head = state.head
+    return head.complete and not (state.commits or state.unreadable or head.pending or state.lost(state.merged))
+
+
+def incomplete(ledger: Ledger) -> IncompleteError:
+    header, head, missing = ledger.header, ledger.state.head, ledger.keys("missing")
+    counts = ledger.row("counts")
+    wanted = len(missing) + counts["done"] + counts["skipped"]
+    if len(missing):
+        message = (
+            f"{header.url} is incomplete: {len(missing):,} of {count(wanted, 'key')} "
+            f"{'is' if len(missing) == 1 else 'are'} missing ({some_rows(missing)})"
+            + (f", of which {counts['failed']:,} failed" if counts["failed"] else "")
+            + (
+                f", and {count(counts['unexpected'], 'stored key')} not expected"
+                if counts["unexpected"]
+                else ""
+            )
+            + f".\nRun the build again, or list them with `featcache status {header.url} --missing`."
+        )
+    elif counts["done"] or counts["skipped"] or head.snapshot or ledger.files:
+        message = (
+            f"{header.url} has changes that are not merged yet. Call cache.merge(), or run `featcache merge`."
+        )
+    else:
+        message = f"{header.url} has no rows yet. Build it first."
+    if head.snapshot and not ledger.lost:
+        number = head.snapshot.version
+        message += f" The last complete version is {number}: fc.open(path, version={number}) opens it."
+    return IncompleteError(message, missing)

@@ -1,0 +1,1 @@
+"""`fc.open` and `status`: what a cache holds now. This folder asks `sql/`, so loader workers never run it."""
