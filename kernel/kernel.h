@@ -117,9 +117,14 @@ typedef struct {
     size_t source;
 } Failure;
 
+typedef enum {
+    COPYING,
+    STREAMING, /* copying, for an output that is too large to stay in one core's cache */
+    HASHING,   /* Each move writes the 16 bytes of its digest in place of its bytes. */
+} Work;
+
 int64_t now(void); /* nanoseconds */
-/* With `hashing`, each move writes the 16 bytes of its digest in place of its bytes. */
-Failure carry_out(Route *route, const Move *moves, size_t count, bool hashing);
+Failure carry_out(Route *route, const Move *moves, size_t count, Work work);
 /* For all of a job's moves, once they are carried out. */
 Failure confirm_reads(const Route *route, const Move *moves, size_t count);
 
@@ -128,7 +133,7 @@ typedef struct Job {
     Route *route;
     Move *moves;
     size_t count;
-    bool hashing;
+    Work work;
     /* The rest is the pool's. */
     size_t taken;
     unsigned running, generation;

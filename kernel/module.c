@@ -5,9 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define INTERFACE 7                    /* as in format/memory/kernel.py */
+#define INTERFACE 8                    /* as in format/memory/kernel.py */
 #define MOVE_BYTES ((size_t)512 << 10) /* A longer range is shared between threads. */
 #define MOST_BYTES ((int64_t)1 << 56)  /* Sums and decoded sizes below this cannot overflow. */
+#define STREAMED_BYTES ((size_t)512 << 10)
 #define ARMED_NANOSECONDS 100000
 
 static PyTypeObject *FileType, *JobType;
@@ -94,42 +95,69 @@ static void release_file(FileObject *file, bool checks) {
     if (!--file->users) file_close(&file->file);
 }
 
-static Failure read_now(Route *route, const Move *move) {
-    Failure failure = carry_out(route, move, 1, false);
-    return failure.error || !route->has_read ? failure : confirm_reads(route, move, 1);
+/* Fill `sources` and `moves` from two lists. Each file is held, and `*held` counts them even if one is refused. */
+static bool take_rows(Route *route, Move *moves, FileObject **files, size_t *held, PyObject *const *lists, int64_t size) {
+    size_t count = (size_t)PyList_Size(lists[0]);
+    for (*held = 0; *held < count; ++*held) {
+        PyObject *file = PyList_GetItem(lists[0], (Py_ssize_t)*held);
+        PyObject *number = PyList_GetItem(lists[1], (Py_ssize_t)*held);
+        if (!Py_IS_TYPE(file, FileType) || !PyLong_Check(number)) return refuse("rows are read from files, at offsets");
+        File *opened = &((FileObject *)file)->file;
+        long long offset = PyLong_AsLongLong(number);
+        route->sources[*held] = (Source){NULL, opened, opened->size};
+        if (!lies_within(route, &route->sources[*held], offset, size)) return refuse("a range lies outside its source");
+        moves[*held] = (Move){.source = *held, .offset = offset, .size = (size_t)size};
+        files[*held] = (FileObject *)Py_NewRef(file);
+        hold_file(files[*held], route->checks);
+    }
+    return true;
 }
 
-/* `read(out, offset, size, cold, checks, width, dtype)`. It is called for single rows, so it makes no tuple or job. */
-static PyObject *file_read(FileObject *self, PyObject *const *arguments, Py_ssize_t count) {
-    enum { OFFSET, SIZE, COLD, CHECKS, WIDTH, DTYPE, NUMBERS };
-    long long numbers[NUMBERS];
-    if (count != 1 + NUMBERS) return refuse("read takes seven arguments");
-    for (int at = 0; at < NUMBERS; at++)
-        if ((numbers[at] = PyLong_AsLongLong(arguments[at + 1])) == -1 && PyErr_Occurred()) return NULL;
-    Source source = {NULL, &self->file, self->file.size};
-    Route route = {.sources = &source, .maps = !numbers[COLD] && self->file.mappable, .checks = numbers[CHECKS], .fill_size = 1};
-    Move move = {.offset = numbers[OFFSET], .size = (size_t)numbers[SIZE]};
-    Py_buffer out;
-    if (!set_lines(&route, numbers[WIDTH], numbers[DTYPE])) return NULL;
-    if (!lies_within(&route, &source, numbers[OFFSET], numbers[SIZE])) return refuse("a range lies outside its source");
-    if (PyObject_GetBuffer(arguments[0], &out, PyBUF_WRITABLE) < 0) return NULL;
-    if (move.size % route.stored_line || decoded(&route, move.size) != (size_t)out.len) {
-        PyBuffer_Release(&out);
-        return refuse("the values do not fit the output");
-    }
-    move.to = out.buf;
+static Failure read_now(Route *route, const Move *moves, size_t count) {
     /* Asking for the handler is a system call, which takes as long as copying a small row. */
     static int64_t armed_at;
     int64_t time = now();
-    if (route.maps && time - armed_at > ARMED_NANOSECONDS) arm_guard(), armed_at = time;
-    hold_file(self, route.checks);
+    if (route->maps && time - armed_at > ARMED_NANOSECONDS) arm_guard(), armed_at = time;
     /* Getting the GIL back can take far longer than a short copy. */
-    PyThreadState *thread = route.maps && self->file.map && move.size < MOVE_BYTES ? NULL : PyEval_SaveThread();
-    Failure failure = read_now(&route, &move);
+    bool quick = route->maps && count * moves->size < MOVE_BYTES;
+    for (size_t at = 0; at < count; at++) quick &= route->sources[at].file->map != NULL;
+    PyThreadState *thread = quick ? NULL : PyEval_SaveThread();
+    Failure failure = carry_out(route, moves, count, COPYING);
+    if (!failure.error && route->has_read) failure = confirm_reads(route, moves, count);
     if (thread) PyEval_RestoreThread(thread);
-    release_file(self, route.checks);
+    return failure;
+}
+
+/* `read_rows(out, files, offsets, size, cold, checks, width, dtype)`. It makes no tuple, Copier or job. */
+static PyObject *read_rows(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t given) {
+    enum { SIZE, COLD, CHECKS, WIDTH, DTYPE, NUMBERS };
+    long long numbers[NUMBERS];
+    if (given != 3 + NUMBERS) return refuse("read_rows takes eight arguments");
+    for (int at = 0; at < NUMBERS; at++)
+        if ((numbers[at] = PyLong_AsLongLong(arguments[3 + at])) == -1 && PyErr_Occurred()) return NULL;
+    Source sources[MOST_MOVES];
+    Move moves[MOST_MOVES];
+    FileObject *files[MOST_MOVES];
+    Route route = {.sources = sources, .maps = !numbers[COLD], .checks = numbers[CHECKS], .fill_size = 1};
+    Py_buffer out;
+    if (!set_lines(&route, numbers[WIDTH], numbers[DTYPE])) return NULL;
+    if (PyObject_GetBuffer(arguments[0], &out, PyBUF_WRITABLE) < 0) return NULL;
+    Py_ssize_t count = PyList_Check(arguments[1]) && PyList_Check(arguments[2]) ? PyList_Size(arguments[1]) : 0;
+    size_t held = 0;
+    bool fine = 0 < count && count <= MOST_MOVES && count == PyList_Size(arguments[2]);
+    if (!fine) refuse("files and offsets must be lists of one length, from 1 to 128");
+    fine = fine && take_rows(&route, moves, files, &held, arguments + 1, numbers[SIZE]);
+    size_t row = fine ? decoded(&route, moves->size) : 0;
+    if (fine && (moves->size % route.stored_line || out.len % count || row != (size_t)(out.len / count)))
+        fine = refuse("the values do not fit the output");
+    for (size_t at = 0; fine && at < held; at++) moves[at].to = (uint8_t *)out.buf + at * row;
+    int error = fine ? read_now(&route, moves, held).error : 0;
+    while (held--) {
+        release_file(files[held], route.checks);
+        Py_DECREF((PyObject *)files[held]);
+    }
     PyBuffer_Release(&out);
-    return PyLong_FromLong(failure.error);
+    return fine ? PyLong_FromLong(error) : NULL;
 }
 
 /* Copier */
@@ -274,8 +302,9 @@ static JobObject *job_new(Copier *copier, PyObject *out, size_t most_moves) {
     if (!self) return NULL;
     self->copier = (Copier *)Py_NewRef((PyObject *)copier);
     self->job.route = &copier->route;
-    if (PyObject_GetBuffer(out, &self->out, PyBUF_WRITABLE) < 0 || !(self->job.moves = allocate(most_moves, sizeof(Move))))
-        Py_CLEAR(self);
+    self->job.moves = malloc((most_moves + 1) * sizeof(Move));
+    if (!self->job.moves) PyErr_NoMemory();
+    if (!self->job.moves || PyObject_GetBuffer(out, &self->out, PyBUF_WRITABLE) < 0) Py_CLEAR(self);
     return self;
 }
 
@@ -322,6 +351,7 @@ static PyObject *copier_start(Copier *self, PyObject *arguments) {
     if (!job) return NULL;
     uint8_t *to = job->out.buf;
     size_t room = (size_t)job->out.len;
+    job->job.work = room >= STREAMED_BYTES ? STREAMING : COPYING;
     for (Py_ssize_t value = first; value < last; value++) {
         size_t left = slot ? (size_t)slot : room;
         if (left > room) return job_start(job, false);
@@ -345,7 +375,7 @@ static PyObject *copier_hash(Copier *self, PyObject *out) {
         Range range = self->ranges[at];
         job->job.moves[at] = (Move){(size_t)range.source, range.offset, (size_t)range.size, 0, (uint8_t *)job->out.buf + 16 * at};
     }
-    job->job.count = self->range_count, job->job.hashing = true;
+    job->job.count = self->range_count, job->job.work = HASHING;
     return job_start(job, true);
 }
 
@@ -353,8 +383,8 @@ static PyObject *copier_hash(Copier *self, PyObject *out) {
 
 static PyMethodDef copier_methods[] = {
     {"start", (PyCFunction)copier_start, METH_VARARGS, NULL}, {"hash", (PyCFunction)copier_hash, METH_O, NULL}, {0}};
-static PyMethodDef file_methods[] = {{"cover", (PyCFunction)file_cover, METH_VARARGS, NULL},
-                                     {"read", (PyCFunction)(void (*)(void))file_read, METH_FASTCALL, NULL}, {0}};
+static PyMethodDef file_methods[] = {{"cover", (PyCFunction)file_cover, METH_VARARGS, NULL}, {0}};
+static PyMethodDef file_functions[] = {{"read_rows", (PyCFunction)(void (*)(void))read_rows, METH_FASTCALL, NULL}, {0}};
 static PyMethodDef job_methods[] = {{"wait", (PyCFunction)job_wait, METH_NOARGS, NULL}, {0}};
 static PyType_Slot file_slots[] = {{Py_tp_new, file_new}, {Py_tp_dealloc, file_free}, {Py_tp_methods, file_methods}, {0}};
 static PyType_Slot copier_slots[] = {{Py_tp_new, copier_new}, {Py_tp_dealloc, copier_free}, {Py_tp_methods, copier_methods}, {0}};
@@ -372,7 +402,7 @@ static PyTypeObject *add_type(PyObject *module, const char *name, size_t size, u
 PyMODINIT_FUNC PyInit__kernel(void) {
     if (pool_setup() != 0) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
-    if (module && !(PyModule_AddIntMacro(module, INTERFACE) == 0
+    if (module && !(PyModule_AddIntMacro(module, INTERFACE) == 0 && PyModule_AddFunctions(module, file_functions) == 0
                     && (FileType = add_type(module, NAME ".File", sizeof(FileObject), 0, file_slots))
                     && add_type(module, NAME ".Copier", sizeof(Copier), 0, copier_slots)
                     && (JobType = add_type(module, NAME ".Job", sizeof(JobObject), Py_TPFLAGS_DISALLOW_INSTANTIATION, job_slots))))

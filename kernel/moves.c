@@ -6,39 +6,80 @@
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #define WAITED_NANOSECONDS 50000 /* A read from the page cache takes a few thousand, and under one for each byte. */
 #define QUICK_AGAIN 32
 #define PASSING_FILES 16         /* that one thread has open at a time, beyond those that are kept */
 #define FETCHED_AHEAD 6          /* moves */
+#define LINE_BYTES 64
+#define LEAST_STREAMED 512
 #define FETCHED_BYTES 256        /* After these the processor sees the pattern. Asking for more only stalls it. */
 
 typedef struct {
     Route *route;
     const Move *moves;
     size_t count;
-    bool hashing, intact;
+    Work work;
+    bool intact;
     Failure failure;
     const uint8_t *from[MOST_MOVES]; /* NULL for a move that must be read */
 } Piece;
 
-static void pad(const Route *route, const Move *move) {
+/* The next two write past the processor's caches. A batch's memory was last written by some other core, and taking
+   it from that core's cache costs as much as the copy itself. `size` is at least LINE_BYTES. */
+
+/* Meanwhile it fetches as many bytes from `coming`, which may be any address. */
+static void stream_copy(uint8_t *to, const uint8_t *from, size_t size, uintptr_t coming) {
+    size_t done = -(uintptr_t)to % LINE_BYTES;
+    if (done) memcpy(to, from, done);
+#ifdef __SSE2__
+    for (; done + LINE_BYTES <= size; done += LINE_BYTES) {
+        __builtin_prefetch((const void *)(coming + done));
+        __m128i parts[4];
+        for (int at = 0; at < 4; at++) parts[at] = _mm_loadu_si128((const __m128i *)(from + done) + at);
+        for (int at = 0; at < 4; at++) _mm_stream_si128((__m128i *)(to + done) + at, parts[at]);
+    }
+#else
+    (void)coming;
+#endif
+    if (done < size) memcpy(to + done, from + done, size - done);
+}
+
+static void stream_fill(uint8_t *to, uint8_t byte, size_t size) {
+    size_t done = -(uintptr_t)to % LINE_BYTES;
+    memset(to, byte, done);
+#ifdef __SSE2__
+    for (; done + LINE_BYTES <= size; done += LINE_BYTES)
+        for (int at = 0; at < 4; at++) _mm_stream_si128((__m128i *)(to + done) + at, _mm_set1_epi8((char)byte));
+#endif
+    memset(to + done, byte, size - done);
+}
+
+static void pad(const Route *route, const Move *move, bool streaming) {
     uint8_t *to = move->to + move->size / route->stored_line * route->line;
     size_t size = move->padding, done = size < route->fill_size ? size : route->fill_size;
     if (!memcmp(route->fill, route->fill + 1, route->fill_size - 1)) {
-        memset(to, route->fill[0], size);
+        if (streaming && size >= LEAST_STREAMED) stream_fill(to, route->fill[0], size);
+        else memset(to, route->fill[0], size);
         return;
     }
     memcpy(to, route->fill, done);
     for (; done < size; done *= 2) memcpy(to + done, to, done < size - done ? done : size - done);
 }
 
-static void deliver(const Piece *piece, const Move *move, const uint8_t *from) {
+/* `later` is where a move that comes soon will read, or NULL. */
+static void deliver(const Piece *piece, const Move *move, const uint8_t *from, const uint8_t *later) {
     const Route *route = piece->route;
-    if (piece->hashing) xxh3_128(move->to, from, move->size);
+    bool streaming = piece->work == STREAMING;
+    uintptr_t coming = later && move->size <= BLOCK_BYTES ? (uintptr_t)later : (uintptr_t)from + BLOCK_BYTES / 2;
+    if (piece->work == HASHING) xxh3_128(move->to, from, move->size);
     else if (route->width) decode_int8(move->to, from, move->size / route->stored_line, route->width, route->dtype);
+    else if (from != move->to && streaming && move->size >= LEAST_STREAMED) stream_copy(move->to, from, move->size, coming);
     else if (from != move->to) memcpy(move->to, from, move->size);
-    if (move->padding) pad(route, move);
+    if (move->padding) pad(route, move, streaming);
 }
 
 /* The file of a move whose blocks must be checked before its bytes count, or NULL. */
@@ -69,7 +110,7 @@ static void deliver_from_memory(void *argument) {
         if (!piece->from[at]) continue;
         file = unchecked_file(piece->route, move);
         if (file && !check_mapped_blocks(file, move->offset, move->size)) piece->failure = (Failure){DAMAGED, move->source};
-        deliver(piece, move, piece->from[at]);
+        deliver(piece, move, piece->from[at], at + 2 < piece->count ? piece->from[at + 2] : NULL);
     }
     atomic_thread_fence(memory_order_acquire);
     int64_t time = now();
@@ -153,7 +194,7 @@ static int deliver_read(const Piece *piece, const Move *move, Read *read, bool c
     if (needed < read->size) read->size = needed;
     int error = read->done < read->size ? finish_read(file, read) : 0;
     if (!error && checked) error = check_read(file, read);
-    if (!error) deliver(piece, move, read->to + before);
+    if (!error) deliver(piece, move, read->to + before, NULL);
     return error;
 }
 
@@ -161,7 +202,7 @@ static Failure deliver_by_reading(Piece *piece) {
     Route *route = piece->route;
     const Move *moves[MOST_MOVES];
     Read reads[MOST_MOVES];
-    bool checked[MOST_MOVES], lands = piece->hashing || route->width || route->direct;
+    bool checked[MOST_MOVES], lands = piece->work == HASHING || route->width || route->direct;
     size_t count = 0, bytes = 0;
     for (size_t at = 0; at < piece->count; at++) {
         if (piece->from[at]) continue;
@@ -189,9 +230,9 @@ static Failure deliver_by_reading(Piece *piece) {
     return failure;
 }
 
-Failure carry_out(Route *route, const Move *moves, size_t count, bool hashing) {
+Failure carry_out(Route *route, const Move *moves, size_t count, Work work) {
     static const uint8_t nothing[1];
-    Piece piece = {.route = route, .moves = moves, .count = count, .hashing = hashing, .intact = true};
+    Piece piece = {.route = route, .moves = moves, .count = count, .work = work, .intact = true};
     for (size_t at = 0; at < count; at++) {
         if (!moves[at].size) {
             piece.from[at] = nothing;
@@ -209,7 +250,11 @@ Failure carry_out(Route *route, const Move *moves, size_t count, bool hashing) {
             if (moves[at].size && route->sources[moves[at].source].file) piece.from[at] = NULL;
         if (!guarded(deliver_from_memory, &piece)) return (Failure){EFAULT, moves[0].source};
     }
-    return piece.failure.error ? piece.failure : deliver_by_reading(&piece);
+    Failure failure = piece.failure.error ? piece.failure : deliver_by_reading(&piece);
+#ifdef __SSE2__
+    if (work == STREAMING) _mm_sfence(); /* A lock does not order stores that go past the caches. */
+#endif
+    return failure;
 }
 
 /* A read that is under way while its file is cut can give zeros for the bytes that went, and still count them. */

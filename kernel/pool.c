@@ -98,7 +98,7 @@ static void do_piece(Job *job, Kind kind) {
     job->running++;
     call_for_help();
     pthread_mutex_unlock(&lock);
-    Failure failure = carry_out(job->route, moves, count, job->hashing);
+    Failure failure = carry_out(job->route, moves, count, job->work);
     take_lock();
     if (!failure.error && job->running == 1 && job->taken == job->count && job->route->has_read) {
         pthread_mutex_unlock(&lock);

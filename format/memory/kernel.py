@@ -19,7 +19,7 @@ from featcache.format.memory import numpy_kernel
 from featcache.format.memory.limits import usable_cpus
 from featcache.format.memory.rows import Buffer, Ints
 
-INTERFACE = 7
+INTERFACE = 8
 """Raised here and in kernel/module.c when what they say to each other changes. A checkout can hold an old build."""
 MOST_THREADS = 8
 """More copy no faster, since memory is then the limit."""

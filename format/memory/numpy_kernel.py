@@ -33,6 +33,7 @@ SUM_BYTES = 4
 CHECKED_BYTES = 1 << 20
 """A longer range is checked in pieces, since its blocks are read into memory of their own."""
 KEPT_DESCRIPTORS = 32
+MOST_ROWS = 128
 ADVICE_BYTES = 128 << 10
 """Linux cuts each piece of advice down to the device's read-ahead size."""
 Failure = tuple[int, int]
@@ -58,13 +59,6 @@ class File:
             self._sound = bytearray(blocks)
             self._salt = salt
             self.covered = covered
-
-    def read(self, out: Any, offset: int, size: int, cold: int, checks: bool, width: int, dtype: int) -> int:
-        """Fill `out` with one range, as a `Copier` would. Return 0, an errno, or what stands in for one."""
-        which, offsets, sizes, bounds = np.array([0]), np.array([offset]), np.array([size]), np.arange(2)
-        copier = Copier([self], which, offsets, sizes, bounds, b"\0", 0, False, checks, width, dtype, 0)
-        failure = copier.start(out, 0, 1, 0).wait()
-        return failure[1] if failure else 0
 
     def open(self) -> int:
         descriptor = os.open(self.path, os.O_RDONLY)
@@ -264,6 +258,17 @@ class Copier:
         finally:
             if kept.get(source) != descriptor:
                 os.close(descriptor)
+
+
+def read_rows(
+    out: Any, files: list[File], offsets: list[int], size: int, cold: int, checks: bool, width: int, dtype: int
+) -> int:
+    """Fill `out` with up to `MOST_ROWS` ranges of one size, as a `Copier` would. Return 0 or a failure's errno."""
+    bounds = np.arange(len(files) + 1)
+    ranges = bounds[:-1], np.array(offsets), np.full(len(files), size)
+    copier = Copier(files, *ranges, bounds, b"\0", 0, False, checks, width, dtype, 0)
+    failure = copier.start(out, 0, len(files), 0).wait()
+    return failure[1] if failure else 0
 
 
 def _failure(source: int, error: EOFError | OSError) -> Failure:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from featcache.format.memory import kernel
-from featcache.format.memory.numpy_kernel import DECODED_DTYPES
+from featcache.format.memory.numpy_kernel import DECODED_DTYPES, MOST_ROWS
 from featcache.format.memory.rows import Array, Ints
 from featcache.format.storage.local import LocalStore
 from featcache.format.tensor import DTYPES, fixed_bytes, prefix_bytes
@@ -23,8 +23,8 @@ from featcache.readers.tensors.column import INDIRECT, UNKNOWN, Column, lines_of
 from featcache.readers.tensors.copier import Copier, Ranges
 
 END_OF_ROW = -1
-FEW_ROWS, FEW_BYTES = 24, 128 << 10
-"""Up to here, reading values one by one takes less time than starting a job of the kernel."""
+FEW_BYTES = 256 << 10
+"""Up to here, reading values at once takes less time than starting a job of the kernel."""
 
 
 class NotDirect(Exception):
@@ -44,6 +44,7 @@ class DirectColumn:
         if not (copied and isinstance(open_files.header.store, LocalStore)) or INDIRECT in column.ends:
             raise NotDirect
         self._open_files = open_files
+        self._read_rows = kernel.active().read_rows
         self._shape: tuple[Any, ...] = tensor.shape
         self._dtype = DTYPES[tensor.dtype]
         self._size = fixed_bytes(tensor)
@@ -51,7 +52,9 @@ class DirectColumn:
         """Whether a step of the first axis is a range of bytes."""
         self._cold = int(not open_files.fits_memory)
         self._checked = check_rows is not None
-        self._decoding = (self._lines.width, DECODED_DTYPES.index(tensor.dtype)) if self._lines else (0, 0)
+        decoding = (self._lines.width, DECODED_DTYPES.index(tensor.dtype)) if self._lines else (0, 0)
+        self._route = (self._cold, self._checked, *decoding)
+        """The last arguments of the kernel's `read_rows`."""
 
         known = np.flatnonzero(column.ends != UNKNOWN)
         files, numbers = np.unique(open_files.file_of[known], return_inverse=True)
@@ -76,7 +79,7 @@ class DirectColumn:
             self._layout = {name: table.ints(name) for name in table.schema.names}
         self._few = 0
         if self._pitch and tensor.shape and kernel.compiled and open_files.mappable and not self._cold:
-            self._few = min(FEW_ROWS, FEW_BYTES // self._size)
+            self._few = min(MOST_ROWS, FEW_BYTES // self._size)
 
         # The same as Python's own objects, which are several times quicker to index with one number.
         self._bounds = open_files.bounds[1:].tolist()
@@ -108,8 +111,8 @@ class DirectColumn:
         if self._check_rows and not self._open_files.sound_rows[address]:
             self._check_rows(np.array([address]))
         out = np.empty(shape, self._dtype)
-        width, dtype = self._decoding
-        if file.handle.read(out, offset, size, self._cold, self._checked, width, dtype):
+        cold, checked, width, dtype = self._route
+        if self._read_rows(out, [file.handle], [offset], size, cold, checked, width, dtype):
             raise NotDirect
         return out
 
@@ -119,7 +122,7 @@ class DirectColumn:
         None of them may be null, and only their first axis may be named.
         """
         if len(addresses) <= self._few and not edges:
-            return self._one_by_one(addresses), None
+            return self._few_values(addresses), None
         groups = kernel.intervals_of(self._open_files.bounds, addresses)
         offsets, lengths = self._bases[groups], None
         if self._pitch:
@@ -148,22 +151,18 @@ class DirectColumn:
         data = self._copier(groups, offsets, sizes, fill).copy(0, len(sizes), slot * len(sizes), slot, None)
         return np.ndarray((len(sizes), *shape), self._dtype, data), lengths
 
-    def _one_by_one(self, addresses: Ints) -> Array:
+    def _few_values(self, addresses: Ints) -> Array:
+        """For so few, Python's arithmetic is quicker than NumPy's."""
         if self._check_rows:
             self._check_rows(addresses)
-        values = np.empty((len(addresses), *self._shape), self._dtype)
-        groups, bounds, pitch, size, checked = (
-            self._groups,
-            self._bounds,
-            self._pitch,
-            self._size,
-            self._checked,
-        )
-        width, dtype = self._decoding
-        for out, address in zip(values, addresses.tolist(), strict=True):
-            file, base, _ = groups[bisect(bounds, address)]
-            if file.handle.read(out, base + address * pitch, size, 0, checked, width, dtype):
-                raise NotDirect
+        files, offsets = [], []
+        for address in addresses.tolist():
+            file, base, _ = self._groups[bisect(self._bounds, address)]
+            files.append(file.handle)
+            offsets.append(base + address * self._pitch)
+        values = np.empty((len(files), *self._shape), self._dtype)
+        if self._read_rows(values, files, offsets, self._size, *self._route):
+            raise NotDirect
         return values
 
     def _copier(self, groups: Ints, offsets: Ints, sizes: Ints, fill: bytes) -> Copier:

@@ -135,6 +135,23 @@ def test_the_compiled_kernel_trusts_no_argument():
         made.start(bytes(10), 0, 2, 0)
 
 
+@pytest.mark.parametrize("way", ["map", "no ring", "pread"])
+def test_a_few_rows_are_read_from_several_files_in_one_call(module, tmp_path, way):
+    rng = np.random.default_rng(0)
+    mappable, cold, _ = WAYS[way]
+    contents = [noise(rng, tmp_path / name, 9000) for name in "ab"]
+    files = [module.File(str(tmp_path / name), 9000, mappable) for name in "ab"]
+    which, offsets = rng.integers(2, size=128).tolist(), rng.integers(8901, size=128).tolist()
+    out = np.zeros((128, 100), np.uint8)
+    assert module.read_rows(out, [files[at] for at in which], offsets, 100, cold, False, 0, 0) == 0
+    assert (out == [contents[at][offset:][:100] for at, offset in zip(which, offsets, strict=True)]).all()
+    for wrong in [8901], [-1]:
+        with pytest.raises(ValueError, match="outside its source"):
+            module.read_rows(out[:2], files, [0, *wrong], 100, cold, False, 0, 0)
+    with pytest.raises(ValueError, match="do not fit"):
+        module.read_rows(out[:1], files, [0, 0], 100, cold, False, 0, 0)
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_a_wrong_block_fails_exactly_the_ranges_that_touch_it(module, tmp_path, way):
     data, blocks, (mappable, cold, ring) = np.random.default_rng(0).bytes(2_000_100), BlockWriter(), WAYS[way]
@@ -153,7 +170,8 @@ def test_a_wrong_block_fails_exactly_the_ranges_that_touch_it(module, tmp_path, 
         )
         failure = module.Copier((file,), *numbers, b"0", cold, ring, True, 0, 0, 1).start(out, 0, 1, 0).wait()
         alone = bytearray(len(out))
-        assert file.read(alone, start, len(out), cold, True, 0, 0) == (failure[1] if failure else 0)
+        error = module.read_rows(alone, [file], [start], len(out), cold, True, 0, 0)
+        assert error == (failure[1] if failure else 0)
         return failure or out == alone == data[start:stop]
 
     for start, stop in [(0, 40_960), (45_056, 81_920), (86_016, len(data)), (len(data) - 1, len(data))]:
