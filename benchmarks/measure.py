@@ -116,6 +116,17 @@ def drop_pages(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+@contextlib.contextmanager
+def all_memory_but(size: int) -> Iterator[None]:
+    """Hold all available memory but `size` bytes. The machine must have no swap, to which the rest could go."""
+    found = dict(re.findall(r"(\w+): *(\d+)", Path("/proc/meminfo").read_text()))
+    if int(found["SwapTotal"]):
+        raise OSError("This benchmark needs a machine without swap.")
+    flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+    with mmap.mmap(-1, max(1, 1024 * int(found["MemAvailable"]) - size), flags):
+        yield
+
+
 def disk_bytes() -> int:
     """How much this process has had read from the disk."""
     return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock

@@ -27,10 +27,21 @@ from contenders import (
     contenders,
 )
 from limits import C_GATHER, C_PREAD, C_RING, C_THREADS, SEQUENTIAL, compiled
-from measure import Settings, capped, disk_bytes, drop_pages, in_fresh_process, rate, read_through
+from measure import (
+    Settings,
+    all_memory_but,
+    capped,
+    disk_bytes,
+    drop_pages,
+    in_fresh_process,
+    rate,
+    read_through,
+)
 from workloads import Workload, workloads
 
 MEMORY_SHARE = 0.25
+LARGE_SIZE = 14
+"""Times the usual workload, which makes 8 GiB."""
 DELAY_MICROSECONDS = 2000
 
 
@@ -114,6 +125,21 @@ def beyond(settings: Settings) -> dict[str, Any]:
             return examples / (time.perf_counter() - began)
 
     return _in_turns(settings, [SEQUENTIAL, C_RING, MEMMAP, MMAP, BLOCKS], measured)
+
+
+def large(settings: Settings) -> dict[str, Any]:
+    """Examples a second over 8 GB of pooled rows, while this process holds all memory but a quarter of that."""
+    workload = workloads(settings.root, settings.size * LARGE_SIZE)[0]
+    everyone = contenders(workload, [SEQUENTIAL, BLOCKS], with_peers=False)
+    runs: dict[str, list[float]] = {contender.name: [] for contender in everyone}
+    with all_memory_but(int(workload.bytes * MEMORY_SHARE)):
+        for epoch in range(min(3, settings.rounds)):
+            for contender in everyone:
+                drop_pages(contender.folder(workload))
+                start = partial(lambda one, number: one.open(workload)(number, 0, 1), contender, epoch)
+                runs[contender.name].append(rate(start, math.inf))
+    BLOCKS.check(workload, capped(BLOCKS.open(workload)(0, 0, 1), settings.seconds))
+    return {workload.name: {name: {"rate": median(rates), "runs": rates} for name, rates in runs.items()}}
 
 
 def slow(settings: Settings) -> dict[str, Any]:

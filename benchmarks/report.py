@@ -14,7 +14,7 @@ from targets import FIRST_BATCHES, PATHS, STEPS, Target, growth_targets, is_peer
 def blocks(results: dict[str, Any], scripts: Sequence[str]) -> dict[str, str]:
     """By name, for the sections that have results."""
     found = {"machine": results.get("machine", "")}
-    for name in [name for name in ("warm", "cold", "beyond", "slow", "loaders") if name in results]:
+    for name in [name for name in ("warm", "cold", "beyond", "large", "slow", "loaders") if name in results]:
         found[name] = _rates(_only(results[name], lambda one: not is_peer(one)), "rate")
         if any(map(is_peer, itertools.chain(*results[name].values()))):
             peers = _only(results[name], lambda one: is_peer(one) or one in ("featcache", "memmap"))

@@ -23,7 +23,7 @@ from measure import Settings, in_fresh_process, keep_freed_memory
 from featcache.format.memory.kernel import kernel_in_use
 
 HERE = Path(__file__).resolve().parent
-MEASURED = dict.fromkeys(["warm", "checking", "cold", "beyond", "slow"], "reading")
+MEASURED = dict.fromkeys(["warm", "checking", "cold", "beyond", "large", "slow"], "reading")
 MEASURED |= dict.fromkeys(["loaders", "busy"], "loaders") | dict.fromkeys(["row", "scale", "huge"], "scale")
 MEASURED |= dict.fromkeys(["paths", "trainer", "starting"], "paths")
 MEASURED |= {name: name for name in ("packing", "writing", "pushdown")}
@@ -34,6 +34,7 @@ SCRIPTS += ["over_limits", "served", "streams", "repeating", "cached", "small_ch
 ON_REQUEST = [
     "scale",
     "huge",
+    "large",
     "cached",
     "small_changes",
     "soak",

@@ -62,6 +62,8 @@ def targets(results: dict[str, Any]) -> Iterator[Target]:
     yield from _ratios(
         "Beyond memory, `blocks` / sequential read", beyond, "featcache, blocks", "sequential read", 0.85
     )
+    what = "8 GB with 2 GB free, `blocks` / sequential read"
+    yield from _ratios(what, results.get("large", {}), "featcache, blocks", "sequential read", 0.8)
     yield from _ratios(
         "2 ms a read / threaded C", results.get("slow", {}), "featcache, pread", "C pread, 64 threads", 0.7
     )

@@ -6,10 +6,12 @@ import contextlib
 import functools
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+MEMORY_INFO = Path("/proc/meminfo")
 LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
 """How torchrun, Open MPI and Slurm say how many ranks run on this host."""
 
@@ -24,8 +26,10 @@ def usable_cpus() -> int:
 
 
 def usable_memory() -> int:
-    """The bytes that the whole job may have on this host, page cache included."""
+    """The bytes that the page cache can have: within the job's limit, and beside what programs on this host hold."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError):
+        limits += [1024 * int(found) for found in re.findall(r"MemAvailable: *(\d+)", MEMORY_INFO.read_text())]
     for folder in _cgroups("memory"):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             limits += _numbers(folder / name)

@@ -50,6 +50,12 @@ def test_the_tightest_cgroup_counts(machine, own, files):
     assert (limits.usable_cpus(), limits.usable_memory()) == (12, 3000)
 
 
+def test_memory_that_programs_hold_is_not_counted(machine, monkeypatch):
+    (machine / "meminfo").write_text("MemTotal:  9000 kB\nMemFree:  100 kB\nMemAvailable:   2000 kB\n")
+    monkeypatch.setattr(limits, "MEMORY_INFO", machine / "meminfo")
+    assert limits.usable_memory() == 2000 * 1024
+
+
 @pytest.mark.parametrize(
     ("name", "ranks", "cpus"),
     [
