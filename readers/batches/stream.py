@@ -26,8 +26,8 @@ from featcache.readers.batches.options import StreamOptions
 from featcache.readers.batches.order import Order, RankSteps, block_rows
 from featcache.readers.batches.segments import Segments, lay_out
 from featcache.readers.plans.examples import PlanExamples
-from featcache.readers.snapshot.background_copies import finished, needs_no_thread
-from featcache.readers.snapshot.located import LocatedExamples
+from featcache.readers.snapshot.gather import needs_no_thread
+from featcache.readers.snapshot.located import LocatedExamples, Started, finished, room_for
 from featcache.readers.snapshot.packing import check_packing
 from featcache.readers.tensors.column import Access
 from featcache.readers.tensors.copier import Jobs, finish
@@ -41,8 +41,6 @@ WINDOW_RUN_ROWS = 262_144
 GROWTH = 8
 LEAST_MAPPED_ROWS = 4096
 """Locating fewer rows would take about as long. No bytes are read until a batch is cut from the run."""
-Started = tuple[list[Any], Jobs, int]
-"""Some batches, the jobs that still fill them, and how many such may be under way."""
 
 
 @dataclass(frozen=True)
@@ -220,11 +218,12 @@ class Stream:
             )
         else:
             started = run.started(bounds, self.options.packing, marks)
-        for batches, jobs, room in started:
+        for some in started:
             if remote:
                 # Looking ahead could wait for the next run's requests while these batches are ready.
-                finish(jobs)
-            yield batches, [] if remote else jobs, room
+                finish(some.jobs)
+                some.jobs.clear()
+            yield some
 
     def _customized(
         self,
@@ -239,7 +238,7 @@ class Stream:
             examples = run.examples(start, stop, jobs)
             own = {name: values[start:stop] for name, values in marks.items()}
             make = functools.partial(custom_batch, examples, own, rngs, self.examples, self.options)
-            yield [make], jobs, run.room_for(run.size * (stop - start) // bounds[-1])
+            yield Started([make], jobs, room_for(run.size * (stop - start) // bounds[-1]))
 
     def table(self, order: Order, steps: range) -> pa.Table:
         """The examples of all ranks in these steps, without their tensors."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
@@ -11,11 +10,11 @@ import pyarrow as pa
 import xxhash
 
 from featcache.format.manifests.snapshot_lists import IndexHashes
-from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
+from featcache.format.memory.mapped_table import MappedTable
 from featcache.format.memory.rows import Flags, Ints
+from featcache.readers.plans.fingerprints import ordered_fingerprint
 from featcache.readers.plans.runs import chunks, numbers_at, runs_from
 from featcache.readers.plans.selection import Selection
-from featcache.readers.snapshot.fetches import hashed
 from featcache.readers.snapshot.lookup import index_addresses
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.tensors.row_groups import RowGroupTable
@@ -53,8 +52,7 @@ class DatasetRows(SnapshotReader):
         index = MappedTable.of(
             whole.schema, (rows.filter(ours[index_addresses(self, rows)]) for rows in whole.scan())
         )
-        bounds = np.array([*range(0, len(index), CHUNK_ROWS), len(index)])
-        return RowGroupTable(self.header.store, index.schema, bounds, functools.partial(_chunk_of, index))
+        return RowGroupTable.of_mapped(self.header.store, index)
 
     @cached_property
     def content(self) -> str:
@@ -77,10 +75,7 @@ class DatasetRows(SnapshotReader):
         for rows in self.index.scan():
             order.update(positions[index_addresses(self, rows)].data)
         runs, _ = runs_from(positions[numbers_at(table.runs, some)] for some in chunks(len(table)))
-        digest = xxhash.xxh3_128(order.hexdigest().encode())
-        for name in ("position", "address"):
-            digest.update(runs.ints(name).data)
-        return hashed("rows", self.content, digest.hexdigest(), len(table), table.schema.names)
+        return ordered_fingerprint(self.content, order.hexdigest(), runs, table)
 
     def in_order(self, addresses: Iterable[Ints]) -> Iterator[Ints]:
         """Some of the addresses, in the dataset's order and in pieces."""
@@ -92,7 +87,3 @@ class DatasetRows(SnapshotReader):
         for some in addresses:
             flags[some] = True
         return flags
-
-
-def _chunk_of(table: MappedTable, group: int) -> pa.Table:
-    return table.table.slice(group * CHUNK_ROWS, CHUNK_ROWS)

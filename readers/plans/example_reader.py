@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from bisect import bisect
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from featcache.format.tensor import DTYPES
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.selection import Picked, Selection
 from featcache.readers.snapshot.direct_rows import Cells, direct_column
-from featcache.readers.snapshot.located import Batch
+from featcache.readers.snapshot.located import Batch, dicts_of
 from featcache.readers.snapshot.packing import Packing, varying_axes
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.tensors.direct import END_OF_ROW, NotDirect
@@ -60,7 +61,10 @@ class ExampleReader:
         return self._located([position])[0]
 
     def examples(self, positions: Sequence[int]) -> list[Batch]:
-        if self._direct and self._direct.mapped:
+        if (direct := self._direct) and direct.alike and len(positions) > 1:
+            with contextlib.suppress(NotDirect):
+                return direct.examples(self.plan.index_of(positions))
+        if direct and direct.mapped:
             return list(map(self.example, positions))
         return self._located(positions)
 
@@ -109,6 +113,8 @@ class _DirectPlan:
         self._getters += [(fetch.name, fetch.getter(getters)) for fetch in self._fetches]
         self.mapped = all(source.open_files.mappable for source in plan.sources)
         """Otherwise each single read opens its file."""
+        self.alike = not any(spec.ragged for spec in plan.header.fetches.values())
+        """Whether the examples' tensors are the rows of their batch."""
 
     def example(self, position: int) -> Batch:
         row = self._runs.number(position) if self._runs else position
@@ -116,6 +122,18 @@ class _DirectPlan:
         for name, get in self._getters:
             example[name] = get(row)
         return example
+
+    def examples(self, positions: Ints) -> list[Batch]:
+        """Examples that are `alike`, with one read for each tensor."""
+        columns = self.batch(positions, masks=False)
+        for name in self._names:
+            if type(columns[name]) is np.ndarray:
+                columns[name] = columns[name].tolist()
+        for fetch in self._fetches:
+            # The rows of an array with one axis would be NumPy scalars.
+            if columns[fetch.name].ndim == 1:
+                raise NotDirect
+        return dicts_of(columns, len(positions))
 
     def batch(self, positions: Ints, masks: bool) -> Batch:
         rows = self._runs.numbers(positions) if self._runs else positions

@@ -20,14 +20,19 @@ from featcache.readers.snapshot.reader import SnapshotReader
 
 def selection_fingerprint(table: Selection, *, by_key: bool) -> str:
     """By key, it is the same for a cache that was built in another order. Otherwise no key is read."""
-    source, digest = table.source, xxhash.xxh3_128()
-    if by_key:
-        for keys in table.showing(source.header.schema.key).scan():
-            digest.update(record_bytes([one_array(column) for column in keys.columns]))
-    else:
-        digest.update(source.snapshot.order.encode())
-        _hash_runs(digest, table.runs)
+    source = table.source
+    if not by_key:
+        return ordered_fingerprint(source.content, source.snapshot.order, table.runs, table)
+    digest = xxhash.xxh3_128()
+    for keys in table.showing(source.header.schema.key).scan():
+        digest.update(record_bytes([one_array(column) for column in keys.columns]))
     return hashed("rows", source.content, digest.hexdigest(), len(table), table.schema.names)
+
+
+def ordered_fingerprint(content: str, order: str, runs: MappedTable, table: Selection) -> str:
+    """For a selection whose `runs` count through rows with this hash of their content and of their order."""
+    _hash_runs(digest := xxhash.xxh3_128(order.encode()), runs)
+    return hashed("rows", content, digest.hexdigest(), len(table), table.schema.names)
 
 
 def pick_fingerprint(base: str, runs: MappedTable, length: int) -> str:

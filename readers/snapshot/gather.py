@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featcache.format.errors import CorruptError
-from featcache.format.manifests.plan_file import FetchSpec, reference_columns
+from featcache.format.manifests.plan_file import FetchSpec, PlanHeader, reference_columns
+from featcache.format.memory import kernel
 from featcache.format.memory.rows import (
     Array,
     Flags,
@@ -25,10 +26,11 @@ from featcache.format.memory.rows import (
     pieces_of,
     places_of,
 )
+from featcache.format.storage.local import LocalStore
 from featcache.format.tensor import DTYPES
 from featcache.readers.snapshot.packing import padded, varying_axes
 from featcache.readers.snapshot.reader import SnapshotReader
-from featcache.readers.tensors.column import Access, Column
+from featcache.readers.tensors.column import Access, Column, lines_of
 from featcache.readers.tensors.copier import Copier, Jobs, LocalFile, Ranges
 from featcache.readers.tensors.located_values import LocatedValues, combined
 from featcache.readers.tensors.ranges import InFiles
@@ -224,6 +226,25 @@ class LocatedFetch:
             raise CorruptError(f"The plan joins tensors of {self.name!r} that do not fit. Make the plan again.")
         shapes[:, 0] = np.diff(bounds_of(items.shapes[:, 0])[firsts])
         return LocatedValues(shapes, self.has_list, items.bounds[firsts], items.ranges, lines=items.lines)
+
+
+def needs_no_thread(header: PlanHeader, sources: Sequence[SnapshotReader]) -> bool:
+    """Whether the kernel does all the work on these tensors, so that a Python thread would only be in the way."""
+    for spec in header.fetches.values():
+        if (
+            (spec.listed and not spec.concat)
+            or spec.edge == "pad"
+            or varying_axes(spec, sources) not in ((), (0,))
+        ):
+            return False
+        for part in spec.parts:
+            tensor = sources[part.source].header.schema.tensors[part.column]
+            decoded = tensor.encoding == "int8" and len(spec.parts) == 1 and lines_of(tensor, spec.cut)
+            if tensor.dtype != spec.dtype or not (tensor.encoding in ("list", "bytes") or decoded):
+                return False
+    return kernel.compiled is not None and all(
+        isinstance(source.header.store, LocalStore) for source in sources
+    )
 
 
 def _least_shape(spec: FetchSpec, columns: Sequence[Column]) -> Ints:

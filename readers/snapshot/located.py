@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,10 +23,21 @@ Batch = dict[str, Any]
 TOGETHER_BYTES = 2 << 20
 """Small batches are copied together, up to this size, since starting a copy costs as much as making a small one."""
 TOGETHER_BATCHES = 32
-AHEAD_BYTES, WARM_AHEAD_BYTES = 8 << 20, 4 << 20
-"""Reads must be started early. Copies from memory are quicker while their outputs stay in the processor's cache."""
+AHEAD_BYTES = 32 << 20
+"""This much is started early, which keeps the kernel's threads busy while the next run is located."""
+MOST_AHEAD = 32
 SLOW_LISTS = int(pa.__version__.partition(".")[0]) < 27
 """Older versions of pyarrow make a list of texts far sooner by way of NumPy, for which they import pandas."""
+
+
+class Started(NamedTuple):
+    """Some batches whose copies have begun."""
+
+    batches: list[Any]
+    jobs: Jobs
+    """The kernel's jobs that still fill the batches."""
+    room: int
+    """How many groups of batches of this size may be started ahead of the one that is in use."""
 
 
 class LocatedExamples:
@@ -47,11 +59,6 @@ class LocatedExamples:
         self.scalar_bytes: int = table.nbytes
         self.size = self.scalar_bytes + sum(fetch.size for fetch in self._fetches)
         self.mapped = all(fetch.mapped for fetch in self._fetches)
-        self._ahead_bytes = WARM_AHEAD_BYTES if access == "warm" else AHEAD_BYTES
-
-    def room_for(self, size: int) -> int:
-        """How many copies of `size` bytes may be started ahead of the one that is in use."""
-        return max(1, self._ahead_bytes // max(1, size))
 
     @property
     def has_nulls(self) -> bool:
@@ -67,13 +74,8 @@ class LocatedExamples:
         finish(jobs)
         return batch
 
-    def started(
-        self, bounds: Sequence[int], packing: Packing, marks: Mapping[str, Array]
-    ) -> Iterator[tuple[list[Batch], Jobs, int]]:
-        """The batches between `bounds`, a few at a time: with the jobs that still fill them, and `room_for` them.
-
-        Each batch also gets its slice of the `marks`.
-        """
+    def started(self, bounds: Sequence[int], packing: Packing, marks: Mapping[str, Array]) -> Iterator[Started]:
+        """The batches between `bounds`, a few at a time. Each batch also gets its slice of the `marks`."""
         together = 1
         if not packing.flat and all(fetch.alike for fetch in self._fetches):
             together = max(1, min(TOGETHER_BATCHES, TOGETHER_BYTES * (len(bounds) - 1) // (self.size + 1)))
@@ -83,29 +85,63 @@ class LocatedExamples:
             jobs: Jobs = []
             for fetch in self._fetches:
                 entries |= batch_entries(fetch, edges[0], edges[-1], packing, jobs)
-            batches = []
-            for start, stop in itertools.pairwise(edges):
-                cut, own, batch = slice(start, stop), slice(start - edges[0], stop - edges[0]), {}
-                for name, cutter in self._cutters.items():
-                    batch[name] = cutter(cut)
-                for name, whole in entries.items():
-                    batch[name] = whole[own] if together > 1 else whole
-                for name, values in marks.items():
-                    batch[name] = values[cut]
-                batches.append(batch)
+            # These loops run in C, since a small batch would spend more time in Python's than in being copied.
+            cuts = list(map(slice, edges, edges[1:]))
+            own_cuts = [slice(cut.start - edges[0], cut.stop - edges[0]) for cut in cuts]
+            columns = {name: map(cutter, cuts) for name, cutter in self._cutters.items()}
+            for name, whole in entries.items():
+                columns[name] = map(whole.__getitem__, own_cuts) if together > 1 else iter([whole])
+            for name, values in marks.items():
+                columns[name] = map(values.__getitem__, cuts)
+            batches = dicts_of(columns, len(cuts))
             scalar_bytes = self.scalar_bytes * (edges[-1] - edges[0]) // max(1, bounds[-1])
-            yield batches, jobs, self.room_for(scalar_bytes + sum([whole.nbytes for whole in entries.values()]))
+            size = scalar_bytes + sum([whole.nbytes for whole in entries.values()])
+            yield Started(batches, jobs, room_for(size))
 
     def examples(self, start: int, stop: int, jobs: Jobs | None = None) -> list[Batch]:
         """If `jobs` is given, copies may only be started, and are added there."""
         columns = {name: column[start:stop].to_pylist() for name, column in self._scalars.items()}
         for fetch in self._fetches:
             columns |= example_entries(fetch, start, stop, jobs)
-        examples: list[Batch] = [{} for _ in range(stop - start)]
-        for name, values in columns.items():
-            for example, value in zip(examples, values, strict=True):
-                example[name] = value
-        return examples
+        return dicts_of(columns, stop - start)
+
+
+def room_for(size: int) -> int:
+    """How many copies of `size` bytes may be started ahead of the one that is in use."""
+    return max(1, AHEAD_BYTES // max(1, size))
+
+
+def finished(started: Iterator[Started]) -> Iterator[Any]:
+    """Each batch once its jobs have finished. The first is not held up by others, and a failure waits its turn."""
+    waiting: deque[Started] = deque()
+    failure: Exception | None = None
+    handed_out = depth = 0
+    while True:
+        # Many are started in one burst, since waking a thread costs as much as starting a batch.
+        if len(waiting) <= (depth + 1) // 2:
+            try:
+                for entry in started:
+                    waiting.append(entry)
+                    depth = min(entry.room, MOST_AHEAD, 2 * handed_out) if entry.jobs else 0
+                    if len(waiting) > depth:
+                        break
+            except Exception as error:
+                failure = error
+        if not waiting:
+            break
+        batches, jobs, _ = waiting.popleft()
+        finish(jobs)
+        handed_out += 1
+        yield from batches
+    if failure is not None:
+        raise failure
+
+
+def dicts_of(columns: Mapping[str, Iterable[Any]], count: int) -> list[Batch]:
+    """A dict for each of `count` rows."""
+    if not columns:
+        return [{} for _ in range(count)]
+    return list(map(dict, map(zip, itertools.repeat(list(columns)), zip(*columns.values(), strict=True))))
 
 
 def batch_column(column: pa.Array) -> Any:

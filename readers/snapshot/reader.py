@@ -19,7 +19,7 @@ from featcache.format.manifests.snapshot_lists import IndexReader, read_files
 from featcache.format.manifests.versions import SnapshotRecord, head_number
 from featcache.format.memory.digest import digests, digests_of_hashed
 from featcache.format.memory.kernel import intervals_of
-from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
+from featcache.format.memory.mapped_table import MappedTable
 from featcache.format.memory.rows import Flags, Ints, Rows, one_array, pieces_of
 from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.file_reader import REPAIR
@@ -104,9 +104,7 @@ class SnapshotReader:
         store, snapshot = self.header.store, self.snapshot
         if isinstance(snapshot, SnapshotRecord):
             return RowGroupTable.of_list(store, IndexReader(self.header, snapshot))
-        index = snapshot.index
-        bounds = np.array([*range(0, len(index), CHUNK_ROWS), len(index)])
-        return RowGroupTable(store, index.schema, bounds, functools.partial(_chunk_of, index))
+        return RowGroupTable.of_mapped(store, snapshot.index)
 
     def scalars(self, names: Sequence[str]) -> RowGroupTable:
         """Some columns other than tensors, by address."""
@@ -199,7 +197,3 @@ class SnapshotReader:
 def _blame_rows(header: CacheHeader, file: DataFile) -> None:
     for _ in SnapshotReader(header, FileList.of([file])).verified_rows(np.arange(file.rows)):
         pass
-
-
-def _chunk_of(table: MappedTable, group: int) -> pa.Table:
-    return table.table.slice(group * CHUNK_ROWS, CHUNK_ROWS)

@@ -33,12 +33,11 @@ from featcache.format.tensor import (
 )
 from featcache.readers.tensors import many_groups
 from featcache.readers.tensors.copier import Copier, Jobs, Lines, Ranges
-from featcache.readers.tensors.int8_steps import Int8Steps
 from featcache.readers.tensors.located_values import LocatedValues
 from featcache.readers.tensors.open_files import OpenFiles
 from featcache.readers.tensors.ranges import InFiles
 from featcache.readers.tensors.row_groups import RowGroupTable
-from featcache.readers.tensors.spans import Span, steps_of
+from featcache.readers.tensors.spans import Int8Steps, Span, steps_of
 
 UNKNOWN, INDIRECT = -1, -2
 Access = Literal["once", "warm", "cold", "direct", "later"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from featcache.format.manifests.lists import ListReader
 from featcache.format.memory.kernel import intervals_of
-from featcache.format.memory.mapped_table import MappedTable, pickling_for_workers
+from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable, pickling_for_workers
 from featcache.format.memory.rows import Flags, Ints, arrow_of, bounds_of, places_of
 from featcache.format.storage.store import Store
 from featcache.readers.lru import LruCache
@@ -84,6 +85,11 @@ class RowGroupTable:
     @staticmethod
     def of_list(store: Store, reader: ListReader) -> RowGroupTable:
         return RowGroupTable(store, reader.schema, bounds_of(reader.rows), reader.read)
+
+    @staticmethod
+    def of_mapped(store: Store, table: MappedTable) -> RowGroupTable:
+        bounds = np.array([*range(0, len(table), CHUNK_ROWS), len(table)])
+        return RowGroupTable(store, table.schema, bounds, functools.partial(_chunk_of, table))
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
@@ -177,6 +183,10 @@ class RowGroupTable:
         self._held = _Held(table, groups, shifts, len(table) == len(self) and not shifts.any())
         self._recent = LruCache(HELD_BYTES)
         self._visited_rows = int(self._rows[self._visited].sum())
+
+
+def _chunk_of(table: MappedTable, group: int) -> pa.Table:
+    return table.table.slice(group * CHUNK_ROWS, CHUNK_ROWS)
 
 
 def _consecutive(index: Ints) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -148,11 +149,10 @@ def _targets(column: Any) -> Any:
 
 def _column(name: str, values: list[Any], pad: Any) -> Any:
     kinds = set(map(type, values))
-    if (
-        kinds == {torch.Tensor}
-        and len({(one.shape, one.dtype, one.is_cpu, one.requires_grad) for one in values}) == 1
-    ):
-        return torch.stack(values).detach().cpu()
+    if kinds == {torch.Tensor} and len({one.dtype for one in values}) == 1:
+        # Asking each tensor for its shape and device would take longer than stacking does.
+        with contextlib.suppress(RuntimeError):
+            return torch.stack(values).detach().cpu()
     if kinds <= {int, float, bool} or all(map(is_number, values)):
         return _numbers(values)
     if not holds_arrays(values):
