@@ -70,8 +70,7 @@ class LocatedExamples:
             gathered.fetch()
 
     def batch(self, start: int, stop: int, packing: Packing = PADDED) -> Batch:
-        (batch,), jobs, _ = next(self.started([start, stop], packing, {}))
-        finish(jobs)
+        batch: Batch = next(finished(self.started([start, stop], packing, {})))
         return batch
 
     def started(self, bounds: Sequence[int], packing: Packing, marks: Mapping[str, Array]) -> Iterator[Started]:
@@ -88,9 +87,11 @@ class LocatedExamples:
             # These loops run in C, since a small batch would spend more time in Python's than in being copied.
             cuts = list(map(slice, edges, edges[1:]))
             own_cuts = [slice(cut.start - edges[0], cut.stop - edges[0]) for cut in cuts]
-            columns = {name: map(cutter, cuts) for name, cutter in self._cutters.items()}
+            columns: dict[str, Iterable[Any]] = {
+                name: map(cutter, cuts) for name, cutter in self._cutters.items()
+            }
             for name, whole in entries.items():
-                columns[name] = map(whole.__getitem__, own_cuts) if together > 1 else iter([whole])
+                columns[name] = map(whole.__getitem__, own_cuts) if together > 1 else [whole]
             for name, values in marks.items():
                 columns[name] = map(values.__getitem__, cuts)
             batches = dicts_of(columns, len(cuts))
