@@ -39,6 +39,8 @@ BATCH = 64
 FILES = 24
 PLAIN_THREADS = 32
 PLAIN_BYTES = 8 << 20
+BLOCK_BYTES = 2 << 20
+"""The size of a block of this shuffle, and so of featcache's requests."""
 COUNTED_COMMITS = 40
 COUNTED_ROWS = 5_000
 
@@ -118,6 +120,7 @@ def streaming(
     for number in range(rounds):
         passes["whole GETs"].append(run(plain_gets, options, sizes, max(sizes.values())))
         passes["ranged GETs"].append(run(plain_gets, options, sizes, PLAIN_BYTES))
+        passes["ranged GETs of 2 MiB"].append(run(plain_gets, options, sizes, BLOCK_BYTES))
         passes["blocks"].append(run(epoch, url, options, number))
         passes["blocks, unchecked"].append(run(epoch, url, options, number, False))
     found = {

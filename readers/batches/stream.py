@@ -6,7 +6,9 @@ import contextlib
 import copy
 import functools
 import itertools
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -39,8 +41,11 @@ LONG_RUN_BYTES = 512 << 20
 """For a window of blocks, and for mapped bytes that are in the page cache, of which a run holds no copy."""
 WINDOW_RUN_ROWS = 262_144
 GROWTH = 8
+FETCHED_RUNS = 2
 LEAST_MAPPED_ROWS = 4096
 """Locating fewer rows would take about as long. No bytes are read until a batch is cut from the run."""
+Run = tuple[RankSteps, LocatedExamples]
+"""Some consecutive steps of one rank, and their examples."""
 
 
 @dataclass(frozen=True)
@@ -140,13 +145,10 @@ class Stream:
         """Whether the next batches are made without the GIL anyway, so that no Python thread should make them."""
         return not self._custom and needs_no_thread(self.examples.header, self.examples.sources)
 
-    def _early(
-        self, runs: Iterator[tuple[RankSteps, LocatedExamples]]
-    ) -> Iterator[tuple[RankSteps, LocatedExamples]]:
+    def _early(self, runs: Iterator[Run]) -> Iterator[Run]:
         """Each run is located while the one before is in use. A failure there waits its turn."""
         if self._remote:
-            # Locating and fetching each wait on requests, so one run is located while another is fetched.
-            yield from prefetch(map(_fetched, prefetch(runs, 1)), 1)
+            yield from _fetched_early(runs)
             return
         if not self._mappable:
             yield from prefetch(runs, 1)
@@ -161,9 +163,7 @@ class Stream:
                 raise
             yield current
 
-    def _runs(
-        self, order: Order, steps: range, page_cache: PageCacheMonitor
-    ) -> Iterator[tuple[RankSteps, LocatedExamples]]:
+    def _runs(self, order: Order, steps: range, page_cache: PageCacheMonitor) -> Iterator[Run]:
         """`steps` in runs that start with one step and grow until they reach a limit in bytes or rows."""
         window = order.window() if self.options.shuffle == "blocks" else 0
         length, first = 1, steps.start
@@ -201,7 +201,7 @@ class Stream:
     def _remote(self) -> bool:
         return {source.header.store.remote for source in self.examples.sources} == {True}
 
-    def _run(self, order: Order, steps: Ints, access: Access) -> tuple[RankSteps, LocatedExamples]:
+    def _run(self, order: Order, steps: Ints, access: Access) -> Run:
         dealt = order.deal(steps, self.options.rank, self.options.world_size)
         return dealt, self.examples.run(dealt.positions, access, checksums=self.options.checksums)
 
@@ -268,6 +268,14 @@ class Stream:
         return pa.table([*table.columns, *scalars.columns], [*table.column_names, *names])
 
 
-def _fetched(located: tuple[RankSteps, LocatedExamples]) -> tuple[RankSteps, LocatedExamples]:
-    located[1].fetch()
-    return located
+def _fetched_early(runs: Iterator[Run]) -> Iterator[Run]:
+    """Two runs are fetched at once, so that requests go on while one waits for its last reply or is checked."""
+    threads = ThreadPoolExecutor(FETCHED_RUNS, "featcache-run")
+    owner = os.getpid()
+    try:
+        for run, fetching in prefetch(((run, threads.submit(run[1].fetch)) for run in runs), FETCHED_RUNS):
+            fetching.result()
+            yield run
+    finally:
+        if os.getpid() == owner:
+            threads.shutdown(wait=False, cancel_futures=True)
