@@ -1,4 +1,7 @@
-"""`fc.open` and the snapshot that it returns."""
+"""`fc.open` and the snapshot that it returns.
+
+The methods that plan, copy or cast keys import what they need, so that opening loads nothing from `writers/`.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,6 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from featcache._joining import joined, one_view_of
-from featcache._plan import Plan
-from featcache._planning import plan_of_snapshot
 from featcache.format.errors import (
     CacheError,
     IncompleteError,
@@ -23,6 +23,7 @@ from featcache.format.errors import (
     whole_number,
 )
 from featcache.format.manifests.header import read_header
+from featcache.format.memory.rows import Ints
 from featcache.format.schema import Names, as_names
 from featcache.format.storage.locations import Location, Options, open_store
 from featcache.format.tensor import Tensor
@@ -35,12 +36,12 @@ from featcache.readers.snapshot.polars_scan import polars_scan
 from featcache.readers.snapshot.reader import PartialView, SnapshotReader
 from featcache.readers.snapshot.take import take_batch, take_rows
 from featcache.readers.state.open_snapshot import open_snapshot
-from featcache.sql.plans.selections import Ordering
-from featcache.writers.intake.work_list import given_keys
-from featcache.writers.share.copy import copy_snapshot
 
 if TYPE_CHECKING:
     import polars as pl
+
+    from featcache._plan import Plan
+    from featcache.sql.plans.selections import Ordering
 
 
 def open(
@@ -92,7 +93,7 @@ class Snapshot:
     def __contains__(self, key: Any) -> bool:
         """Whether `get(key)` has a row to give. Something that cannot be a key is not in the snapshot."""
         try:
-            self._lookup.found(given_keys(self._source.header, [key]))
+            self._addresses([key])
         except (SchemaError, UnknownKey):
             return False
         return True
@@ -177,14 +178,12 @@ class Snapshot:
         """
         if rows is None and (row := self._direct.get(key, columns, span)):
             return row
-        keys = given_keys(self._source.header, [key])
-        row = take_rows(self._source, self._lookup.found(keys), columns, span, rows).examples(0, 1)[0]
+        row = take_rows(self._source, self._addresses([key]), columns, span, rows).examples(0, 1)[0]
         return {name: row[name] for name in as_names(columns) or self._source.header.schema.columns}
 
     def take(self, keys: Any, *, columns: Names = None) -> dict[str, Any]:
         """The rows of a list or table of keys, in that order, as a batch."""
-        addresses = self._lookup.found(given_keys(self._source.header, keys))
-        return take_batch(self._source, addresses, columns)
+        return take_batch(self._source, self._addresses(keys), columns)
 
     def plan(
         self,
@@ -200,6 +199,9 @@ class Snapshot:
         With no `order_by`, they are in the order of the dataset if `fc.cached` made this snapshot, or else as stored.
         Only the columns named are read, and only from the files and row groups that can match.
         """
+        from featcache._plan import Plan
+        from featcache._planning import plan_of_snapshot
+
         return Plan(plan_of_snapshot(self._source, columns, where, order_by, params, allow_partial))
 
     def join(self, *others: Snapshot) -> Plan:
@@ -209,6 +211,9 @@ class Snapshot:
         snapshot lacks raises `PlanError`, unless its build skipped the key: that row is left out, with a warning.
         A cache that is behind the one that it was made from is refused.
         """
+        from featcache._joining import joined
+        from featcache._plan import Plan
+
         if not all(isinstance(other, Snapshot) for other in others):
             raise PlanError("join takes snapshots, such as those that fc.cached and fc.open return.")
         return Plan(joined(self._source, [other._source for other in others]))
@@ -227,8 +232,15 @@ class Snapshot:
 
         Give the method itself to a `Dataset`, which calls it for each epoch. The options are those of `plan`.
         """
-        plan = plan_of_snapshot(self._source, columns, where, order_by, params, allow_partial)
-        return Plan(one_view_of(plan, whole_number(epoch, "epoch"), keeping_order=order_by is not None))
+        from featcache._joining import one_view_of
+        from featcache._plan import Plan
+
+        plan = self.plan(
+            columns=columns, where=where, order_by=order_by, params=params, allow_partial=allow_partial
+        )
+        return Plan(
+            one_view_of(plan._examples, whole_number(epoch, "epoch"), keeping_order=order_by is not None)
+        )
 
     def copy(
         self,
@@ -253,11 +265,18 @@ class Snapshot:
             storage_options: Settings for the bucket of `dest`. By default they are this snapshot's, if its URL has
                 the same scheme.
         """
+        from featcache.writers.share.copy import copy_snapshot
+
         return Snapshot(copy_snapshot(self._source, dest, columns, where, params, storage_options))
 
     def to_polars(self) -> pl.LazyFrame:
         """The declared columns and the axes, scanned lazily. Tensors are flat lists, or bytes."""
         return polars_scan(self._source)
+
+    def _addresses(self, keys: Any) -> Ints:
+        from featcache.writers.intake.work_list import given_keys
+
+        return self._lookup.found(given_keys(self._source.header, keys))
 
     @cached_property
     def _lookup(self) -> Lookup:

@@ -54,13 +54,13 @@ def _histogram(axis: str, counts: Sequence[tuple[int, int]], axes: Any) -> None:
 
 def _progress(committed: Sequence[tuple[float, int]], axes: Any) -> None:
     if not committed:
-        return _note(axes, "No commits are left to show the build's progress. Upkeep drops merged ones.")
+        return _note(axes, "No row has a known time of writing.")
     times, rows = np.array(committed).T
     span = times[-1] - times[0]
     unit, seconds = ("hours", 3600) if span > 7200 else ("minutes", 60) if span > 120 else ("seconds", 1)
     axes.step((times - times[0]) / seconds, rows, where="post", marker=("." if len(rows) <= BINS else ""))
     began = np.datetime64(int(times[0]), "s")
-    axes.set_title("Rows committed, those that were later replaced included", loc="left")
+    axes.set_title("When the current rows were written", loc="left")
     axes.set(xlabel=f"{unit} since the first commit, at {began} UTC", ylabel="rows", ylim=(0, None))
     axes.set_xlim(np.array([-0.02, 1.02]) * (span / seconds or 1))
     return _whole(axes.yaxis)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from featcache.format.manifests import documents
-from featcache.format.manifests.commits import commit_ids, commit_path
-from featcache.format.manifests.header import CacheHeader
 from featcache.format.memory.rows import Ints
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.snapshot.gather import references, split
@@ -18,34 +16,46 @@ from featcache.readers.snapshot.reader import SnapshotReader
 
 PARTS = 100
 PART_EXAMPLES = 1_000
+DATED_ID = re.compile(r"([0-9]{16})-")
+"""An id from `new_id`, which starts with the microseconds since 1970."""
 
 
 def cache_series(source: SnapshotReader) -> dict[str, Any]:
-    """For each named axis, how many rows have each length; and the rows committed, as [seconds, rows so far]."""
+    """For each named axis, how many rows have each length; and when the rows were written."""
     lengths = {axis: Counter[int]() for axis in source.header.schema.axes}
-    start, kept = 0, source.kept
+    kept = source.kept
+    start = 0
     for table in source.scalars(list(lengths)).scan() if lengths else ():
-        first, start = start, start + len(table)
+        stop = start + len(table)
         if kept is not None:
-            table = table.take(kept[np.searchsorted(kept, first) : np.searchsorted(kept, start)] - first)
+            table = table.take(kept[np.searchsorted(kept, start) : np.searchsorted(kept, stop)] - start)
         for axis, counter in lengths.items():
-            counter.update(
-                {p["values"]: p["counts"] for p in table[axis].drop_null().value_counts().to_pylist()}
-            )
-    header = source.header
-    commits = sorted(filter(None, header.store.each(lambda each: _commit(header, each), commit_ids(header))))
-    totals = np.cumsum([rows for _, rows in commits]).tolist()
+            for found in table[axis].drop_null().value_counts().to_pylist():
+                counter[found["values"]] += found["counts"]
+        start = stop
     return {
         "lengths": {axis: sorted(counter.items()) for axis, counter in lengths.items()},
-        "committed": [[time, total] for (time, _), total in zip(commits, totals, strict=True)],
+        "committed": _rows_over_time(source),
     }
 
 
-def _commit(header: CacheHeader, commit_id: str) -> tuple[float, int] | None:
-    document = documents.load(header.store, commit_path(commit_id))
-    with documents.parsing(header.store, commit_path(commit_id)):
-        rows = sum(int(file["rows"]) for file in document["files"])
-        return (float(document["time"]), rows) if "time" in document else None
+def _rows_over_time(source: SnapshotReader) -> list[list[float]]:
+    """Pairs of [seconds since 1970, rows so far], from the file list, since upkeep removes commit manifests.
+
+    A file's time is in the id of its commit, or after a compaction in its own name. Other programs' ids may hold none.
+    """
+    starts = source.files.starts
+    counts = np.diff(starts if source.kept is None else np.searchsorted(source.kept, starts)).tolist()
+    written = Counter[float]()
+    undated = 0
+    for file, rows in zip(source.files, counts, strict=True):
+        if dated := DATED_ID.match(file.commit or "") or DATED_ID.match(file.path.rpartition("/")[2]):
+            written[int(dated[1]) / 1e6] += rows
+        else:
+            undated += rows
+    times = sorted(written)
+    totals = itertools.accumulate(written[time] for time in times)
+    return [[time, undated + total] for time, total in zip(times, totals, strict=True)]
 
 
 def plan_series(examples: PlanExamples) -> dict[str, Any]:

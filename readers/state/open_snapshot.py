@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from featcache.format.errors import CacheError, IncompleteError, count, log, some_rows
+from featcache.format.errors import CacheError, IncompleteError, count, log, some, some_rows
 from featcache.format.manifests.commits import commit_ids
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.snapshot_lists import IndexHashes
@@ -14,6 +14,8 @@ from featcache.format.memory.mapped_table import MappedTable
 from featcache.readers.snapshot.reader import PartialView, SnapshotReader
 from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import ADDRESSES, Ledger, open_ledger
+
+STREAM_KEY = ("shard", "item", "part")
 
 
 def open_snapshot(
@@ -99,7 +101,14 @@ def incomplete(ledger: Ledger) -> IncompleteError:
     header, head, missing = ledger.header, ledger.state.head, ledger.keys("missing")
     counts = ledger.row("counts")
     wanted = len(missing) + counts["done"] + counts["skipped"]
-    if len(missing):
+    if header.schema.key == STREAM_KEY and -1 in missing["item"].to_pylist():
+        # The key with the item -1 stands for a shard that has not been read to its end (SPEC 8.15).
+        shards = missing["shard"].unique().to_pylist()
+        message = (
+            f"{header.url} is incomplete: its stream is unfinished in {count(len(shards), 'shard')} ({some(shards)})."
+            "\nRepeat the fc.cached call, which keeps the rows that are stored."
+        )
+    elif len(missing):
         message = (
             f"{header.url} is incomplete: {len(missing):,} of {count(wanted, 'key')} "
             f"{'is' if len(missing) == 1 else 'are'} missing ({some_rows(missing)})"

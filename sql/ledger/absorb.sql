@@ -50,13 +50,17 @@ MERGE INTO proposed USING (
 WHEN MATCHED THEN UPDATE SET _since = $next, _stamp = theirs._stamp;
 
 -- name: rows_to_take
--- A group that would still lack a key is left to a build, which makes it whole.
+-- A group in which some key would still have no row is left as it is: missing for a build, or skipped as a whole.
 WITH taken AS (
     SELECT {key}, _address, _our_group AS _group FROM compared
     WHERE _news AND NOT _restamped AND (_wanted OR NOT $closed) AND NOT (_held AND $prefer = 'first')
+), rowless AS (
+    SELECT _group FROM keys ANTI JOIN live USING ({key}) ANTI JOIN taken USING ({key}) WHERE _wanted
 )
-SELECT _address FROM taken ANTI JOIN (FROM missing ANTI JOIN taken USING ({key})) USING (_group) ORDER BY _address;
+SELECT _address FROM taken ANTI JOIN rowless USING (_group) ORDER BY _address;
 
 -- name: skips_to_take
+-- A key whose group has rows in this cache stays missing, so that a build tries the whole group.
 SELECT {key}, _reason, $base FROM compared SEMI JOIN missing USING ({key})
+ANTI JOIN (SELECT _group AS _our_group FROM keys SEMI JOIN live USING ({key})) USING (_our_group)
 WHERE _reason IS NOT NULL AND NOT _restamped ORDER BY {key};

@@ -54,6 +54,20 @@ UPDATE proposed SET _since = $next WHERE _wanted AND _group IN (
     HAVING count(given._group) = count(*) AND bool_or(keys._wanted IS NOT TRUE) AND count(keys._group) > 0
 );
 
+-- name: end_mixed_groups
+-- No group may end up with rows for some keys and skips for others. So a group's rows end when a build is about to
+-- encode the whole group for a missing key, and when keys that had no group bring rows and skips together.
+UPDATE proposed SET _since = $next WHERE _wanted AND _group IN (
+    SELECT proposed._group FROM proposed LEFT JOIN keys USING ({key}) LEFT JOIN given USING ({key})
+    LEFT JOIN (SELECT DISTINCT {key}, true AS _has_row FROM judged WHERE _state IN ('live', 'unexpected')) USING ({key})
+    LEFT JOIN (SELECT {key}, true AS _has_skip FROM skipped) USING ({key})
+    WHERE proposed._wanted GROUP BY 1
+    HAVING bool_or(_has_row) AND (
+        ($building AND count(given._group) = count(*) AND bool_or(_has_row IS NULL AND _has_skip IS NULL))
+        OR (bool_or(_has_skip) AND bool_or(keys._group IS NULL))
+    )
+);
+
 -- name: unknown
 SELECT {key} FROM given ANTI JOIN (FROM known WHERE _wanted OR _stored OR _since > 0) USING ({key}) ORDER BY {key};
 

@@ -109,6 +109,11 @@ def test_importing_featcache_loads_no_engine_and_no_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
 
 
+def test_opening_and_status_load_nothing_that_writes():
+    code = "import sys, featcache as fc; fc.open, fc.Status; print('featcache.writers' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False"]
+
+
 def test_ml_dtypes_is_loaded_only_for_a_dtype_that_numpy_lacks():
     code = (
         "import sys, featcache as fc; fc.Cache, fc.open\n"

@@ -25,9 +25,9 @@ from featcache.format.parquet.file_reader import REPAIR
 from featcache.format.schema import ORIGIN
 from featcache.format.storage.store import Store
 from featcache.readers.snapshot.reader import SnapshotReader
-from featcache.writers.intake.output import PartitionWriter
 from featcache.writers.intake.stamps import without_text
 from featcache.writers.progress import Progress
+from featcache.writers.upkeep.rewrite import copy_rows
 
 NOTES = STAGED_HEADER.rpartition("/")[0]
 FILES_AT_ONCE = 4
@@ -77,7 +77,7 @@ def copy_files(source: CacheHeader, files: FileList, addresses: Ints | None, des
         if same_columns and job.addresses is None:
             written = [_copy_whole(source.store, job.file, job.path, dest.store, advance)]
         else:
-            written = _copy_rows(source, job, dest, advance)
+            written = _copy_part(source, job, dest, advance)
         for file in written:
             check_written(dest.store, file)
         dest.store.put(job.note, json.dumps([asdict(file) for file in written]).encode())
@@ -165,23 +165,27 @@ def _copy_whole(source: Store, file: DataFile, path: str, dest: Store, advance: 
     return replace(file, path=path)
 
 
-def _copy_rows(source: CacheHeader, job: _Job, dest: CacheHeader, advance: Advance) -> list[DataFile]:
-    """Tensors pass as they are stored, so none is rounded again. Only one that becomes int8 is rounded.
+def _copy_part(source: CacheHeader, job: _Job, dest: CacheHeader, advance: Advance) -> list[DataFile]:
+    """Copy some rows or columns of a file. Only a tensor that becomes int8 is rounded; the rest pass as stored.
 
     Columns that are left out are read too: only a whole row can be checked, and a new digest would hide damage.
     """
-    file, schema = job.file, dest.schema
+    file = job.file
     addresses = np.arange(file.rows) if job.addresses is None else job.addresses - job.first_address
-    names = [*schema.plain.names, *(field.name for field in ORIGIN)]
-    partition = {name: file.partition.get(name) for name in schema.partition_by}
-    with PartitionWriter(dest, partition) as output:
-        for rows in SnapshotReader(source, FileList.of([file])).verified_rows(addresses):
-            if schema != source.schema:
-                tensors = {name: _values(source, rows, name, dest) for name in schema.tensors}
-                rows = Rows(hiding_stamps(rows.scalars.select(names)), tensors)
-            output.add(rows)
-            advance(file.size * len(rows) // file.rows)
-        return output.finish()
+    names = [*dest.schema.plain.names, *(field.name for field in ORIGIN)]
+
+    def narrowed(rows: Rows, _: int) -> Rows:
+        tensors = {name: _values(source, rows, name, dest) for name in dest.schema.tensors}
+        return Rows(hiding_stamps(rows.scalars.select(names)), tensors)
+
+    return copy_rows(
+        SnapshotReader(source, FileList.of([file])),
+        [addresses],
+        dest,
+        partition={name: file.partition.get(name) for name in dest.schema.partition_by},
+        change=None if dest.schema == source.schema else narrowed,
+        advance=lambda rows: advance(file.size * rows // file.rows),
+    )
 
 
 def hiding_stamps(table: pa.Table) -> pa.Table:

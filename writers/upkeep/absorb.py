@@ -12,6 +12,7 @@ from featcache.format.errors import (
     SHOWN,
     CacheError,
     ConflictError,
+    CorruptError,
     IdentityError,
     SchemaError,
     count,
@@ -22,8 +23,8 @@ from featcache.format.errors import (
 from featcache.format.manifests.commits import publish_commit
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.skips import publish_skips
-from featcache.format.manifests.state import State, read_state, state_at
-from featcache.format.manifests.versions import Version, advance, successor
+from featcache.format.manifests.state import HeadMoved, State, read_state, state_at
+from featcache.format.manifests.versions import Version, advance, head_number, successor
 from featcache.format.memory.mapped_table import MappedTable
 from featcache.format.memory.rows import Ints, Rows
 from featcache.format.schema import DIGEST
@@ -32,11 +33,11 @@ from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import ADDRESSES, Ledger, open_ledger
 from featcache.writers.identity.as_json import differences
 from featcache.writers.identity.create import schema_differences
-from featcache.writers.intake.output import FILE_BYTES, PartitionWriter
+from featcache.writers.intake.output import FILE_BYTES
 from featcache.writers.intake.work_list import ANNOTATIONS
 from featcache.writers.progress import Progress
 from featcache.writers.upkeep.merge import choose, merge
-from featcache.writers.upkeep.rewrite import announce
+from featcache.writers.upkeep.rewrite import announce, copy_rows
 from featcache.writers.upkeep.wanted_keys import settled
 
 
@@ -45,7 +46,21 @@ def absorb(header: CacheHeader, other: CacheHeader, on_conflict: str) -> Version
     if header.url == other.url:
         raise CacheError(f"{header.url} cannot absorb itself. Give the path of the other cache.")
     _check_alike(header, other)
+    while True:
+        heads = head_number(header), head_number(other)
+        try:
+            return _absorb(header, other, on_conflict)
+        except CorruptError:
+            # Once either cache has a newer version, gc may have removed files of the version that was being read.
+            if heads == (head_number(header), head_number(other)):
+                raise
+
+
+def _absorb(header: CacheHeader, other: CacheHeader, on_conflict: str) -> Version | None:
+    """One attempt. A repeated attempt takes only the rows that are still lacking."""
     with open_ledger(read_state(other)) as theirs:
+        if theirs.lost and head_number(other) != theirs.state.head.version:
+            raise HeadMoved(f"{other.url} changed while it was being read. Try again.")
         theirs.check_accounted_for()
         missing = theirs.find_missing()
         if lost := [theirs.files.paths[at] for at in theirs.lost]:
@@ -166,15 +181,17 @@ def _take(state: State, theirs: Ledger, on_conflict: str) -> None:
 
 
 def _copy(header: CacheHeader, source: SnapshotReader, addresses: Ints, base: int, writer: str) -> None:
-    with (
-        PartitionWriter(header) as output,
-        Progress(f"Absorbing {source.header.url}", len(addresses)) as progress,
-    ):
-        for rows in source.verified_rows(addresses):
-            # A row's `_base` counts the versions of the cache that holds it.
-            at = rows.scalars.column_names.index("_base")
-            scalars = rows.scalars.set_column(at, rows.scalars.field(at), [np.full(len(rows), base)])
-            output.add(Rows(scalars, rows.tensors))
-            progress.advance(len(rows))
-            if output.size >= FILE_BYTES or progress.done == len(addresses):
-                publish_commit(header, "writer", writer, output.finish())
+    """Commit about one full file at a time, so that an interrupted absorb keeps most of its work."""
+
+    def rebased(rows: Rows, _: int) -> Rows:
+        # A row's `_base` counts the versions of the cache that holds it.
+        at = rows.scalars.column_names.index("_base")
+        scalars = rows.scalars.set_column(at, rows.scalars.field(at), [np.full(len(rows), base)])
+        return Rows(scalars, rows.tensors)
+
+    commit_rows = max(1, FILE_BYTES // source.files.row_bytes)
+    with Progress(f"Absorbing {source.header.url}", len(addresses)) as progress:
+        for start in range(0, len(addresses), commit_rows):
+            piece = addresses[start : start + commit_rows]
+            files = copy_rows(source, [piece], header, change=rebased, advance=progress.advance)
+            publish_commit(header, "writer", writer, files)

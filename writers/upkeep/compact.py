@@ -29,10 +29,10 @@ from featcache.sql.engine import Engine
 from featcache.sql.ledger.ledger import KeyedEngine
 from featcache.sql.plans.selections import Ordering, addresses
 from featcache.sql.query.scope import SnapshotTable
-from featcache.writers.intake.output import FILE_BYTES, PartitionWriter
+from featcache.writers.intake.output import FILE_BYTES
 from featcache.writers.progress import Progress
 from featcache.writers.upkeep.merge import merge, write_snapshot
-from featcache.writers.upkeep.rewrite import Copies, Thinning, announce
+from featcache.writers.upkeep.rewrite import Copies, Thinning, announce, copy_rows
 
 SMALL_FILE_BYTES = FILE_BYTES // 4
 FILES = pa.schema([(name, pa.int64()) for name in ("_file", "_start", "_quiet")])
@@ -141,8 +141,6 @@ def _packed(source: SnapshotReader) -> FileList | None:
 
 
 def _copied(source: SnapshotReader, pieces: Iterable[Ints], progress: Progress) -> list[DataFile]:
-    with PartitionWriter(source.header) as output:
-        for rows in (rows for piece in pieces for rows in source.verified_rows(piece)):
-            output.add(rows)
-            progress.advance(len(rows))
-        return sorted(output.finish(), key=lambda file: file.path.rpartition("/")[2])
+    """New files with the rows at these addresses, in the order in which the files were begun."""
+    files = copy_rows(source, pieces, source.header, advance=progress.advance)
+    return sorted(files, key=lambda file: file.path.rpartition("/")[2])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 
 from featcache.format.errors import count
 from featcache.format.manifests.commits import publish_commit
+from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.state import state_at
 from featcache.format.manifests.versions import Version, advance, successor
 from featcache.format.memory.rows import Ints, Rows
@@ -22,10 +24,9 @@ from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.key_order import flags_of
 from featcache.sql.ledger.ledger import open_ledger
 from featcache.writers.intake.batch import rows_of, with_origin
-from featcache.writers.intake.output import PartitionWriter
 from featcache.writers.progress import Progress
 from featcache.writers.upkeep.holdings import Holdings
-from featcache.writers.upkeep.rewrite import announce
+from featcache.writers.upkeep.rewrite import announce, copy_rows
 from featcache.writers.upkeep.wanted_keys import settled
 
 WRITER = "revision"
@@ -85,38 +86,40 @@ def revise(held: Holdings, revision: Revision) -> None:
 
 
 def _written(held: Holdings, copies: list[Copies], base: int) -> list[DataFile]:
-    header, total = held.work.header, sum(len(some.rows) for some in copies)
+    header = held.work.header
+    total = sum(len(some.rows) for some in copies)
     if not total:
         return []
     announce(header, f"reuse {count(total, 'row')}", total * held.source.files.row_bytes)
-    with PartitionWriter(header) as output, Progress(f"Updating {header.url}", total) as progress:
+    files = []
+    with Progress(f"Updating {header.url}", total) as progress:
         for some in copies:
-            for rows, numbers in _changed(held, some):
-                output.add(with_origin(rows, some.stamps.take(numbers).cast(pa.string()), base, WRITER))
-                progress.advance(len(rows))
-        return output.finish()
+            change = functools.partial(_changed, header, some, base)
+            addresses = held.addresses[some.rows]
+            files += copy_rows(held.source, [addresses], header, change=change, advance=progress.advance)
+    return files
 
 
-def _changed(held: Holdings, copies: Copies) -> Iterator[tuple[Rows, Ints]]:
-    """The copies in pieces, with their numbers.
+def _changed(header: CacheHeader, copies: Copies, base: int, old: Rows, first: int) -> Rows:
+    """The stored rows `old` with their new keys, stamps and columns. They are `copies` from number `first` on.
 
     A row is left out if a new tensor no longer fits an axis that it shares with an old one, so that it is encoded.
     """
-    header, schema, done = held.work.header, held.work.header.schema, 0
-    for old in held.source.verified_rows(held.addresses[copies.rows]):
-        numbers = np.arange(done, done := done + len(old))
-        keys = copies.keys.take(numbers)
-        given = dict(zip(schema.key, keys.columns, strict=True))
-        given |= copies.columns(numbers) if copies.columns else {}
-        narrow = Schema({name: kind for name, kind in schema.columns.items() if name in given}, schema.key, ())
-        new = rows_of(replace(header, schema=narrow), given, "The edited source")
-        fits = np.ones(len(old), bool)
-        kept_axes = {
-            axis for name, kind in schema.tensors.items() if name not in given for axis in named_axes(kind)
-        }
-        for axis in kept_axes.intersection(narrow.axes):
-            fits &= flags_of(pc.equal(old.scalars[axis], new.scalars[axis]))
-        scalars = [(new if name in narrow.plain.names else old).scalars[name] for name in schema.plain.names]
-        rows = Rows(pa.table(scalars, schema=schema.plain), old.tensors | new.tensors)
-        if fits.any():
-            yield rows.take(np.flatnonzero(fits)), numbers[fits]
+    schema = header.schema
+    numbers = np.arange(first, first + len(old))
+    given = dict(zip(schema.key, copies.keys.take(numbers).columns, strict=True))
+    if copies.columns:
+        given |= copies.columns(numbers)
+    narrow = Schema({name: kind for name, kind in schema.columns.items() if name in given}, schema.key, ())
+    new = rows_of(replace(header, schema=narrow), given, "The edited source")
+    fits = np.ones(len(old), bool)
+    kept_axes = {
+        axis for name, kind in schema.tensors.items() if name not in given for axis in named_axes(kind)
+    }
+    for axis in kept_axes.intersection(narrow.axes):
+        fits &= flags_of(pc.equal(old.scalars[axis], new.scalars[axis]))
+    if not fits.any():
+        return old.slice(0, 0)
+    scalars = [(new if name in narrow.plain.names else old).scalars[name] for name in schema.plain.names]
+    rows = Rows(pa.table(scalars, schema=schema.plain), old.tensors | new.tensors).take(np.flatnonzero(fits))
+    return with_origin(rows, copies.stamps.take(numbers[fits]).cast(pa.string()), base, WRITER)

@@ -1,10 +1,11 @@
-"""Taking rows out of a data file, which means writing another. Row groups that lose none are copied as bytes."""
+"""Copying checked rows to new data files, and taking rows out of a file by writing it again without them."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.state import State
 from featcache.format.memory.mapped_table import MappedTable
-from featcache.format.memory.rows import Flags, Ints, bounds_of, ints_of
+from featcache.format.memory.rows import Flags, Ints, Rows, bounds_of, ints_of
 from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.file_writer import FileWriter
 from featcache.format.parquet.raw_groups import RawGroups
@@ -28,6 +29,36 @@ LOUD_BYTES = 32 << 20
 """A smaller copy is over at once, so it is announced only to those who ask for all of the log."""
 Copies = dict[tuple[str, bytes], list[DataFile]]
 """What was written for a file and a hash of its dropped rows, so that losing a race does not cost the copy again."""
+
+
+def copy_rows(
+    source: SnapshotReader,
+    pieces: Iterable[Ints],
+    dest: CacheHeader,
+    *,
+    partition: dict[str, Any] | None = None,
+    change: Callable[[Rows, int], Rows] | None = None,
+    advance: Callable[[int], None] | None = None,
+) -> list[DataFile]:
+    """Write the rows at the addresses in `pieces` to new, uncommitted data files of `dest`.
+
+    Each row is checked against its digest first, so that damage never gets a new checksum.
+
+    Args:
+        partition: The partition of all the rows, if they have only one. The files then keep the rows' order.
+        change: Takes some rows and the count of those before them, and returns the rows to write in their place.
+        advance: Is told how many more rows have been read.
+    """
+    done = 0
+    with PartitionWriter(dest, partition) as output:
+        for addresses in pieces:
+            for rows in source.verified_rows(addresses):
+                if len(changed := change(rows, done) if change else rows):
+                    output.add(changed)
+                done += len(rows)
+                if advance:
+                    advance(len(rows))
+        return output.finish()
 
 
 class Thinning:
@@ -94,15 +125,10 @@ def without_rows(header: CacheHeader, file: DataFile, dropped: Ints) -> list[Dat
     kept = np.ones(file.rows, bool)
     kept[dropped] = False
     source = SnapshotReader(header, FileList.of([file]))
-    pieces = _by_groups(source, kept) or _by_rows(source, np.flatnonzero(kept))
+    pieces = _by_groups(source, kept)
+    if pieces is None:
+        pieces = copy_rows(source, [np.flatnonzero(kept)], header, partition=file.partition)
     return [replace(piece, commit=file.commit, kind=file.kind, writer=file.writer) for piece in pieces]
-
-
-def _by_rows(source: SnapshotReader, rows: Ints) -> list[DataFile]:
-    with PartitionWriter(source.header, source.files[0].partition) as output:
-        for some in source.verified_rows(rows):
-            output.add(some)
-        return output.finish()
 
 
 def _by_groups(source: SnapshotReader, kept: Flags) -> list[DataFile] | None:

@@ -39,23 +39,30 @@ def declared(
     force: bool = False,
     building: bool = False,
 ) -> Version:
-    """The version in which these keys are wanted; `head` if they are already.
+    """The version in which the keys of `work` are wanted, which is `head` if they are already.
 
-    `force` invalidates their rows. So does a `token`, but only rows from before its first use.
+    `force` ends the rows of these keys. A `token` ends only their rows from before the token's first use.
+    `building` says that the caller goes on to encode whole groups for the keys that are missing.
     """
-    name, following = declaration(work, prune, token), head.version + 1
+    name = declaration(work, prune, token)
     repeated = head.work_list == name and not force
-    if repeated and not prune:
+    builds_groups = building and bool(work.keep_together)
+    if repeated and not prune and not builds_groups:
         return head
     state = state_at(work.header, head, strict=False)
-    if repeated and not may_hold_strays(state):
+    has_rows = bool(state.merged.rows or state.unmerged)
+    may_mix_groups = bool(work.keep_together) and has_rows and (building or _has_skips(state))
+    if repeated and not may_mix_groups and not (prune and may_hold_strays(state)):
         return head
+    following = head.version + 1
     forced = head.forced if token is None else {token: following} | head.forced
-    floor = following if force else 0 if token is None else forced[token]
-    rows = prune or not head.closed
+    floor = 0 if token is None else forced[token]
+    if force:
+        floor = following
+    needs_rows = prune or may_mix_groups or not head.closed
     changed = _changed(state, work, floor, prune) if head.closed else None
-    focus = changed and focus_on(state, *changed, rows=rows)
-    with open_ledger(state, focus, rows=rows) as ledger:
+    focus = focus_on(state, *changed, rows=needs_rows) if changed else None
+    with open_ledger(state, focus, rows=needs_rows) as ledger:
         ledger.load("given", work.fields, (_within(work, focus) if focus else work).declared())
         ledger.run("known", adopt=not head.closed)
         ledger.run("declare", prune=prune, floor=floor, next=following)
@@ -63,10 +70,17 @@ def declared(
             if building and len(added := ledger.keys("cut_groups")):
                 raise cut_group(work, added)
             ledger.run("regroup", building=building, next=following)
+        if may_mix_groups:
+            ledger.find_missing()
+            ledger.run("end_mixed_groups", building=building, next=following)
         changes = settled(ledger)
     if not changes and head.closed and forced == head.forced:
         return head
     return successor(head, "expect", closed=True, work_list=name, forced=forced, **changes)
+
+
+def _has_skips(state: State) -> bool:
+    return bool(len(state.merged_skips) or pc.any(state.failures["_skip"]).as_py())
 
 
 def cut_group(work: WorkList, keys: pa.Table) -> SchemaError:
@@ -152,7 +166,7 @@ def retry_skipped(work: WorkList) -> None:
 
     def change(head: Version) -> Version:
         state = state_at(header, head)
-        if not len(state.merged_skips) and not pc.any(state.failures["_skip"]).as_py():
+        if not _has_skips(state):
             return head
         with open_ledger(state, focus_on(state)) as ledger:
             ledger.find_missing()

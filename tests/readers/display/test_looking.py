@@ -131,6 +131,13 @@ def test_plot_draws_a_caches_lengths_and_progress(snapshot, tmp_path):
     assert ".png, .svg or .pdf" in run("plot c -o x.txt", code=2).stderr
 
 
+def test_plot_counts_the_rows_of_commits_that_upkeep_has_removed(tmp_path):
+    cache = fc.Cache(tmp_path / "c", key="id", columns=COLUMNS)
+    cache.build(todo(6), encode, batch_size=2, commit_seconds=0)
+    cache.gc(dry_run=False, retention_days=0)
+    assert [rows for _, rows in run_json("plot", cache.path)["committed"]] == [2, 4, 6]
+
+
 def test_plot_draws_a_plans_sources_and_lengths_in_order(tmp_path):
     snapshot = fc.Cache(tmp_path / "c", key="id", columns=COLUMNS).build(todo(40), encode).snapshot
     short, long = snapshot.plan(where="T <= 10"), snapshot.plan(where="T > 10")

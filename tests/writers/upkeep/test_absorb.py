@@ -11,6 +11,7 @@ from web_servers import WebServer
 import featcache as fc
 from featcache.format.errors import StorageError
 from featcache.format.storage.local import LocalStore
+from featcache.writers.upkeep import absorb
 
 
 @pytest.fixture
@@ -246,6 +247,22 @@ def test_a_restamped_group_is_taken_though_one_of_its_rows_is_the_same(cache, ot
         keep_together="episode",
     )
     assert salts(cache.absorb(other, on_conflict="last")) == {0: 0, 1: 1}
+
+
+@pytest.mark.parametrize("moment", ["open_ledger", "_take"])
+def test_files_that_gc_takes_from_the_other_meanwhile_are_no_damage(cache, other, monkeypatch, caplog, moment):
+    other.build(todo(6), encode, batch_size=2, commit_seconds=0)
+    original = getattr(absorb, moment)
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(absorb, moment, original)
+        other.compact()
+        other.gc(dry_run=False, retention_days=0)
+        return original(*arguments)
+
+    monkeypatch.setattr(absorb, moment, overtaken)
+    assert_holds(cache.absorb(other), range(6))
+    assert "has lost" not in caplog.text
 
 
 def test_a_file_that_the_other_has_lost_is_named(cache, other, caplog):

@@ -104,6 +104,42 @@ def test_a_retry_makes_failures_of_the_named_skips_only(cache):
     assert_holds(cache.build(todo(6), encode).snapshot, range(5))
 
 
+def in_one_group(keys):
+    return [item | {"group": 0} for item in todo(keys)]
+
+
+def skipping_key_2(items):
+    if any(item["id"] == 2 for item in items):
+        raise fc.Skip("too short")
+    return encode(items)
+
+
+def test_a_group_that_expect_has_grown_is_skipped_as_a_whole(empty):
+    empty.build(in_one_group(2), encode, keep_together="group")
+    empty.expect(in_one_group(3), keep_together="group")
+    snapshot = empty.build(in_one_group(3), skipping_key_2, keep_together="group").snapshot
+    assert (len(snapshot), skips(empty)) == (0, [0, 1, 2])
+
+
+def test_grouping_a_skipped_key_with_rows_makes_the_group_missing(empty):
+    empty.build(todo(3), skipping_key_2, batch_size=1)
+    empty.expect(in_one_group(3), keep_together="group")
+    assert (empty.missing()["id"].to_pylist(), skips(empty)) == ([0, 1, 2], [])
+
+
+@pytest.mark.parametrize("ours_is_skipped", [True, False])
+def test_absorbing_leaves_no_group_half_skipped(empty, tmp_path, ours_is_skipped):
+    other = fc.Cache(tmp_path / "other", key="id", columns=COLUMNS, partition_by="domain")
+    skipped, encoded = (empty, other) if ours_is_skipped else (other, empty)
+    skipped.build(in_one_group(3), skipping_key_2, keep_together="group")
+    encoded.build(in_one_group(2), encode, keep_together="group")
+    empty.absorb(other)
+    if ours_is_skipped:
+        assert (empty.status().done, skips(empty)) == (0, [0, 1, 2])
+    else:
+        assert (empty.missing()["id"].to_pylist(), skips(empty)) == ([0, 1, 2], [])
+
+
 def test_a_new_key_brings_its_skipped_group_back(empty):
     grouped = [item | {"pair": item["id"] // 3} for item in todo(6)]
     empty.expect(grouped[:5], keep_together="pair")
