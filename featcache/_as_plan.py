@@ -15,6 +15,7 @@ Source = Plan | Snapshot | Location
 
 
 def plan_of(source: Any, choices: dict[str, Any], options: Options, follow_links: bool = False) -> Plan:
+    """The plan for a plan, a snapshot or the path of either. `choices` are arguments for `Snapshot.plan`."""
     if isinstance(source, str | os.PathLike):
         saved = open_store(source, options, follow_links=follow_links).has(MANIFEST)
         source = (Plan.load if saved else open)(source, storage_options=options, follow_links=follow_links)

@@ -48,7 +48,7 @@ class Fetch:
 
 
 def checked(name: str, fetch: Fetch, sources: Mapping[str, SnapshotReader]) -> tuple[FetchRequest, FetchSpec]:
-    """What SQL must find for a fetch, and how it is then read."""
+    """Check a fetch, and return what SQL must look up for it and how its tensors are then read."""
     if not isinstance(name, str) or not isinstance(fetch, Fetch):
         raise PlanError(f"fetch maps names to fc.Fetch, not {brief(name)} to {brief(fetch)}.")
     if fetch.table not in list(sources):
@@ -56,7 +56,8 @@ def checked(name: str, fetch: Fetch, sources: Mapping[str, SnapshotReader]) -> t
             f"The fetch {name!r} reads {brief(fetch.table)}, which is no snapshot in tables=. "
             f"{choices(fetch.table, sources)}"
         )
-    source, number = sources[fetch.table], list(sources).index(fetch.table)
+    source = sources[fetch.table]
+    number = list(sources).index(fetch.table)
     tensors = source.header.schema.tensors
     if fetch.column not in list(tensors):
         raise PlanError(
@@ -65,13 +66,15 @@ def checked(name: str, fetch: Fetch, sources: Mapping[str, SnapshotReader]) -> t
         )
     stride = whole_number(fetch.stride, f"The stride of {name!r}", 1, PlanError)
     edge = None if fetch.edge is None else one_of(fetch.edge, f"The edge of {name!r}", EDGES, PlanError)
-    span, concat = _span(name, fetch.span, edge), bool(fetch.concat)
+    span = _span(name, fetch.span, edge)
+    concat = bool(fetch.concat)
     if (span or stride > 1 or concat) and not tensors[fetch.column].shape:
         raise PlanError(
             f"The fetch {name!r} cuts or joins {fetch.column!r}, which has no axes. Fetch it whole."
         )
     spec = with_dtype(name, whole_fetch(source, number, fetch.column), fetch.dtype, fetch.pad)
-    parts, ragged = (FetchColumn(number, fetch.column, stride),), spec.ragged or bool(span)
+    parts = (FetchColumn(number, fetch.column, stride),)
+    ragged = spec.ragged or bool(span)
     return (
         FetchRequest(name, fetch.table, fetch.column, as_names(fetch.on), span, concat, edge),
         replace(spec, parts=parts, spanned=bool(span), concat=concat, ragged=ragged, edge=edge),
@@ -86,7 +89,6 @@ def _span(name: str, span: Any, edge: str | None) -> tuple[str | int, ...]:
         raise PlanError(
             f'The fetch {name!r} has span={brief(span)}.{needed} Give a pair, like ("start", "stop").'
         )
-    least, what = (
-        (-MOST_STEPS_OUTSIDE, f"The span of {name!r}") if edge else (0, f"Without edge=, the span of {name!r}")
-    )
+    least = -MOST_STEPS_OUTSIDE if edge else 0
+    what = f"The span of {name!r}" if edge else f"Without edge=, the span of {name!r}"
     return tuple(end if isinstance(end, str) else whole_number(end, what, least, PlanError) for end in span)

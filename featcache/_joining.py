@@ -23,7 +23,8 @@ from featcache.writers.upkeep.lineage import check_in_step, index_of
 
 def joined(first: SnapshotReader, others: Sequence[SnapshotReader]) -> PlanExamples:
     """The rows of `first`, in its dataset's order or by key, with the columns of the `others`."""
-    sources, key = [first, *others], list(first.header.schema.key)
+    sources = [first, *others]
+    key = list(first.header.schema.key)
     for other in others:
         check_whole(other, allow_partial=False)
         if (fields := other.header.schema.key_fields) != first.header.schema.key_fields:
@@ -39,7 +40,8 @@ def joined(first: SnapshotReader, others: Sequence[SnapshotReader]) -> PlanExamp
         index_addresses(source, index)[at[common]]
         for source, index, at in zip(sources, indexes, rows, strict=True)
     ]
-    names, columns = _table_names(sources), _owners(sources, addresses)
+    names = _table_names(sources)
+    columns = _owners(sources, addresses)
     ordered = in_key_order(plan_of_snapshot(first, key, None, None, None, allow_partial=False)).scalars()
     selecting = ", ".join(f"{quoted(names[owner])}.{quoted(column)}" for column, owner in columns.items())
     joins = " ".join(f"JOIN {quoted(name)} USING ({', '.join(map(quoted, key))})" for name in names)
@@ -48,8 +50,9 @@ def joined(first: SnapshotReader, others: Sequence[SnapshotReader]) -> PlanExamp
 
 
 def _partners(first: SnapshotReader, ours: pa.Table, other: SnapshotReader, theirs: pa.Table) -> Ints:
-    """For each row of the first index, that of its key in the other, or -1 if the other's build skipped the key."""
-    key, url = list(first.header.schema.key), other.header.url
+    """For each row of the index `ours`, the row with its key in `theirs`, or -1 if `other` has skipped the key."""
+    key = list(first.header.schema.key)
+    url = other.header.url
     keys = keys_of(ours, len(key))
     rows = places_in(keys_of(theirs, len(key)), keys)
     skipped = places_in(keys_of(other.skipped, len(key)), keys) >= 0
@@ -83,9 +86,8 @@ def _owners(sources: list[SnapshotReader], addresses: list[Ints]) -> dict[str, i
             owner = owners.setdefault(name, number)
             if owner == number or name in schema.key:
                 continue
-            if name in schema.scalars and schema.scalars[name] == sources[owner].header.schema.scalars.get(
-                name
-            ):
+            owners_type = sources[owner].header.schema.scalars.get(name)
+            if name in schema.scalars and schema.scalars[name] == owners_type:
                 values = [
                     one_array(sources[at].scalars([name]).take(addresses[at])[name]) for at in (owner, number)
                 ]
@@ -99,7 +101,7 @@ def _owners(sources: list[SnapshotReader], addresses: list[Ints]) -> dict[str, i
 
 
 def _table_names(sources: list[SnapshotReader]) -> list[str]:
-    """After their folders, by which `Plan.load` can be told where a cache has moved."""
+    """A distinct name for each source, after its folder. `Plan.load` takes these names for caches that have moved."""
     names: list[str] = []
     for source in sources:
         name = source.header.url.rpartition("/")[2].lstrip("_") or "cache"
@@ -114,12 +116,17 @@ def _described(fields: pa.Schema) -> str:
 
 
 def one_view_of(plan: PlanExamples, epoch: int, *, keeping_order: bool) -> PlanExamples:
-    """For each item, one of the views that the plan has of it. Unless `keeping_order`, the items keep theirs."""
+    """A plan with one view of each item, chosen by `epoch`.
+
+    With `keeping_order` the chosen views stay in the plan's order, and otherwise they come in the order of their
+    items.
+    """
     header = plan.sources[0].header
     if VIEW not in header.schema.key or len(header.schema.key) < 2:
         raise PlanError(f"{header.url} has no views. Make it with fc.cached(..., views=4), or use plan().")
     plan = in_key_order(plan)
     items = codes_of(pa.table({name: plan.column(name) for name in header.schema.key if name != VIEW}))
-    by_item, counts = np.lexsort([plan.column(VIEW).to_numpy(), items]), np.bincount(items)
-    positions = by_item[bounds_of(counts)[:-1] + epoch % counts]
-    return selected(plan, np.sort(positions) if keeping_order else positions)
+    by_item = np.lexsort([plan.column(VIEW).to_numpy(), items])
+    counts = np.bincount(items)
+    indices = by_item[bounds_of(counts)[:-1] + epoch % counts]
+    return selected(plan, np.sort(indices) if keeping_order else indices)

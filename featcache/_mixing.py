@@ -43,17 +43,20 @@ def mix(
         allow_mixed_identity: Say that it is meant if one tensor comes from caches of different identities.
             Otherwise that is refused, since the features of two encoders are rarely comparable.
     """
-    sources, weights = {}, {}
+    sources = {}
+    weights = {}
     for name, pair in _named(plans, '{"a": (plan, 0.7), ...}').items():
         plan, weight = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (pair, None)
         if (exact := _amount(weight)) is None:
             raise PlanError(
                 f"The weight of {name!r} is {brief(weight)}. Give (plan, weight), with a weight of 0 or more."
             )
-        sources[name], weights[name] = _examples(plan, repr(name)), exact
+        sources[name] = _examples(plan, repr(name))
+        weights[name] = exact
     if not any(weights.values()):
         raise PlanError("All weights are 0. Give some plan a weight above 0.")
-    (column, total), seed = _size(rows, budget), whole_number(seed, "seed", 0, PlanError)
+    column, total = _size(rows, budget)
+    seed = whole_number(seed, "seed", 0, PlanError)
     before = _progress(start, after, sources, seed)
     _refuse_renamed(sources, before)
     return Plan(mixed(_union(sources, "_source", allow_mixed_identity), weights, column, total, seed, before))
@@ -85,7 +88,7 @@ def _union(plans: Mapping[str, PlanExamples], label: str, allow_mixed_identity: 
 
 
 def _refuse_renamed(plans: Mapping[str, PlanExamples], before: Mapping[str, MixProgress]) -> None:
-    """Each name has an order of its own, so a plan under a new name would repeat what it has given."""
+    """Refuse a plan that returns under a new name. Each name has its own shuffle, so examples would repeat."""
     gone = {drawn.fingerprint: name for name, drawn in before.items() if drawn.rows and name not in plans}
     for name, plan in plans.items():
         if name not in before and (old := gone.get(plan.header.fingerprint)) is not None:
@@ -96,12 +99,13 @@ def _refuse_renamed(plans: Mapping[str, PlanExamples], before: Mapping[str, MixP
 
 
 def _amount(value: Any) -> Fraction | None:
-    """A finite number of 0 or more, as it is written: 0.1 is a tenth."""
+    """A finite number of 0 or more as an exact fraction of its decimal text, so that 0.1 is a tenth. Else None."""
     real = isinstance(value, numbers.Real)
     return Fraction(str(value + 0)) if real and 0 <= value < math.inf else None
 
 
 def _size(rows: Any, budget: Any) -> tuple[str | None, Fraction]:
+    """The column that the mixture's size counts, or None if it counts examples, and the size."""
     if (rows is None) == (budget is None):
         raise PlanError('A mixture needs one size. Pass either rows=1000 or budget=("T", 100_000).')
     if budget is None:
@@ -115,6 +119,7 @@ def _size(rows: Any, budget: Any) -> tuple[str | None, Fraction]:
 def _progress(
     start: Any, after: Any, plans: Mapping[str, PlanExamples], seed: int
 ) -> Mapping[str, MixProgress]:
+    """How far earlier mixtures have drawn from each plan."""
     if start is None:
         return {} if after is None else _examples(after, "after").header.drawn
     if after is not None:

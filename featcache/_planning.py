@@ -1,4 +1,4 @@
-"""Joins what sql/ finds and what readers/ needs into a plan's examples."""
+"""Making a plan's examples: `sql/` finds the rows, and `readers/` describes how to read them."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def stored(source: SnapshotReader) -> SnapshotTable:
 def for_sql(
     tables: Mapping[str, SnapshotReader | pa.Table], sql: str = ""
 ) -> dict[str, SnapshotTable | pa.Table]:
-    """Snapshots that do not belong together are refused, unless `sql` only puts one's rows after the other's."""
+    """The tables as `sql/` takes them. Snapshots that are out of step with each other are refused.
+
+    A UNION without a JOIN matches no rows by key, so its snapshots may have seen different items.
+    """
     stacked = re.search(r"\bUNION\b", sql, re.IGNORECASE) and not re.search(r"\bJOIN\b", sql, re.IGNORECASE)
     check_in_step([table for table in tables.values() if isinstance(table, SnapshotReader)], by_key=not stacked)
     return {
@@ -98,9 +101,12 @@ def plan_of_query(
         check_whole(source, allow_partial)
     asked = {name: checked(name, given, sources) for name, given in fetch.items()}
     result, resolved = compile_plan(sql, for_sql(tables, sql), [w for w, _ in asked.values()], rules, params)
-    columns, fetches, terms = {name: (result.rows, name) for name in result.scalars.names}, {}, []
+    columns = {name: (result.rows, name) for name in result.scalars.names}
+    fetches = {}
+    terms = []
     for found in resolved:
-        wanted, source = found.wanted, sources[found.wanted.table]
+        wanted = found.wanted
+        source = sources[wanted.table]
         as_stored = whole_fetch(source, list(sources).index(wanted.table), wanted.column)
         spec = asked[wanted.name][1] if wanted.name in asked else as_stored
         ragged = spec.ragged or found.listed or found.optional

@@ -59,9 +59,9 @@ def plan(
         params: The value of each `$name` in the SQL and in `require`.
         allow_partial: Accept a snapshot that was opened with `partial=True`. Such a plan cannot be saved.
     """
-    rules: list[Any] = (
-        list(require) if isinstance(require, list | tuple) else [] if require is None else [require]
-    )
+    rules: list[Any] = []
+    if require is not None:
+        rules += require if isinstance(require, list | tuple) else [require]
     if not isinstance(fetch or {}, Mapping) or not all(isinstance(rule, str) for rule in rules):
         raise PlanError("fetch is a dict from names to fc.Fetch, and require is a list of SQL conditions.")
     return Plan(
@@ -79,7 +79,10 @@ def _tables(
     tables = tables or {}
     sources = {name: table._source for name, table in tables.items() if isinstance(table, Snapshot)}
     # In a text file, a column that holds keys is read as the key is declared: 007 is not 7.
-    types = {field.name: field.type for s in reversed(sources.values()) for field in s.header.schema.key_fields}
+    types: dict[str, pa.DataType] = {}
+    for source in sources.values():
+        for field in source.header.schema.key_fields:
+            types.setdefault(field.name, field.type)
     for given in fetch.values():
         if isinstance(given, Fetch) and given.table in list(sources):
             types |= zip(as_names(given.on), sources[given.table].header.schema.key_fields.types, strict=False)

@@ -117,7 +117,8 @@ class Snapshot:
 
     def head(self, n: int = 5, *, columns: Names = None) -> dict[str, Any]:
         """The first `n` rows of `plan()`, as a batch like that of `take`."""
-        source, first = self._source, np.arange(min(whole_number(n, "n"), len(self)))
+        source = self._source
+        first = np.arange(min(whole_number(n, "n"), len(self)))
         if isinstance(source, DatasetRows):
             first = source.addresses(first)
         elif source.kept is not None:

@@ -27,7 +27,8 @@ class CacheError(Exception):
 
     def __init__(self, *args: object, path: str | None = None, cause: str | None = None) -> None:
         super().__init__(*args)
-        self.path, self.cause = path, cause
+        self.path = path
+        self.cause = cause
 
 
 class SchemaError(CacheError):
@@ -75,7 +76,7 @@ def brief(value: Any, width: int = 80) -> str:
 
 
 def some(values: Sequence[Any], total: int | None = None) -> str:
-    """The first few of `values`, which stand for `total` in all."""
+    """The first few of `values` as text. `total` is their full number, if `values` holds only the first."""
     more = (len(values) if total is None else total) > min(SHOWN, len(values))
     return ", ".join([brief(value) for value in values[:SHOWN]] + (["..."] if more else []))
 
@@ -96,7 +97,7 @@ def choices(name: object, known: Iterable[str]) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    """`1 key`, `1,024 keys`."""
+    """A number with its noun: `1 key`, `1,024 keys`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

@@ -107,7 +107,7 @@ def _unknown(declared: Any) -> SchemaError:
 
 @functools.cache
 def dtype_of(kind: pa.DataType) -> np.dtype[Any]:
-    """Of a number or boolean type. Some versions of pyarrow need pandas for `to_pandas_dtype`."""
+    """The NumPy dtype of a number or boolean type. Some versions of pyarrow need pandas for `to_pandas_dtype`."""
     dtype: np.dtype[Any] = pa.array([], kind).to_numpy(zero_copy_only=False).dtype
     return dtype
 

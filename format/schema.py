@@ -37,7 +37,7 @@ def size_column(name: str) -> str:
 
 @dataclass(frozen=True)
 class Schema:
-    """Two schemas are equal whatever the order of their columns; the stored order defines digests."""
+    """A cache's declaration. Two schemas are equal whatever the order of their columns, though digests depend on it."""
 
     columns: Mapping[str, pa.DataType | Tensor]
     key: tuple[str, ...]
@@ -125,7 +125,7 @@ def declare(columns: Mapping[str, Any], key: Names, partition_by: Names = None) 
 
 
 def check_width(columns: int) -> None:
-    """For whoever knows the number of columns before the costly work of finding their types."""
+    """Refuse too many columns. An importer calls this before the costly work of finding their types."""
     if columns > MOST_COLUMNS:
         raise SchemaError(
             f"A cache can have 1 to {MOST_COLUMNS:,} columns, not {columns:,}. Leave some out, or join columns "

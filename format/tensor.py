@@ -35,6 +35,8 @@ def _defining(name: str) -> Any:
 
 
 class _Dtypes(Mapping[str, np.dtype[Any]]):
+    """The NumPy dtype of each name. A dtype is looked up on first use, so that ml_dtypes is imported only then."""
+
     def __init__(self) -> None:
         self._found: dict[str, np.dtype[Any] | None] = dict.fromkeys([*NUMPY_DTYPES, *EXTENDED_DTYPES])
 
@@ -217,7 +219,7 @@ def limited_bytes(tensor: Tensor, shape: Sequence[int]) -> int:
 
 
 def has_size_column(tensor: Tensor) -> bool:
-    """Whether the axes alone do not tell how many bytes are stored."""
+    """Whether the tensor needs a `_size_` column, because its axes do not tell how many bytes a row stores."""
     return tensor.nullable or tensor.encoding == "zstd"
 
 
@@ -227,12 +229,12 @@ def is_regular(tensor: Tensor) -> bool:
 
 
 def prefix_bytes(tensor: Tensor) -> int:
-    """Parquet puts a length before each BYTE_ARRAY value."""
+    """The bytes before each value in a page: Parquet puts a length before each BYTE_ARRAY."""
     return 0 if tensor.encoding == "list" else 4
 
 
 def arrow_field(name: str, tensor: Tensor) -> pa.Field:
-    """How engines see the column."""
+    """The tensor's column as engines see it."""
     if tensor.encoding != "list":
         return pa.field(name, pa.binary(), tensor.nullable)
     element = pa.field("element", pa.from_numpy_dtype(DTYPES[tensor.dtype]), nullable=False)

@@ -46,6 +46,7 @@ class Engine:
     """Use it in a `with` block: a connection that is open across a fork hangs the child."""
 
     def __init__(self, *, bounded: bool = True) -> None:
+        """Without `bounded`, DuckDB may use all cores, and all memory unless FEATCACHE_MEMORY_LIMIT is set."""
         import duckdb  # Late, so that reading and training never load it.
 
         self.errors = duckdb
@@ -65,14 +66,15 @@ class Engine:
             ) from None
         self.connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
         if bounded:
-            # DuckDB's own count obeys cgroups and Slurm. Each thread needs a share of the limit, so many exhaust it.
+            # DuckDB's default obeys cgroups and Slurm. Each thread needs its own memory, so many would exceed the
+            # limit.
             self.connection.execute(f"SET threads = least(current_setting('threads'), {MOST_BOUNDED_THREADS})")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
-        # Or closing would wait for a query whose rows were only partly read.
+        # Without the interrupt, closing would wait for a query whose rows were only partly read.
         self.connection.interrupt()
         self.connection.close()
         self._scratch.close()
@@ -92,7 +94,7 @@ class Engine:
         return unclassed and (full or str(error).startswith("Out of Memory Error"))
 
     def call(self, work: Callable[[], T]) -> T:
-        """Do DuckDB's work on another thread, so that this one stays in Python and can handle a signal.
+        """Do DuckDB's work on another thread, so that the calling thread stays in Python and can handle a signal.
 
         DuckDB itself may not look for signals until a query ends, and then drops what their handler raised.
         """
@@ -120,7 +122,7 @@ class Engine:
         self.call(lambda: self.connection.execute(sql, params))
 
     def reader(self, sql: str, params: Params = None) -> pa.RecordBatchReader:
-        """Read it to its end before the next statement."""
+        """The result in batches, which must all be read before the next statement runs."""
         batches = self.call(lambda: self.connection.sql(sql, params=params).to_arrow_reader(BATCH_ROWS))
         following = functools.partial(self.call, lambda: next(batches, None))
         return pa.RecordBatchReader.from_batches(batches.schema, iter(following, None))
@@ -133,13 +135,13 @@ class Engine:
 
     @contextlib.contextmanager
     def seeing(self, name: str, table: pa.Table) -> Iterator[None]:
-        """An Arrow table as a view, without a copy."""
+        """Show an Arrow table to SQL as the view `name`, without a copy."""
         self.connection.register(name, table)
         yield
         self.connection.unregister(name)
 
     def load(self, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-        """Stream rows into a new temporary table, which can spill. Columns are taken by position."""
+        """Stream rows into a new temporary table, which can spill. Columns are matched by their order."""
         with self.seeing("_arriving", schema.empty_table()):
             self.run(f"CREATE TEMP TABLE {quoted(name)} AS FROM _arriving")
         for table in regrouped(tables, BATCH_ROWS):

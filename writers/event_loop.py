@@ -25,7 +25,7 @@ _starting = threading.Lock()
 
 
 def awaited(result: Any) -> Any:
-    """What a function returned, or its outcome if that must be awaited. The caller's own loop may be running."""
+    """`result`, or if it is awaitable, its outcome. This works even while the caller's own event loop is running."""
     if not inspect.isawaitable(result):
         return result
     import asyncio
@@ -51,7 +51,7 @@ def awaited(result: Any) -> Any:
 async def _outcome(
     result: Awaitable[Any], adopt_device: Callable[[], None], gradients: bool
 ) -> tuple[Any, BaseException | None]:
-    # These are set and not restored, since other calls in this thread begin and end in between.
+    # The device and the gradient mode are not restored afterwards, since other calls overlap in this thread.
     adopt_device()
     if torch := sys.modules.get("torch"):
         torch.set_grad_enabled(gradients)
@@ -64,7 +64,7 @@ async def _outcome(
 
 @functools.cache
 def _loop(process: int) -> AbstractEventLoop:
-    """Each process has one loop for good, since clients and semaphores stay bound to the loop of their first use."""
+    """The one loop of a process. It never ends, since clients and semaphores stay bound to their first loop."""
     import asyncio
 
     loop = asyncio.new_event_loop()

@@ -15,12 +15,15 @@ BAR_DELAY = 0.5
 
 
 class Progress:
-    """Short work shows nothing. FEATCACHE_PROGRESS=0 turns it off."""
+    """Shows how far some work is, unless it ends soon. FEATCACHE_PROGRESS=0 turns it off."""
 
     def __init__(self, label: str, total: int, *, done: int = 0, unit: str = "rows") -> None:
-        """What is `done` already does not count towards the rate."""
-        self._label, self._total, self._unit = "".join(filter(str.isprintable, label)), total, unit
-        self._first, self.done = done, done
+        """`done` is how much of `total` an earlier run has finished, which does not count towards the rate."""
+        self._label = "".join(filter(str.isprintable, label))
+        self._total = total
+        self._unit = unit
+        self._first = done
+        self.done = done
         self._started = self._printed = time.monotonic()
         self._shown = os.environ.get("FEATCACHE_PROGRESS") != "0" and sys.stderr is not None
         self._bar: Any = None
@@ -42,18 +45,19 @@ class Progress:
         if self._bar is not None:
             self._bar.update(more)
         elif self._shown and (now := time.monotonic()) - self._printed >= LINE_SECONDS:
-            self._printed, rate = now, (self.done - self._first) / (now - self._started)
+            self._printed = now
+            rate = (self.done - self._first) / (now - self._started)
             left = f", {duration((self._total - self.done) / rate)} left" if rate else ""
             say(f"{self._label}: {self.done:,} of {self._total:,} {self._unit}, {rate:,.1f} a second{left}")
 
 
 def say(line: str) -> None:
-    """On standard error, or in the log at the level INFO where progress is turned off."""
+    """Print a line on standard error, or log it at the level INFO if progress is turned off."""
     line = "".join(filter(str.isprintable, line))
     if os.environ.get("FEATCACHE_PROGRESS") == "0" or sys.stderr is None:
         log.info("%s", line)
         return
-    # A log that has gone away must not stop the work.
+    # A closed pipe must not stop the work.
     with contextlib.suppress(OSError, ValueError):
         print(line, file=sys.stderr, flush=True)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 SIGNAL_SECONDS = 0.1
-"""Long waits are cut into such pieces, since a signal just before a wait, or to another thread, does not end it."""
+"""The longest single wait. A signal that comes just before a wait, or to another thread, does not end the wait."""
 
 
 class _Handler:
@@ -20,11 +20,12 @@ class _Handler:
 
     def __call__(self, *_: object) -> None:
         if os.getpid() != self.pid:
-            # A child that the encoder forked, such as a pool's worker, must end as it would have.
+            # A child that the encoder forked, such as a pool's worker, gets the default handling.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
-        # Launchers and schedulers each send their own. Only the first interrupts.
-        first, self.received = not self.received, True
+        # A launcher and a scheduler may each send SIGTERM. Only the first signal interrupts the build.
+        first = not self.received
+        self.received = True
         if first:
             raise SystemExit(128 + signal.SIGTERM)
 
@@ -41,7 +42,7 @@ def exiting_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        # Also where a library, or the encoder, swallowed the first exception.
+        # Exit even if a library, or the encoder, has swallowed the handler's exception.
         if handler.received:
             raise SystemExit(128 + signal.SIGTERM)
 

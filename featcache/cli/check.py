@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 import featcache as fc
-from featcache.cli.support.fetches import fetch_option, parsed_fetches
-from featcache.cli.support.options import command, json_option, names_option
+from featcache.cli.support.options import command, fetch_option, json_option, names_option, parsed_fetches
 from featcache.cli.support.printing import say, say_json, to_json
 from featcache.readers.display.text import counted
 
@@ -73,7 +72,8 @@ def check(
     if as_json:
         say_json(found)
         return
-    epoch, compared = found["epoch"], ", ".join(f"{name} {n:,}" for name, n in found["compared"].items())
+    epoch = found["epoch"]
+    compared = ", ".join(f"{name} {n:,}" for name, n in found["compared"].items())
     say(
         f"All that was compared is as stored: {compared}.",
         f"An epoch has {counted(found['plan']['examples'], 'example')} in {counted(epoch['steps'], 'step')}.",

@@ -81,9 +81,8 @@ def _show_cache(found: dict[str, Any], everything: bool) -> None:
 
 
 def _notes(version: dict[str, Any], pins: list[int]) -> str:
-    return ", ".join(
-        (["complete"] if version["complete"] else []) + (["pinned"] if version["version"] in pins else [])
-    )
+    notes = {"complete": version["complete"], "pinned": version["version"] in pins}
+    return ", ".join(note for note, applies in notes.items() if applies)
 
 
 def show_plan(found: dict[str, Any]) -> None:

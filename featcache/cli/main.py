@@ -13,12 +13,12 @@ from typing import Any
 import click
 
 import featcache as fc
-from featcache.cli import check, convert, copy, head_diff, info, ls, plot, query, status, upkeep
+from featcache.cli import check, convert, info, look, query, status, upkeep
 from featcache.cli.support.options import BROKEN_PIPE, DAMAGED, FAILED, INCOMPLETE, INTERRUPTED
 from featcache.cli.support.printing import say
 
 SECTIONS = {
-    "Look": [ls.ls, info.info, status.status, head_diff.head, head_diff.diff, plot.plot],
+    "Look": [look.ls, info.info, status.status, look.head, look.diff, look.plot],
     "Query": [query.sql, query.view, query.plan, check.check],
     "Keep up": [
         upkeep.merge,
@@ -29,7 +29,7 @@ SECTIONS = {
         upkeep.compact,
         upkeep.gc,
     ],
-    "Share and convert": [copy.copy, convert.import_, convert.export],
+    "Share and convert": [upkeep.copy, convert.import_, convert.export],
 }
 
 
@@ -40,7 +40,8 @@ class _Notes(logging.Handler):
 
 @contextlib.contextmanager
 def _explaining() -> Iterator[None]:
-    logger, notes = logging.getLogger("featcache"), _Notes(logging.WARNING)
+    logger = logging.getLogger("featcache")
+    notes = _Notes(logging.WARNING)
     logger.addHandler(notes)
     try:
         try:
@@ -48,7 +49,7 @@ def _explaining() -> Iterator[None]:
         finally:
             sys.stdout.flush()
     except BrokenPipeError:
-        # Or Python would complain when it flushes again on its way out.
+        # Python flushes standard output again when it exits, and would report the broken pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(BROKEN_PIPE)
     except KeyboardInterrupt:

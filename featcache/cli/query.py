@@ -11,8 +11,14 @@ import click
 
 import featcache as fc
 from featcache.cli.info import show_plan
-from featcache.cli.support.fetches import fetch_option, parsed_fetches
-from featcache.cli.support.options import command, json_option, named_option, partial_option
+from featcache.cli.support.options import (
+    command,
+    fetch_option,
+    json_option,
+    named_option,
+    parsed_fetches,
+    partial_option,
+)
 from featcache.cli.support.output import Output, output_options
 from featcache.cli.support.printing import say, say_json
 from featcache.readers.display.text import some_keys
@@ -132,7 +138,7 @@ def _read_sql(path: str) -> str:
 
 
 def _value(text: str) -> Any:
-    """A number only where that prints as it was typed, so that 007 and 1.10 stay text. 'Quotes' force text."""
+    """A parameter's value. It is a number only if it prints as typed, so 007 and 1.10 stay text, as 'quotes' do."""
     for kind in int, float:
         with contextlib.suppress(ValueError):
             if str(kind(text)) == text:

@@ -41,9 +41,10 @@ def status(
         raise click.UsageError("Give only one of --watch, --missing, --failed and --skipped.")
     if missing or failed or skipped:
         opened = paths.open_cache(cache)
-        output.write(
-            opened.missing() if missing else opened.status().failures if failed else opened.status().skips
-        )
+        if missing:
+            output.write(opened.missing())
+        else:
+            output.write(opened.status().failures if failed else opened.status().skips)
         return
     if output.path or output.format in ("csv", "parquet"):
         raise click.UsageError(
@@ -68,7 +69,8 @@ def status(
 
 
 def _show(path: str, found: dict[str, Any]) -> None:
-    done, missing = found["done"], found["missing"]
+    done = found["done"]
+    missing = found["missing"]
     if found["complete"]:
         say(f"{path} is complete at version {found['version']}: {counted(done, 'key')}.")
     elif missing:
@@ -98,7 +100,8 @@ def _show(path: str, found: dict[str, Any]) -> None:
 
 
 def _writer(writer: dict[str, Any]) -> list[str]:
-    rate, left = writer["rate"], writer["seconds_left"]
+    rate = writer["rate"]
+    left = writer["seconds_left"]
     return [
         writer["writer"],
         "active" if writer["active"] else "idle",

@@ -71,9 +71,10 @@ def build(
             "featcache.ray.build always waits, to take over from actors that die. Leave out wait=."
         )
     if options.get("force") is True:
-        # Or else each actor, and each replacement, would throw away what the others had done.
+        # With force=True, each actor and each replacement would end the rows that the others had written.
         options["force"] = secrets.token_hex(8)
-    header, workers = cache._header, whole_number(workers, "workers", 1)
+    header = cache._header
+    workers = whole_number(workers, "workers", 1)
     table = read_work_list(header, todo, options.get("keep_together")).table
     before = _rows_by_commit(header)
     actors = ray.remote(_Builder).options(**{"num_cpus": 1, "num_gpus": num_gpus, **(actor_options or {})})
@@ -113,19 +114,19 @@ def read(
     return dataset
 
 
-Outcome = tuple[int, int, int, int | None]
-"""The keys failed, unnamed and skipped, and the complete version."""
+ActorResult = tuple[int, int, int, int | None]
+"""The numbers of failed, unnamed and skipped keys, and the complete version if there is one."""
 
 
 class _NoEncoder(BaseException):
-    """Not an `Exception`, so that `on_error="record"` does not blame the keys for it."""
+    """Carries an error from loading the encoder. It is no `Exception`, so that the build does not blame keys for it."""
 
 
 class _Builder:
     def ready(self) -> None:
         """Returns once the cluster has room for this actor."""
 
-    def run(self, cache: Cache, todo: Any, encoder: Callable[[], Encode], options: BuildOptions) -> Outcome:
+    def run(self, cache: Cache, todo: Any, encoder: Callable[[], Encode], options: BuildOptions) -> ActorResult:
         if not cache._header.store.has(HEADER):
             raise CacheError(
                 f"An actor cannot see {cache.path}. Put the cache on a file system that all nodes share, or a bucket."
@@ -148,11 +149,11 @@ class _Builder:
         return report.failed, report.unnamed, report.skipped, version
 
 
-def _supervise(header: CacheHeader, actors: Any, workers: int, arguments: list[Any]) -> Outcome:
-    """Keep `workers` actors at work until the build is over. Those that never found room are not waited for."""
+def _supervise(header: CacheHeader, actors: Any, workers: int, arguments: list[Any]) -> ActorResult:
+    """Keep `workers` actors at work until the build is over. An actor that never found room is not waited for."""
     calls: dict[Any, tuple[int, Any, bool]] = {}
     deaths = Counter[tuple[int, int]]()
-    outcome: Outcome | None = None
+    outcome: ActorResult | None = None
 
     def start(slot: int) -> None:
         actor = actors.remote()
@@ -191,7 +192,8 @@ def _supervise(header: CacheHeader, actors: Any, workers: int, arguments: list[A
 
 
 def _rows_by_commit(header: CacheHeader) -> Counter[str | None]:
-    state, rows = read_state(header, strict=False), Counter[str | None]()
+    state = read_state(header, strict=False)
+    rows = Counter[str | None]()
     for file in (*state.merged, *state.unmerged):
         rows[file.commit] += file.rows
     return rows

@@ -31,7 +31,8 @@ BLOCK_BYTES = 64 << 20
 class PlanSource(Datasource):
     def __init__(self, examples: PlanExamples) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._length, self._row_bytes = len(examples), examples.row_bytes()
+        self._length = len(examples)
+        self._row_bytes = examples.row_bytes()
         self._shared = ray.put(
             (examples.header, [(source.header, source.files) for source in examples.sources])
         )
@@ -66,22 +67,26 @@ def _blocks(shared: Any, rows: Detached, starts: range) -> Iterator[pa.Table]:
     sources = [SnapshotReader(header, files) for header, files in caches]
     examples = rows.attached(plan_header, sources)
     for start in starts:
-        positions = np.arange(start, min(start + starts.step, starts.stop))
-        table = examples.take(positions - rows.first)
+        indices = np.arange(start, min(start + starts.step, starts.stop))
+        table = examples.take(indices - rows.first)
         columns = {name: table[name] for name in plan_header.scalars.names}
         for name, spec in plan_header.fetches.items():
             columns |= _tensors(name, spec, sources, table)
-        yield pa.table(columns | {"_position": positions})
+        yield pa.table(columns | {"_position": indices})
 
 
 def _tensors(name: str, spec: FetchSpec, sources: list[SnapshotReader], table: pa.Table) -> dict[str, pa.Array]:
-    gathered, part = LocatedFetch(name, spec, sources, table, "once"), spec.parts[0]
+    gathered = LocatedFetch(name, spec, sources, table, "once")
+    part = spec.parts[0]
     dtype = DTYPES["float32" if spec.dtype in EXTENDED_DTYPES else spec.dtype]
-    axes = len(sources[part.source].header.schema.tensors[part.column].shape) - spec.single
+    axes = len(sources[part.source].header.schema.tensors[part.column].shape)
+    if spec.single:
+        axes -= 1
     if axes and not spec.ragged:
         values = gathered.padded(0, len(table), 1, None)
         return {name: ArrowTensorArray.from_numpy(values.astype(dtype, copy=False))}
-    found, stacked = example_entries(gathered, 0, len(table)), spec.listed and not spec.concat
+    found = example_entries(gathered, 0, len(table))
+    stacked = spec.listed and not spec.concat
     columns = {name: _column(found[name], axes, dtype, spec.pad, stacked)}
     if spec.edge:
         columns[f"{name}_valid"] = _column(found[f"{name}_valid"], 1, np.dtype(bool), False, stacked)
@@ -95,7 +100,10 @@ def _tensors(name: str, spec: FetchSpec, sources: list[SnapshotReader], table: p
 
 
 def _column(values: list[Any], axes: int, dtype: np.dtype[Any], pad: Any, stacked: bool) -> pa.Array:
-    """Arrays of any shape, or if `stacked` lists of them, each of which becomes one padded array."""
+    """Arrays of any shape as a Ray column.
+
+    With `stacked`, each value is a list of arrays, which are padded into one.
+    """
     if not axes and not stacked:
         return pa.array([v if v is None else v.astype(dtype)[()] for v in values], pa.from_numpy_dtype(dtype))
 

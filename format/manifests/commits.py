@@ -44,7 +44,7 @@ def commit_path(commit_id: str) -> str:
 
 
 def commit_ids(header: CacheHeader) -> list[str]:
-    """None are seen on a web server, which cannot be listed."""
+    """The sorted ids of the commit manifests. A web server cannot be listed, so it gives none."""
     names = header.store.names("commits") if header.store.listable else []
     return sorted(name.removesuffix(".json") for name in names if name.endswith(".json") and name[0] != ".")
 
@@ -76,7 +76,8 @@ def read_commit(header: CacheHeader, commit_id: str) -> Commit:
     path = commit_path(commit_id)
     document = documents.load(header.store, path, DISCARD)
     with documents.parsing(header.store, path, DISCARD):
-        kind, writer = document["kind"], typed(document["writer"], str)
+        kind = document["kind"]
+        writer = typed(document["writer"], str)
         if kind not in KINDS:
             raise ValueError(f"its kind is not one of {KINDS}")
         files = [file_from_json(file) for file in typed(document["files"], list)]

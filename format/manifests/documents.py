@@ -21,7 +21,7 @@ SKIPS = "skips"
 FEATURES = frozenset({"edge", "int8", SKIPS, "unnest"})
 SEGMENT = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 CHECKSUM = re.compile(rb',"checksum":"([^"]{32})"}\s*\Z')
-"""How a manifest ends that has a checksum of all the bytes before. Those of earlier releases have none."""
+"""The end of a manifest: a checksum of all the bytes before it. Manifests of release 0.2 and before have none."""
 
 
 def dump(document: Mapping[str, Any]) -> bytes:
@@ -61,9 +61,8 @@ def load(store: Store, path: str, remedy: str = RESTORE) -> dict[str, Any]:
     with parsing(store, path, remedy):
         document: dict[str, Any] = typed(json.loads(content), dict)
         document.pop("checksum", None)
-        if (end := CHECKSUM.search(content)) and end[1] != xxhash.xxh3_128_hexdigest(
-            content[: end.start()]
-        ).encode():
+        end = CHECKSUM.search(content)
+        if end and end[1] != xxhash.xxh3_128_hexdigest(content[: end.start()]).encode():
             raise ValueError("its checksum is not the one recorded")
         version = typed(document.get("format_version", FORMAT_VERSION), int)
         unknown = [name for name in typed(document.get("features", []), list) if name not in FEATURES]
@@ -81,6 +80,7 @@ def has_checksum(content: bytes) -> bool:
 
 
 def typed(value: Any, kind: type[T]) -> T:
+    """`value`, or a `ValueError` if it is not of this kind. An `int` must be a count: no bool, and not negative."""
     if not isinstance(value, kind) or (kind is int and (isinstance(value, bool) or not 0 <= value < 1 << 62)):  # type: ignore[operator]
         raise ValueError(f"{brief(value)} stands where {'a count' if kind is int else kind.__name__} belongs")
     return value

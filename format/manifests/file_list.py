@@ -43,12 +43,12 @@ def file_from_json(document: Mapping[str, Any]) -> DataFile:
 
 
 def file_to_json(file: DataFile) -> dict[str, Any]:
-    """As a commit lists it."""
+    """A file's entry in a commit."""
     return {field.name: getattr(file, field.name) for field in fields(file) if field.name not in COMMIT_FIELDS}
 
 
 class FileList:
-    """Data files in storage order. A row's address counts the rows before it. Entries are parsed on demand."""
+    """Data files in storage order. A row's address is the number of rows before it. Entries are parsed on demand."""
 
     def __init__(self, table: pa.Table) -> None:
         self.table = table.combine_chunks()
@@ -108,7 +108,7 @@ class FileList:
 
     @property
     def row_bytes(self) -> int:
-        """About how much of its file one row takes."""
+        """The mean number of stored bytes in a row."""
         return max(1, self.size // max(1, self.rows))
 
     @property

@@ -39,7 +39,7 @@ class CacheHeader:
     metadata: Any
     libraries: dict[str, str]
     copy_of: Any = None
-    """In a cache that `Snapshot.copy` made: what was copied."""
+    """What was copied, in a cache that `Snapshot.copy` made."""
 
     @property
     def url(self) -> str:
@@ -64,14 +64,15 @@ def read_header(store: Store, path: str = HEADER) -> CacheHeader:
             raise CacheError(f"{store.url} is not a cache: its {HEADER} is another program's. Check the path.")
         typed(document["format_version"], int)
         described = document["identity"], document["metadata"], typed(document.get("libraries", {}), dict)
-        name, schema = typed(document["uuid"], str), schema_from_json(document)
+        name = typed(document["uuid"], str)
+        schema = schema_from_json(document)
         return CacheHeader(store, name, schema, *described, document.get("copy_of"))
 
 
 def create_header(
     store: Store, schema: Schema, identity: Any, metadata: Any, libraries: dict[str, str]
 ) -> CacheHeader:
-    """Create the cache unless it exists. Returns what is stored, which may be another process's."""
+    """Create the cache unless it exists. Returns the stored header, which another process may have written."""
     if not store.has(HEADER):
         # gc removes what no manifest names, so a cache must not adopt a folder of other things.
         if (others := other_files(store)) and not store.has(HEADER):
@@ -81,7 +82,7 @@ def create_header(
                 f"Choose a new or empty folder; if it was a cache, restore its {HEADER}."
             )
         store.check_publishing()
-        # Before the header, since NFS remembers for up to a minute that a folder was absent.
+        # The folders come before the header, since NFS remembers for up to a minute that a folder was absent.
         store.make_folders(FOLDERS)
         store.publish(readme.README, readme.TEXT.encode())
         store.publish(HEADER, header_bytes(schema, identity, metadata, libraries))

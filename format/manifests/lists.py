@@ -34,17 +34,22 @@ class ListFile:
 
     @staticmethod
     def from_json(document: Any, folder: str = "lists") -> ListFile:
-        size, checksum, rows = document["size"], document["checksum"], document["rows"]
+        size = document["size"]
+        checksum = document["checksum"]
+        rows = document["rows"]
         return ListFile(
             inner_path(document["path"], folder), typed(size, int), typed(checksum, str), typed(rows, int)
         )
 
 
 class Sink(io.RawIOBase):
-    """What pyarrow writes to: it hashes, and hands the store a few large pieces."""
+    """The file that pyarrow writes a list to. It hashes the bytes, and hands them to the store in large pieces."""
 
     def __init__(self, store: Store, path: str) -> None:
-        self.upload, self.hash, self.size, self.held = store.upload(path), xxhash.xxh3_128(), 0, bytearray()
+        self.upload = store.upload(path)
+        self.hash = xxhash.xxh3_128()
+        self.size = 0
+        self.held = bytearray()
 
     def writable(self) -> bool:
         return True
@@ -56,11 +61,12 @@ class Sink(io.RawIOBase):
     def drain(self) -> None:
         self.hash.update(self.held)
         self.upload.write([self.held])
-        self.size, self.held = self.size + len(self.held), bytearray()
+        self.size += len(self.held)
+        self.held = bytearray()
 
 
 def regrouped(batches: Iterable[pa.RecordBatch | pa.Table], rows: int) -> Iterator[pa.Table]:
-    """The same rows in tables of exactly `rows`, but for the last."""
+    """The same rows in tables of exactly `rows` rows. Only the last table may be shorter."""
     held: list[pa.Table] = []
     total = 0
     for batch in batches:
@@ -69,7 +75,8 @@ def regrouped(batches: Iterable[pa.RecordBatch | pa.Table], rows: int) -> Iterat
         if total >= rows:
             table = pa.concat_tables(held)
             yield from (table.slice(at, rows) for at in range(0, total - rows + 1, rows))
-            held, total = [table.slice(total - total % rows)], total % rows
+            held = [table.slice(total - total % rows)]
+            total %= rows
     if total:
         yield pa.concat_tables(held)
 
@@ -83,7 +90,8 @@ def write_list(
     group_rows: int = GROUP_ROWS,
 ) -> ListFile:
     """Stream rows into a new, durable list."""
-    path, rows = f"{folder}/{new_id()}.parquet", 0
+    path = f"{folder}/{new_id()}.parquet"
+    rows = 0
     sink = Sink(store, path)
     # Sorted integers and runs of addresses shrink to almost nothing as differences.
     deltas = {f.name: "DELTA_BINARY_PACKED" for f in schema if pa.types.is_integer(f.type) and f.name[0] == "_"}
@@ -123,7 +131,10 @@ class ListReader:
     """A large list, one row group at a time, with page checksums verified."""
 
     def __init__(self, store: Store, file: ListFile, schema: pa.Schema, remedy: str = RESTORE) -> None:
-        self._store, self._file, self._remedy, self.schema = store, file, remedy, schema
+        self._store = store
+        self._file = file
+        self._remedy = remedy
+        self.schema = schema
         with as_corrupt_error(store, file.path, remedy):
             self.metadata = pq.read_metadata(StoredFile(store, file.path, file.size))
             self.rows: list[int] = [
@@ -137,7 +148,7 @@ class ListReader:
 
     @cached_property
     def _footer(self) -> Footer:
-        """Asking pyarrow where a chunk lies aborts the process if the chunk's entry is damaged."""
+        """The footer by our own parser, since pyarrow aborts the process when asked about a damaged chunk's place."""
         self.metadata.write_metadata_file(file := io.BytesIO())
         return parse_footer(file.getvalue()[4:-8], self._file.size + file.tell())
 
@@ -157,7 +168,8 @@ class ListReader:
 
 def checksum_of(store: Store, path: str, size: int) -> str:
     """XXH3-128 of a stored file, in bounded memory."""
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(size, CHECKSUM_BYTES)))
+    digest = xxhash.xxh3_128()
+    buffer = memoryview(bytearray(min(size, CHECKSUM_BYTES)))
     for offset in range(0, size, CHECKSUM_BYTES):
         store.read_into(path, [(offset, [part := buffer[: size - offset]])])
         digest.update(part)

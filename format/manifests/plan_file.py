@@ -42,7 +42,10 @@ class FetchColumn:
 
 @dataclass(frozen=True, slots=True)
 class FetchSpec:
-    """How one output is fetched. Its references count rows through the sources of its parts, in order."""
+    """How one tensor of an example is fetched.
+
+    Its references number the rows of all its parts, one part's source after the other.
+    """
 
     parts: tuple[FetchColumn, ...]
     dtype: str
@@ -68,7 +71,7 @@ class Stage:
     name: str | None
     rows: int
     fingerprint: str
-    """Of the plan up to the end of this stage."""
+    """The fingerprint of the plan up to the end of this stage."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +90,7 @@ class PlanHeader:
     stages: list[Stage]
     drawn: dict[str, MixProgress] = field(default_factory=dict)
     sql: str | None = None
-    """For information. It is never run."""
+    """The query that made the plan. It is only shown, and never run again."""
 
     @property
     def fingerprint(self) -> str:
@@ -142,11 +145,12 @@ def write_plan(
     counted: bool,
     skips: bool,
 ) -> bool:
-    """Examples first, manifest last. False if the folder already has a plan.
+    """Write the examples and then the manifest. Returns False if the folder already has a plan.
 
-    `counted` tables have `_steps`. `skips` says that a source has skipped keys.
+    `counted` says that the tables have the column `_steps`, and `skips` that a source has skipped keys.
     """
-    schema, specs = header.counted if counted else header.stored, header.fetches.values()
+    schema = header.counted if counted else header.stored
+    specs = header.fetches.values()
     examples = write_list(store, schema, tables, folder="examples", group_rows=GROUP_ROWS)
     features = {"edge": any(spec.edge for spec in specs), "unnest": any(spec.single for spec in specs)}
     features[documents.SKIPS] = skips
@@ -167,7 +171,7 @@ def write_plan(
 
 
 def _described(header: PlanHeader, counted: bool) -> dict[str, Any]:
-    """The fields that say how to read the examples. Those of a feature are left out where it is not used."""
+    """The manifest's fields that say how to read the examples. The fields of an unused feature are left out."""
     fetches = [
         {
             "name": name,
@@ -185,9 +189,9 @@ def _described(header: PlanHeader, counted: bool) -> dict[str, Any]:
 
 
 def _seal(header: PlanHeader, sources: Sequence[SnapshotRef], counted: bool) -> str:
-    """A changed stride or dtype would give other examples under the same fingerprint. A changed path would not.
+    """A hash that shows an edit of the manifest, such as of a stride, which would change examples but no fingerprint.
 
-    Saved plans hold this value, so the way it is computed can never change.
+    The sources' paths may be edited. Saved plans hold this value, so the way it is computed can never change.
     """
     # Tools that rewrite JSON may turn 0.0 into 0.
     fetches = {name: replace(spec, pad=float(spec.pad)) for name, spec in header.fetches.items()}
@@ -196,7 +200,7 @@ def _seal(header: PlanHeader, sources: Sequence[SnapshotRef], counted: bool) -> 
 
 
 def read_plan(store: Store) -> tuple[PlanHeader, list[SnapshotRef], ListReader]:
-    """The reader's schema is the header's `stored`, or `counted`."""
+    """A saved plan's header, sources and examples. The examples' schema is the header's `stored` or `counted`."""
     try:
         document = documents.load(store, MANIFEST, AGAIN)
     except FileNotFoundError:
@@ -221,10 +225,8 @@ def read_plan(store: Store) -> tuple[PlanHeader, list[SnapshotRef], ListReader]:
             document.get("sql"),
         )
         examples = ListFile.from_json(document["examples"], "examples")
-        counted, length = (
-            typed(document.get("counted", False), bool),
-            sum(stage.rows for stage in header.stages),
-        )
+        counted = typed(document.get("counted", False), bool)
+        length = sum(stage.rows for stage in header.stages)
         if not header.stages or length < examples.rows or (length > examples.rows and not counted):
             raise ValueError("its stages do not add up to its examples")
         if counted and (INDEX, pa.int64()) not in zip(header.scalars.names, header.scalars.types, strict=True):
@@ -249,14 +251,16 @@ def _stage(document: Any) -> Stage:
 def _spec(document: Any, sources: int) -> FetchSpec:
     parts = tuple(_fields(FetchColumn, part, source=int, stride=int) for part in document["parts"])
     flags = {name: typed(document[name], bool) for name in ("ragged", "spanned", "listed", "concat")}
-    pad, edge, single = document["pad"], document.get("edge"), typed(document.get("single", False), bool)
+    pad = document["pad"]
+    edge = document.get("edge")
+    single = typed(document.get("single", False), bool)
     pad = pad if isinstance(pad, int) else float(pad)
     spec = FetchSpec(parts, dtype_name(document["dtype"]), pad, **flags, edge=edge, single=single)
     if (
         not parts
         or any(p.source >= sources or not p.stride for p in parts)
-        or spec.concat > spec.listed
-        or edge not in (None, *EDGES * spec.spanned)
+        or (spec.concat and not spec.listed)
+        or (edge is not None and (edge not in EDGES or not spec.spanned))
         or (single and (spec.listed or edge or not spec.spanned))
     ):
         raise ValueError(f"its fetch {document['name']!r} is impossible")

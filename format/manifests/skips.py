@@ -35,7 +35,7 @@ def publish_skips(header: CacheHeader, writer: str, skips: pa.Table) -> None:
 
 
 def as_failures(schema: Schema, skips: pa.Table) -> pa.Table:
-    """Rows of a skip list in the form that skips have before they are merged. They precede every commit."""
+    """A skip list's rows with the columns of failures. Their empty `_commit` sorts before every commit."""
     nobody = pa.repeat("", len(skips))
     columns = [*skips.select([*schema.key, "_base", REASON.name]).columns, nobody, nobody]
     return pa.table([*columns, pa.repeat(True, len(skips))], schema=failure_fields(schema))

@@ -1,7 +1,7 @@
-"""A snapshot's file list and key index: its own, or once those are trimmed, a part of its heir's.
+"""A snapshot's file list and key index, which are read from its heir's lists once its own are trimmed.
 
-A snapshot that only adds files to the one before *extends* it, and its two lists hold all that the earlier ones do.
-The *heir* of a snapshot is the last that extends it.
+A snapshot *extends* the one before it if it only adds files. Its two lists then hold all that the earlier lists do.
+The *heir* of a snapshot is the last snapshot that extends it.
 """
 
 from __future__ import annotations
@@ -27,11 +27,13 @@ REINDEX = "Run `featcache repair` on the cache, which rebuilds the index from th
 
 
 class IndexHashes:
-    """A snapshot's `content` and `order`, from its key index as it streams by."""
+    """Computes a snapshot's `content` and `order` from its key index, as that streams through `passing`."""
 
     def __init__(self, header: CacheHeader, files: FileList) -> None:
-        self._key, self._starts = header.schema.key, files.starts
-        self._content, self._order = xxhash.xxh3_128(), xxhash.xxh3_128()
+        self._key = header.schema.key
+        self._starts = files.starts
+        self._content = xxhash.xxh3_128()
+        self._order = xxhash.xxh3_128()
 
     def passing(self, index: Iterable[pa.Table]) -> Iterator[pa.Table]:
         for table in filter(len, index):
@@ -44,7 +46,7 @@ class IndexHashes:
 
 
 def heir_of(header: CacheHeader, snapshot: SnapshotRecord) -> SnapshotRecord:
-    """The snapshot itself if none extends it. The versions that do are consecutive, so few are read."""
+    """The snapshot's heir, or the snapshot itself if none extends it. A binary search reads few versions."""
 
     def is_beyond(number: int) -> bool:
         later = read_version(header, number).snapshot
@@ -53,7 +55,7 @@ def heir_of(header: CacheHeader, snapshot: SnapshotRecord) -> SnapshotRecord:
     numbers = range(snapshot.version + 1, head_number(header) + 1)
     last = snapshot.version + bisect.bisect_left(numbers, True, key=is_beyond)
     heir = read_version(header, last).snapshot if last > snapshot.version else None
-    # A program that does not know `extends` drops it, and so cuts a run of snapshots in two.
+    # A program that does not know `extends` drops that field, so the heir may have an heir of its own.
     return heir_of(header, heir) if heir and heir.version > snapshot.version else snapshot
 
 
@@ -70,10 +72,12 @@ def read_files(header: CacheHeader, snapshot: SnapshotRecord | None) -> FileList
 
 
 class IndexReader(ListReader):
-    """A snapshot's key index. It can be trimmed at any time, also between two reads."""
+    """A snapshot's key index. If the index is trimmed, even between two reads, the heir's index takes its place."""
 
     def __init__(self, header: CacheHeader, snapshot: SnapshotRecord) -> None:
-        self._header, self._snapshot, self._trimmed = header, snapshot, False
+        self._header = header
+        self._snapshot = snapshot
+        self._trimmed = False
         try:
             super().__init__(header.store, snapshot.index, index_fields(header.schema), REINDEX)
         except CorruptError as error:
@@ -99,8 +103,10 @@ class IndexReader(ListReader):
 
     @cached_property
     def _inherited(self) -> MappedTable:
-        header, snapshot = self._header, self._snapshot
-        hashes, whole = IndexHashes(header, read_files(header, snapshot)), heir_of(header, snapshot)
+        header = self._header
+        snapshot = self._snapshot
+        hashes = IndexHashes(header, read_files(header, snapshot))
+        whole = heir_of(header, snapshot)
         ours = (
             rows.filter(ints_of(rows["_file"]) < snapshot.files.rows) for rows in IndexReader(header, whole)
         )

@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 
 class HeadMoved(CorruptError):
-    """A newer version appeared while the commits were being read, so they may not be all."""
+    """A newer version appeared while the commits were being read, so some commits may have been missed."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ class State:
     @cached_property
     def failures(self) -> pa.Table:
         """The failures and skips that are not merged yet."""
-        schema, kept = self.header.schema, self.head.failures
+        schema = self.header.schema
+        kept = self.head.failures
         absorbed = [read_list(self.header.store, kept, failure_fields(schema), ["_skip"])] if kept else []
         return pa.concat_tables([*absorbed, failure_table(schema, self.commits)])
 
@@ -87,7 +88,7 @@ class State:
         return {path: size for path, size in found.items() if path not in condemned}
 
     def lost(self, files: FileList) -> list[int]:
-        """The positions of the files that are absent, condemned or of the wrong size."""
+        """The places in `files` of the files that are absent, condemned or of the wrong size."""
         recorded = zip(files.paths, files.table["size"].to_pylist(), strict=True)
         return [at for at, (path, size) in enumerate(recorded) if self.sizes.get(path) != size]
 
@@ -98,20 +99,23 @@ class State:
 
     @cached_property
     def sound_unmerged(self) -> list[DataFile]:
-        """The unmerged files of the commits that have lost none: a commit counts whole or not at all."""
+        """The unmerged files of the commits that have lost no file. A commit counts whole or not at all."""
         commits = {file.commit for file in self.void}
         return [file for file in self.unmerged if file.commit not in commits]
 
 
 def is_intact(header: CacheHeader, head: Version, snapshot: SnapshotRecord) -> bool:
-    """Whether the version after `head` may name this snapshot: all that it needs is there, and is not condemned."""
+    """Whether the version after `head` may name this snapshot: all its files are there, and gc has condemned none."""
     present = {f"lists/{name}" for name in header.store.names("lists")} - read_names(header, head.condemned)
     state = State(header, replace(head, snapshot=snapshot), [], [], {})
     return {file.path for file in snapshot.lists()} <= present and not state.lost(state.merged)
 
 
 def state_at(header: CacheHeader, head: Version, *, strict: bool = True) -> State:
-    """Raises `HeadMoved` if `head` is no longer the head. Unless `strict`, damaged commits are set aside."""
+    """The state at `head`. Raises `HeadMoved` if that is no longer the head.
+
+    A damaged commit raises too. Without `strict` it goes into `unreadable` instead.
+    """
     listed = commit_ids(header)
     if not (header.store.listable or head.complete):
         log.warning(
@@ -142,7 +146,7 @@ def read_state(header: CacheHeader, *, strict: bool = True) -> State:
 
 
 def from_state(header: CacheHeader, job: Callable[[State], T], *, strict: bool = True) -> T:
-    """`job` of the newest state. It starts again if the head moves and gc takes what the old one named."""
+    """Run `job` on the newest state, and again if the head moves and gc takes a file that the job was reading."""
     while True:
         head = read_head(header)
         try:
@@ -165,13 +169,14 @@ def index_rows(header: CacheHeader, head: Version) -> Iterator[pa.Table]:
 
 
 def file_rows(header: CacheHeader, files: Sequence[DataFile], first: int = 0) -> Iterator[pa.Table]:
-    """What a key index would say of `files`, which are numbered from `first`. No tensor is read."""
+    """The entries that a key index would have for `files`, which are numbered from `first`. No tensor is read."""
     return header.store.each(functools.partial(_file_rows, header), enumerate(files, first))
 
 
 def _file_rows(header: CacheHeader, numbered: tuple[int, DataFile]) -> pa.Table:
     number, file = numbered
-    fields, reader = index_fields(header.schema), FileReader(header.store, header.schema, file)
+    fields = index_fields(header.schema)
+    reader = FileReader(header.store, header.schema, file)
     table = pa.concat_tables([reader.scalars(group, fields.names[:-2]) for group in range(len(file.groups))])
     with reader.as_corrupt_error():
         if any(table[name].null_count for name in (*header.schema.key, "_base")):

@@ -33,18 +33,18 @@ class SnapshotRecord:
     files: ListFile
     index: ListFile
     keys: str | None
-    """The path of the key list that it was complete against."""
+    """The path of the key list whose wanted keys the snapshot holds."""
     content: str
     """A hash of its rows, whatever their order."""
     order: str
     """A hash of where each key is in storage order."""
     skipped: ListFile | None = None
-    """The wanted keys that it is complete without."""
+    """The list of the wanted keys that were skipped, and so have no row."""
     extends: int | None = None
     """The version of the earliest snapshot since which files have only been added at the end."""
 
     def includes(self, earlier: SnapshotRecord) -> bool:
-        """Whether its files begin with all those of an earlier snapshot, or it is that snapshot."""
+        """Whether this snapshot is `earlier`, or has only added files to it."""
         return (self.extends or self.version) <= earlier.version
 
     def lists(self) -> list[ListFile]:
@@ -58,25 +58,26 @@ class Parent:
     path: str
     uuid: str
     keyed: bool
-    """Whether it has the same key columns, so that each stamp tells which of its rows the key had."""
+    """Whether the parent has the same key columns. Each of the child's stamps then holds its parent row's digest."""
 
 
 @dataclass(frozen=True, slots=True)
 class Version:
-    """Version 0 is the state of a new cache, and has no file."""
+    """One state of a cache. Version 0 is that of a new cache, and has no file."""
 
     version: int = 0
     operation: str = "create"
     closed: bool = False
-    """Whether keys have been declared, so that any other is unexpected."""
+    """Whether keys have been declared, so that a row of any other key is unexpected."""
     keys: ListFile | None = None
     work_list: str | None = None
-    """A hash of the last declaration, while declaring it again would change nothing."""
+    """A hash of the last declaration, for as long as repeating that declaration would change nothing."""
     invalidated: int = 0
     """The last version that took rows away or changed groups."""
     forced: dict[str, int] = field(default_factory=dict)
+    """For each name that was given as `force`, the version in which it was first used."""
     snapshot: SnapshotRecord | None = None
-    """The newest snapshot, which keys may have changed since."""
+    """The newest snapshot. The wanted keys may have changed since it was made."""
     pending: ListFile | None = None
     """The files of absorbed commits that are not merged yet."""
     absorbed: ListFile | None = None
@@ -121,7 +122,7 @@ def head_number(header: CacheHeader) -> int:
 
 
 def _probed_head_number(header: CacheHeader) -> int:
-    """Versions have no gaps and are never deleted, so about 2 log2(n) requests find the last."""
+    """The head's number where nothing can be listed. Versions have no gaps, so about 2 log2(n) requests find it."""
 
     def is_absent(number: int) -> bool:
         return not header.store.has(version_path(number))
@@ -176,7 +177,8 @@ def _parent(document: Any) -> Parent:
 
 
 def _merged(document: Any) -> SnapshotRecord:
-    files, index = ListFile.from_json(document["files"]), ListFile.from_json(document["index"])
+    files = ListFile.from_json(document["files"])
+    index = ListFile.from_json(document["index"])
     hashes = typed(document["content"], str), typed(document["order"], str)
     skipped = None if document.get("skipped") is None else ListFile.from_json(document["skipped"])
     extends = None if document.get("extends") is None else typed(document["extends"], int)
@@ -224,21 +226,22 @@ def advance(header: CacheHeader, change: Callable[[Version], Version]) -> Versio
         if (following.keys, following.snapshot) != (head.keys, head.snapshot):
             guard_all_folders(header.store)
         if publish_version(header, following):
-            # Whatever this cannot remove is left to gc.
+            # Whatever the trim cannot remove is left to gc.
             with contextlib.suppress(CacheError):
                 _trim(header, following)
             return following
 
 
 def _trim(header: CacheHeader, head: Version) -> None:
-    """Delete those lists of one old version that later ones make needless.
+    """Delete the lists of one old version, where later versions make them needless.
 
-    Each version has lists of all its keys and files, so those of many small builds would add up to a square. A
-    snapshot whose lists are gone is read through those of one that extends it (snapshot_lists.py).
+    Each version has lists of all its keys and files, so their total size would grow with the square of the number of
+    small builds. A snapshot whose lists are gone is read through its heir's lists (snapshot_lists.py).
     """
     if (number := head.version - UNTRIMMED_VERSIONS) < 1:
         return
-    old, following = read_version(header, number), read_version(header, number + 1)
+    old = read_version(header, number)
+    following = read_version(header, number + 1)
     if old.snapshot and old.snapshot.version in head.pins:
         return
     needless = {old.keys}

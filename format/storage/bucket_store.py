@@ -34,7 +34,8 @@ class BucketStore(ObjectStore):
         bucket, _, prefix = rest.rstrip("/").partition("/")
         if prefix and ({"", ".", ".."} & set(prefix.split("/")) or not prefix.isprintable()):
             raise CacheError(f"{brief(url)} has an empty, relative or unprintable part. Give the plain URL.")
-        self._prefix, self._options = prefix and prefix + "/", dict(options)
+        self._prefix = prefix and prefix + "/"
+        self._options = dict(options)
         disk, others = disk_cache_from(options)
         self._bucket = Bucket(scheme, bucket, others)
         super().__init__(url.rstrip("/"), f"{self._bucket.endpoint()} {url.rstrip('/')}", disk)
@@ -71,7 +72,7 @@ class BucketStore(ObjectStore):
         return [key.removeprefix(inside) for key in keys if key.startswith(inside)]
 
     def _inside(self, folder: str) -> str:
-        """What keys in `folder` begin with. The empty object that consoles make to show a folder does not."""
+        """The prefix of the keys in `folder`. It excludes the empty object by which a web console shows a folder."""
         return self._prefix + (folder and folder + "/")
 
     def _entry(self, item: Mapping[str, Any]) -> Entry:
@@ -132,7 +133,9 @@ class _SpooledUpload(Upload):
     """Gathers the file on local disk, so that it takes no memory while open and can be sent more than once."""
 
     def __init__(self, store: BucketStore, path: str) -> None:
-        self._store, self._path, self._size = store, path, 0
+        self._store = store
+        self._path = path
+        self._size = 0
         self._folder = _spools.get(os.getpid()) or _spools.setdefault(os.getpid(), Scratch())
         self._file = Path(self._folder.path, secrets.token_hex(8))
 

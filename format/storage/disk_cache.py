@@ -1,8 +1,8 @@
 """Blocks of immutable remote files, kept on a local disk within a size limit for all processes of a node.
 
-A block is written as `<name>.part`, made durable and renamed, so one with its name is whole after any crash.
-Whoever holds the lock on the part fetches the block, and the others wait for it. A ledger counts bytes before
-they are written, so a kill can only make it count too many, which the next eviction corrects.
+A block is written as `<name>.part`, made durable and renamed, so a block under its own name is whole after any crash.
+The process that locks the part fetches the block, and the others wait. The file `ledger` counts bytes before they
+are written, so a kill can only make the count too high, which the next eviction corrects.
 
 A block's file holds its bytes in slices, each after a checksum, so a read checks little more than it uses.
 A block that fails the check counts as absent, and is fetched again.
@@ -78,6 +78,7 @@ class DiskCache:
 
     @contextlib.contextmanager
     def _optional(self) -> Iterator[None]:
+        """A failure to write to the disk cache is only a warning."""
         try:
             yield
         except FileNotFoundError:
@@ -90,7 +91,7 @@ class DiskCache:
 
     @contextlib.contextmanager
     def _turn(self, part: str) -> Iterator[int | None]:
-        """The locked part file; None if its holder takes too long, as a stopped process would."""
+        """Lock the part file and give its descriptor, or None if another process holds the lock for too long."""
         os.makedirs(self.folder, 0o700, exist_ok=True)
         if os.stat(self.folder).st_uid != os.getuid():
             raise PermissionError(0, "it belongs to another user")
@@ -109,20 +110,20 @@ class DiskCache:
                 finally:
                     if _is_named(file.fileno(), part):
                         Path(part).unlink(missing_ok=True)
-                    # Closing is not enough where a child was forked meanwhile.
+                    # Closing the file would not release the lock if a child was forked meanwhile.
                     fcntl.flock(file, fcntl.LOCK_UN)
         yield None
 
     def _keep(self, part: int, block: bytes, path: str) -> None:
         with process().ledger, open(os.open(f"{self.folder}/ledger", os.O_RDWR | os.O_CREAT), "rb", 0) as file:
-            # This kind of lock is not inherited by a forked child, and does not tell threads apart.
+            # A forked child does not inherit a `lockf` lock. Threads share it, so they take `process().ledger` too.
             fcntl.lockf(file, fcntl.LOCK_EX)
             counted = file.read(8)
             used = int.from_bytes(counted) if len(counted) == 8 else self.limit
             if used + _on_disk(len(block)) > self.limit:
                 used = self._evict(int(self.limit * KEPT_SHARE) - len(block))
             os.pwrite(file.fileno(), (used + _on_disk(len(block))).to_bytes(8), 0)
-            # At its full size from now on, so that an eviction counts it.
+            # The part gets its full size while the ledger is locked, so that an eviction counts it.
             os.ftruncate(part, len(block))
         with open(part, "wb", closefd=False) as out:
             out.write(block)
@@ -163,7 +164,7 @@ def disk_cache_from(options: Mapping[str, Any]) -> tuple[DiskCache | None, dict[
             f"The disk cache needs a limit of at least {2 * BLOCK_BYTES >> 20}MiB, and has {brief(size)}. "
             "Set disk_cache_size (or FEATCACHE_DISK_CACHE_SIZE) to bytes, or to a size such as '200GB'."
         )
-    # A folder of our own, since eviction deletes, and of this user's own, since the bucket may be private.
+    # A subfolder is used since eviction deletes files, and one for each user since the bucket may be private.
     return DiskCache(f"{os.path.abspath(os.path.expanduser(folder))}/featcache-{os.getuid()}", limit), others
 
 
@@ -176,7 +177,7 @@ def _with_checksums(block: memoryview, path: str) -> bytes:
 
 
 def _seed(path: str) -> int:
-    """The start of a block's name, by which a sound slice in the wrong place fails its check."""
+    """The checksums' seed, from the block's name, so that a sound slice of another block fails its check."""
     return int(path.rpartition("/")[2][:15], 16)
 
 
@@ -215,7 +216,8 @@ def _slices(descriptor: int, seed: int, numbers: range) -> dict[int, memoryview]
     )
     found = {}
     for number in numbers:
-        checksum, content = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:STORED_SLICE_BYTES]
+        checksum = stored[:CHECKSUM_BYTES]
+        content = stored[CHECKSUM_BYTES:STORED_SLICE_BYTES]
         if xxhash.xxh3_64_digest(content, seed + number) != checksum:
             raise ValueError
         found[number] = content
@@ -232,6 +234,7 @@ def _locked(descriptor: int) -> bool:
 
 
 def _is_named(descriptor: int, path: str) -> bool:
+    """Whether `path` still names the open file."""
     try:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
     except FileNotFoundError:

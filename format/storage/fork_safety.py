@@ -31,7 +31,7 @@ class _Process:
     """All that must not cross a fork: threads, locks and connections."""
 
     def __init__(self, parent: _Process | None = None) -> None:
-        # Dropping the parent's clients would touch its runtime, so they are kept.
+        # The parent's clients are kept alive, since dropping one would use the parent's runtime.
         self._parent = parent and (parent, list(parent._clients.values()))
         self._inherited = parent is not None and LIBRARY in sys.modules
         self._clients: weakref.WeakKeyDictionary[object, dict[object, Any]] = weakref.WeakKeyDictionary()
@@ -75,8 +75,8 @@ os.register_at_fork(after_in_child=_forked)
 
 def _copy_of(library: ModuleType) -> ModuleType:
     if hasattr(os, "memfd_create"):
-        # In memory, since clusters often forbid running code from their temporary folder. The descriptor stays
-        # open: the dynamic loader knows a library by its path, which a grandchild must not use again.
+        # The copy is in memory, since clusters often forbid running code from their temporary folder. Its descriptor
+        # stays open, because the dynamic loader knows a library by its path, and a grandchild needs a new path.
         return _load(library, f"/proc/self/fd/{os.memfd_create('obstore')}")
     with tempfile.TemporaryDirectory() as folder:
         return _load(library, f"{folder}/obstore.so")

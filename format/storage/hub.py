@@ -19,7 +19,7 @@ REFUSALS = {
     "RevisionNotFound": "the repository has no such branch, tag or commit. Check what follows the @.",
     "EgressLimitReached": "the Hub's limit on downloads is reached. Try again when the Hub allows more.",
 }
-"""By the header X-Error-Code."""
+"""The explanation for each value of the Hub's header X-Error-Code."""
 DENIED = f"Check the repository's name and your access to it, and {LOG_IN}."
 
 
@@ -74,7 +74,7 @@ def _saved_token() -> str:
         raise StorageError(f"Cannot read the Hugging Face token in {path}: {error.strerror}.") from error
     if importlib.util.find_spec("huggingface_hub") is None:
         return saved
-    # A login expires, and the Hub's client renews it. That client keeps the settings with which it was imported.
+    # The Hub's client renews a login that expires. It is asked only if it was imported with these same settings.
     settings = importlib.import_module("huggingface_hub.constants")
     if (path, endpoint()) != (settings.HF_TOKEN_PATH, settings.ENDPOINT):
         return saved

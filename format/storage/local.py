@@ -19,7 +19,7 @@ from featcache.format.storage.store import Bytes, Entry, Read, Store, Upload, Up
 
 MOST_BUFFERS = 1024
 SYNC_BYTES = 32 << 20
-"""A growing file is synced in the background after this many, so that the last sync has little to wait for."""
+"""A growing file is synced in the background each time it grows by this much, so that the last sync is short."""
 LOCAL_FILE_SYSTEMS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 ABSENT = (errno.ENOENT, errno.ENOTDIR)
 NO_ROOM = "Free some space, then try again; what was committed is intact."
@@ -33,7 +33,8 @@ class LocalStore(Store):
     """Publishes with `link()`, which is atomic on local file systems and on NFS."""
 
     def __init__(self, folder: str, follow_links: bool = False) -> None:
-        self.url, self._follow_links = os.path.abspath(folder), follow_links
+        self.url = os.path.abspath(folder)
+        self._follow_links = follow_links
         self._link_error: type[CacheError] = CorruptError
         self._inside: set[str] = set()
         self._durable: set[str] = set()
@@ -42,7 +43,7 @@ class LocalStore(Store):
         return LocalStore(url, self._follow_links)
 
     def uncached(self) -> Store:
-        # A repair drops what is corrupt, and the file behind a link may be sound.
+        # A refused link must not count as damage here, or a repair would drop the sound file behind it.
         checking = copy.copy(self)
         checking._link_error = StorageError
         return checking
@@ -62,7 +63,7 @@ class LocalStore(Store):
         return full
 
     def locations(self, paths: Sequence[str]) -> list[str]:
-        """Each folder is checked once, and then a file that is no link takes one system call."""
+        """Each folder is checked for links once, so a file that is no link costs one system call."""
         folders: dict[str, bool] = {}
         for path in () if self._follow_links else set(paths) - self._inside:
             if (folder := path.rpartition("/")[0]) not in folders:
@@ -210,6 +211,10 @@ class LocalStore(Store):
 
     @contextlib.contextmanager
     def _explaining(self, verb: str, path: str, *, absent: bool) -> Iterator[None]:
+        """Turn an `OSError` into a `StorageError` with a remedy.
+
+        With `absent`, a missing file stays `FileNotFoundError`.
+        """
         try:
             yield
         except OSError as error:
@@ -225,7 +230,10 @@ class LocalStore(Store):
             raise StorageError(f"Cannot {verb} {self.url}/{path}: {error.strerror}. {remedy}") from error
 
     def _is_gone(self, path: str) -> bool:
-        """After a stale NFS handle, which another host's delete causes, but so does a server's failure."""
+        """Whether a file is gone after a stale NFS handle.
+
+        Another host's delete causes one, and so does a failing server.
+        """
         try:
             os.lstat(f"{self.url}/{path}")
         except OSError as error:
@@ -234,7 +242,7 @@ class LocalStore(Store):
         return path.startswith("work/")
 
     def _check_links(self, path: str) -> None:
-        """A link to nothing is content that has not been fetched, and must not pass for a file that is lost."""
+        """Raise for a symbolic link whose target has not been fetched, so that it does not pass for a lost file."""
         while path:
             if os.path.islink(full := f"{self.url}/{path}") and not os.path.exists(full):
                 raise StorageError(
@@ -254,9 +262,12 @@ class ScratchStore(LocalStore):
 
 class _LocalUpload(Upload):
     def __init__(self, store: LocalStore, path: str) -> None:
-        self._store, self._path, self._size = store, path, 0
+        self._store = store
+        self._path = path
+        self._size = 0
         self._temporary = _temporary_name(store.location(path))
-        self._syncing, self._synced = Behind(), 0
+        self._syncing = Behind()
+        self._synced = 0
 
     def write(self, parts: Sequence[Bytes]) -> None:
         with self._store._doing("write", self._path) as full:
@@ -264,19 +275,20 @@ class _LocalUpload(Upload):
                 os.makedirs(os.path.dirname(full), exist_ok=True)
             # Only the first write creates, so that a file removed by gc cannot come back with a hole.
             with _opened(self._temporary, os.O_WRONLY | (0 if self._size else os.O_CREAT)) as descriptor:
-                start, self._size = self._size, move_all(os.pwritev, descriptor, parts, self._size)
+                start = self._size
+                self._size = move_all(os.pwritev, descriptor, parts, self._size)
                 if hasattr(os, "posix_fadvise"):
                     # On dirty pages this starts write-back.
                     os.posix_fadvise(descriptor, start, self._size - start, os.POSIX_FADV_DONTNEED)
             if self._size >= self._synced + SYNC_BYTES and not self._syncing.busy:
-                # The system reports a lost write to one sync only, so each one's error must be raised.
+                # The system reports a failed write to only one sync, so the last sync's error must be raised first.
                 self._syncing.wait()
                 self._syncing.start(functools.partial(_sync, self._temporary))
                 self._synced = self._size
 
     def write_copy(self, path: str, offset: int, content: Bytes) -> None:
         copied = 0
-        # Whatever the system cannot or will not copy is written, which also reports any real error.
+        # The bytes that the system does not copy are written below, which also reports any real error.
         with (
             contextlib.suppress(AttributeError, OSError),
             _opened(self._store.location(path), os.O_RDONLY) as source,
@@ -348,7 +360,10 @@ def move_all(
 
 
 def confirm_reads(descriptor: int, end: int) -> None:
-    """A read that is under way while its file is cut can give zeros for the bytes that went, and still count them."""
+    """Raise `EOFError` if the file ends before `end`.
+
+    A read can give zeros for bytes that are cut off while it runs.
+    """
     if os.fstat(descriptor).st_size < end:
         raise EOFError(f"it ends before byte {end:,}")
 

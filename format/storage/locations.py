@@ -41,7 +41,7 @@ def open_store(location: Location | Store, options: Options = None, follow_links
 
 
 def open_store_near(location: Location, options: Options, near: Iterable[Store]) -> Store:
-    """Without `options`, a URL is reached with those of the first store `near` it that has its scheme."""
+    """As `open_store`. Without `options`, a URL gets the options of the first store in `near` with its scheme."""
     if options is None and isinstance(location, str) and is_url(location):
         scheme = _checked(location).partition("://")[0]
         if alike := next((store for store in near if store.url.startswith(f"{scheme}://")), None):
@@ -81,7 +81,7 @@ def _checked(url: str) -> str:
     in_bucket = rf"({'|'.join(CLIENTS)})://[\w.$-]+(/[^?]*)?"
     on_web = rf"({'|'.join(SCHEMES)})://([\w.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{{1,5}})?(/[^?#]*)?"
     if not re.fullmatch(f"{in_bucket}|{on_web}", url):
-        # Not shown, since what is wrong with it may be a password or a signature.
+        # The URL is not shown, since it may hold a password or a signature.
         raise CacheError(
             "This URL is not that of a place in a bucket or on a web server. Give s3://, gs://, az://, https://, "
             "http:// or hf:// and the path, as a string (not a Path), without a password or a query. A bucket's "

@@ -28,7 +28,9 @@ class ObjectStore(Store):
 
     def __init__(self, url: str, origin: str, disk: DiskCache | None) -> None:
         """`origin` tells this folder from those with the same URL on other servers."""
-        self.url, self._origin, self._disk = url, origin, disk
+        self.url = url
+        self._origin = origin
+        self._disk = disk
 
     @abstractmethod
     def _range(self, path: str, start: int, stop: int) -> memoryview:
@@ -85,8 +87,10 @@ class ObjectStore(Store):
         if len(first) < 2:
             yield from map(job, first)
             return
-        # Threads of its own, so that a job can call `each` without waiting for a thread that its caller holds.
-        threads, owner = ThreadPoolExecutor(JOBS, "featcache-job"), os.getpid()
+        # Each call has its own threads, so that a job can call `each` without waiting for a thread that its caller
+        # holds.
+        threads = ThreadPoolExecutor(JOBS, "featcache-job")
+        owner = os.getpid()
         try:
             running = deque(threads.submit(job, item) for item in first)
             while running:
@@ -99,7 +103,10 @@ class ObjectStore(Store):
 
 
 def _spans(reads: Sequence[Read], block: int | None) -> list[list[Piece]]:
-    """The buffers in file order, cut and grouped so that one request, or one aligned block, fills a group."""
+    """The buffers in file order, cut and grouped so that one request fills each group.
+
+    With `block`, each group lies within one aligned block of that size.
+    """
     pieces: list[Piece] = []
     for offset, views in reads:
         for view in views:
@@ -113,7 +120,8 @@ def _spans(reads: Sequence[Read], block: int | None) -> list[list[Piece]]:
                 start = stop = offset
                 limit = offset + REQUEST_BYTES if block is None else (offset // block + 1) * block
                 spans.append([])
-            head, view = view[: limit - offset], view[limit - offset :]
+            head = view[: limit - offset]
+            view = view[limit - offset :]
             spans[-1].append((offset, head))
             offset += len(head)
             stop = max(stop, offset)
@@ -127,7 +135,7 @@ def _at_once(request: Callable[[T], R], items: Sequence[T]) -> list[R]:
     try:
         return [future.result() for future in futures]
     finally:
-        # The buffers are the caller's again once this returns.
+        # No request may still be writing to the caller's buffers once this returns.
         wait([future for future in futures if not future.cancel()])
 
 
@@ -137,7 +145,7 @@ def _scatter(data: memoryview, start: int, span: list[Piece]) -> None:
 
 
 def _cut(data: memoryview, start: int, offset: int, size: int) -> memoryview:
-    """`data` is the file from `start` on."""
+    """The `size` bytes at the file's `offset`, out of `data`, which holds the file from `start` on."""
     if offset + size > start + len(data):
         raise EOFError(f"it ends before byte {start + len(data) + 1:,}")
     return data[offset - start : offset - start + size]

@@ -12,7 +12,7 @@ FIRST_CONTACT_SECONDS = 3
 FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 10
 
-# Its own generator, so that a retry does not disturb the seeded one that training uses.
+# A generator of its own, so that a retry does not disturb the seeded generator that training uses.
 _jitter = random.SystemRandom()
 
 
@@ -22,12 +22,13 @@ def may_pass(status: int) -> bool:
 
 
 class Retries:
-    """The patience with one server. Set `reached` once it has answered."""
+    """How long to keep trying one server. Set `reached` once the server has answered."""
 
     def __init__(self, seconds: Any) -> None:
         if not isinstance(seconds, int | float) or not seconds >= 0:
             raise CacheError(f"retry_seconds is {brief(seconds)}. Give a number of seconds.")
-        self._seconds, self.reached = float(seconds), False
+        self._seconds = float(seconds)
+        self.reached = False
 
     @property
     def seconds(self) -> float:
@@ -39,14 +40,15 @@ class Retries:
 
 
 class Backoff:
-    """One request's pauses. Time counts from its first failure, since an upload may be slow and yet sound."""
+    """The pauses between one request's tries. Time counts from the first failure, since a sound upload may be slow."""
 
     def __init__(self, retries: Retries) -> None:
-        self._retries, self._pause = retries, FIRST_PAUSE
+        self._retries = retries
+        self._pause = FIRST_PAUSE
         self._first_failure: float | None = None
 
     def __call__(self, asked: float = 0) -> bool:
-        """After a failure: pause, for the seconds `asked` by the server if any, and say whether to try again."""
+        """After a failure, pause and say whether to try again. The pause includes any seconds `asked` by the server."""
         now = time.monotonic()
         self._first_failure = self._first_failure or now
         left = self._retries.seconds - (now - self._first_failure)

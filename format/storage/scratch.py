@@ -27,7 +27,7 @@ SHORTAGES = {
 
 
 class Scratch:
-    """This process and its forks share a lock on the folder. Whoever can lock it alone removes it."""
+    """A temporary folder. This process and its forks hold a shared lock on it, and it is removed when none does."""
 
     def __init__(self) -> None:
         prefix = _prefix()
@@ -42,7 +42,10 @@ def no_room(error: OSError) -> StorageError:
 
 
 def _prefix() -> str:
-    """Names this host's folders. On NFS a folder's lock never leaves its host, so others' would look unused."""
+    """The start of the names of this host's folders.
+
+    On NFS other hosts' locks are not seen, so their folders are spared.
+    """
     host = socket.gethostname()
     with contextlib.suppress(OSError):
         # Machines that were made from one image can have one name.
@@ -52,7 +55,7 @@ def _prefix() -> str:
 
 def _hold(path: str) -> int:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    # Where the file system has no locks, nobody can take the exclusive one either.
+    # Where the file system has no locks, no other process can lock the folder to remove it either.
     with contextlib.suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_SH)
     return descriptor
@@ -60,7 +63,7 @@ def _hold(path: str) -> int:
 
 def _create(prefix: str) -> tuple[int, str]:
     try:
-        # Locked before it gets the name that other processes sweep.
+        # The folder is locked before it gets a name that other processes sweep.
         unnamed = tempfile.mkdtemp(prefix="featcache-new-")
         descriptor = _hold(unnamed)
         path = os.path.join(os.path.dirname(unnamed), prefix + secrets.token_hex(8))
@@ -86,6 +89,7 @@ def _remove_if_unused(path: str) -> None:
 
 
 def _sweep(prefix: str) -> None:
+    """Remove the folders that killed processes of this host have left."""
     with contextlib.suppress(OSError):
         for name in os.listdir(tempfile.gettempdir()):
             if name.startswith(prefix):

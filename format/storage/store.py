@@ -52,7 +52,10 @@ class Upload(ABC):
         """Append `parts`, which the caller may change once this returns."""
 
     def write_copy(self, path: str, offset: int, content: Bytes) -> None:
-        """Append `content`, which the store's file `path` holds at `offset`. A disk may share or copy it itself."""
+        """Append `content`, which the store's file `path` holds at `offset`.
+
+        A file system may copy it without a write.
+        """
         self.write([content])
 
     @abstractmethod
@@ -101,7 +104,10 @@ class Store(ABC):
 
     @abstractmethod
     def create(self, path: str, content: bytes, *, durable: bool = True) -> bool:
-        """Create `path` atomically unless it exists. `False` or an error may hide a success: see `publish`."""
+        """Create `path` atomically unless it exists.
+
+        The file may have been created even if this returns False or raises, so use `publish`.
+        """
 
     @abstractmethod
     def put(self, path: str, content: bytes) -> None:
@@ -121,7 +127,7 @@ class Store(ABC):
 
     @abstractmethod
     def at(self, url: str) -> Store:
-        """Another folder, reached with the same options."""
+        """The store of another folder, with the same options."""
 
     def has(self, path: str) -> bool:
         """Whether a file exists. It works on every store, and lists the file's folder where it can."""
@@ -134,7 +140,7 @@ class Store(ABC):
         return {entry.path: entry.size for entry in self.entries(folder)}
 
     def folders(self, folder: str) -> list[str]:
-        """Those of `names` that may be folders."""
+        """The names directly in `folder` that may be folders."""
         return self.names(folder)
 
     def location(self, path: str) -> str:
@@ -142,7 +148,7 @@ class Store(ABC):
         return f"{self.url}/{path}"
 
     def locations(self, paths: Sequence[str]) -> list[str]:
-        """Those of many data files."""
+        """The `location` of each of many data files."""
         return [self.location(path) for path in paths]
 
     def free_bytes(self) -> int | None:
@@ -201,7 +207,7 @@ class Store(ABC):
         return out
 
     def read_ranges(self, path: str, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
-        """Each (offset, size) range in memory of the store's choosing, which can save it a copy."""
+        """The bytes of each (offset, size) range. The store provides the memory, which can save a copy."""
         views = [memoryview(bytearray(size)) for _, size in ranges]
         self.read_into(path, [(offset, [view]) for (offset, _), view in zip(ranges, views, strict=True)])
         return views
@@ -211,7 +217,10 @@ class StoredFile(io.RawIOBase):
     """A stored file of known size as a seekable file object, for pyarrow."""
 
     def __init__(self, store: Store, path: str, size: int) -> None:
-        self._store, self._path, self._size, self._at = store, path, size, 0
+        self._store = store
+        self._path = path
+        self._size = size
+        self._at = 0
         self._held: list[tuple[int, memoryview]] = []
 
     def preload(self, ranges: Iterable[tuple[int, int]]) -> None:
@@ -244,7 +253,8 @@ class StoredFile(io.RawIOBase):
         # Clamping first keeps a damaged length from becoming a huge allocation.
         left = max(0, self._size - self._at)
         size = left if size < 0 else min(size, left)
-        at, self._at = self._at, self._at + size
+        at = self._at
+        self._at += size
         for start, view in self._held:
             if start <= at and at + size <= start + len(view):
                 return view[at - start : at - start + size]

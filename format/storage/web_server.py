@@ -50,14 +50,14 @@ class _Passing(Exception):
 
 @dataclass(slots=True)
 class _Redirect:
-    """Where a Parquet file was last served from, so that its other ranges are asked for there."""
+    """The URL to which a Parquet file was last redirected, where its other ranges are asked for directly."""
 
     target: str | None = None
     resolving: threading.Lock = field(default_factory=threading.Lock)
 
 
 class WebServer:
-    """Pickles without connections, token or signed URLs; each process has its own."""
+    """One web server. It pickles without connections, token or signed URLs, which each process gets for itself."""
 
     def __init__(self, retry_seconds: Any) -> None:
         self._retries = Retries(retry_seconds)
@@ -82,7 +82,7 @@ class WebServer:
             return self._fetch(url, where, on_hub, span, probe)[0]
         redirect = process().client(self, dict[str, _Redirect], "redirects").setdefault(url, _Redirect())
         if known := redirect.target:
-            # A signed URL expires, and servers have no common way to say so.
+            # Any failure may mean that the signed URL has expired, since servers have no common way to say so.
             with contextlib.suppress(_Passing, StorageError, FileNotFoundError, EOFError):
                 return self._fetch(known, where, on_hub, span, probe)[0]
         if not on_hub:
@@ -96,7 +96,10 @@ class WebServer:
         return self._fetch(target, where, on_hub, span, probe)[0]
 
     def _resolve(self, url: str, where: str) -> str:
-        """The URL from which the Hub serves a file. A request with a range would get one for that range alone."""
+        """The signed URL from which the Hub serves a file.
+
+        A request with a range would get a URL for that range alone.
+        """
         for _ in range(MOST_REDIRECTS):
             with self._request("HEAD", url, where, True, {}) as response:
                 if not response.is_redirect:
@@ -111,7 +114,7 @@ class WebServer:
     def _fetch(
         self, url: str, where: str, on_hub: bool, span: tuple[int, int] | None, probe: bool
     ) -> tuple[Reply, str | None]:
-        """The reply, and the URL that gave it if that is another."""
+        """The reply, and the URL that gave it if the request was redirected."""
         # A proxy may remember that a version was absent.
         headers = {"Cache-Control": "no-cache"} if probe else {}
         if span:
@@ -161,7 +164,7 @@ def _session(on_hub: bool) -> requests.Session:
 
     session = requests.Session()
     session.max_redirects = MOST_REDIRECTS
-    # Offsets count the file's own bytes.
+    # A range must count the file's own bytes, and not those of a compressed reply.
     session.headers["Accept-Encoding"] = "identity"
     for scheme in ("http://", "https://"):
         session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=2 * REQUESTS))
@@ -181,7 +184,8 @@ def _with_token(request: requests.PreparedRequest) -> requests.PreparedRequest:
 
 
 def _check_status(response: requests.Response, where: str, on_hub: bool) -> None:
-    status, headers = response.status_code, response.headers
+    status = response.status_code
+    headers = response.headers
     if refusal := hub.REFUSALS.get(headers.get("X-Error-Code", "")):
         raise StorageError(f"Cannot read {where}: {refusal}")
     if status in (404, 410):
@@ -199,8 +203,9 @@ def _check_status(response: requests.Response, where: str, on_hub: bool) -> None
 
 
 def _reply(response: requests.Response, span: tuple[int, int] | None, probe: bool) -> Reply | None:
-    """None if the server sends other bytes than those of `span`."""
-    status, headers = response.status_code, response.headers
+    """The content and size in a response, or None if the server has sent other bytes than those of `span`."""
+    status = response.status_code
+    headers = response.headers
     encoded = headers.get("Content-Encoding", "identity") != "identity"
     if span is None:
         return Reply(content := response.raw.read(decode_content=True), len(content))
@@ -213,7 +218,7 @@ def _reply(response: requests.Response, span: tuple[int, int] | None, probe: boo
         size = int(length) if length.isdecimal() and not encoded else None
         if probe:
             return Reply(b"", size)
-        # A server may answer so where the range is the whole file.
+        # A server may answer 200 where the range covers the whole file.
         sent = (0, size) if size is not None and size <= span[1] else None
     else:
         match = re.fullmatch(r"bytes ([0-9]+)-([0-9]+)/([0-9]+|\*)", headers.get("Content-Range", ""))

@@ -19,7 +19,10 @@ RETRY_SECONDS = 360
 
 
 class WebStore(ObjectStore):
-    """It takes only its own options, since a plan may share `storage_options` with caches in a bucket."""
+    """A read-only store.
+
+    It ignores unknown options, since a plan may share `storage_options` with caches in a bucket.
+    """
 
     listable = False
 
@@ -43,7 +46,7 @@ class WebStore(ObjectStore):
 
     def read(self, path: str) -> bytes:
         if path.endswith(".parquet") and not self._serves_ranges:
-            # So that a server without ranges is refused when the cache is opened, and not in mid-training.
+            # Ask for a range now, so that a server without ranges is refused when the cache is opened.
             self._range(path, 0, 1)
             self._serves_ranges = True
         return self._server.get(f"{self._origin}/{path}", self.location(path)).content

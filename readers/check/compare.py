@@ -19,11 +19,12 @@ from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.snapshot.packing import Packing, varying_axes
 
 
-class Comparison:
+class ReferenceCheck:
     """Raises `CorruptError` at the first difference, and counts what it has compared."""
 
     def __init__(self, examples: PlanExamples, packing: Packing) -> None:
-        self._examples, self._packing = examples, packing
+        self._examples = examples
+        self._packing = packing
         self.counts = Counter({"examples": 0, "batches": 0, "batch_rows": 0})
         self._slots: Counter[str] = Counter()
         self._filled: Counter[str] = Counter()
@@ -32,34 +33,34 @@ class Comparison:
         """For each tensor, the share of the compared batches that is padding."""
         return {name: 1 - self._filled[name] / slots for name, slots in self._slots.items() if slots}
 
-    def example_by_example(self, positions: Sequence[int], found: Sequence[Mapping[str, Any]]) -> None:
-        reference = reference_examples(self._examples, positions)
-        for position, example, expected in zip(positions, found, reference, strict=True):
+    def example_by_example(self, indices: Sequence[int], found: Sequence[Mapping[str, Any]]) -> None:
+        reference = reference_examples(self._examples, indices)
+        for index, example, expected in zip(indices, found, reference, strict=True):
             for name, value in expected.items():
                 if not _same(example[name], value):
-                    raise _difference(f"{name!r} of example {position:,}")
-        self.counts["examples"] += len(positions)
+                    raise _difference(f"{name!r} of example {index:,}")
+        self.counts["examples"] += len(indices)
 
-    def batch(self, step: int, positions: Sequence[int], batch: Mapping[str, Any]) -> None:
-        """`batch`, of arrays or tensors, must hold the examples at `positions`."""
+    def batch(self, step: int, indices: Sequence[int], batch: Mapping[str, Any]) -> None:
+        """`batch`, of arrays or tensors, must hold the examples at `indices`."""
         header = self._examples.header
-        expected = reference_examples(self._examples, positions)
+        expected = reference_examples(self._examples, indices)
         scalars = {name: [example[name] for example in expected] for name in header.scalars.names}
-        for name, values in ({"_position": list(positions)} | scalars).items():
+        for name, values in ({"_position": list(indices)} | scalars).items():
             if not _same(batch[name].tolist() if is_array(batch[name]) else batch[name], values):
                 raise _difference(f"{name!r} in the batch of step {step:,}")
         where = f"in the batch of step {step:,}"
         for name, fetch in header.fetches.items():
             varying = varying_axes(fetch, self._examples.sources)
-            rows = _rows(batch, name, fetch, varying, len(positions), self._packing)
+            rows = _rows(batch, name, fetch, varying, len(indices), self._packing)
             if rows is None:
                 raise _difference(f"The packing of {name!r} {where}")
-            for position, example, row in zip(positions, expected, rows, strict=True):
+            for index, example, row in zip(indices, expected, rows, strict=True):
                 if not _holds_all(row, example, name, fetch, varying):
-                    raise _difference(f"{name!r} of example {position:,}, {where},")
+                    raise _difference(f"{name!r} of example {index:,}, {where},")
                 self._filled[name] += sum(item.size for item in _items(example[name]) if item is not None)
             self._slots[name] += to_numpy(batch[name]).size
-        self.counts.update(batches=1, batch_rows=len(positions))
+        self.counts.update(batches=1, batch_rows=len(indices))
 
 
 def _difference(what: str) -> CorruptError:
@@ -78,7 +79,7 @@ def _same(found: Any, expected: Any) -> bool:
         )
     if isinstance(expected, list):
         return isinstance(found, list) and len(found) == len(expected) and all(map(_same, found, expected))
-    # As text, under which NaN equals itself.
+    # Scalars are compared as text, so that NaN equals NaN.
     return repr(found) == repr(expected)
 
 
@@ -122,6 +123,7 @@ def _rows(
 def _holds_all(
     row: Mapping[str, Array], example: Mapping[str, Any], name: str, fetch: FetchSpec, varying: Sequence[int]
 ) -> bool:
+    """Whether one example's `row` of a batch has the right values, mask, lengths and `_valid` flags."""
     value = example[name]
     flags = replace(fetch, dtype="bool", pad=0)
     if "_mask" in row:

@@ -30,26 +30,25 @@ Reference = tuple[int | None, int | None, int | None]
 """A row, and the start and stop of a span."""
 
 
-def reference_examples(examples: PlanExamples, positions: Sequence[int]) -> list[dict[str, Any]]:
+def reference_examples(examples: PlanExamples, indices: Sequence[int]) -> list[dict[str, Any]]:
     """These examples in the form of `plan[i]`. It decodes each row group that they touch, one at a time."""
-    table = examples.table.take(np.array(positions, np.int64))
-    columns = _scalars(examples, table, positions)
+    table = examples.table.take(np.array(indices, np.int64))
+    columns = _scalars(examples, table, indices)
     for name, fetch in examples.header.fetches.items():
         stored = zip(*(table[column].to_pylist() for column in reference_columns(name, fetch)), strict=True)
         columns |= _fetched(examples.sources, name, fetch, [_references(fetch, *row) for row in stored])
-    return [{name: values[at] for name, values in columns.items()} for at in range(len(positions))]
+    return [{name: values[at] for name, values in columns.items()} for at in range(len(indices))]
 
 
-def _scalars(examples: PlanExamples, table: pa.Table, positions: Sequence[int]) -> dict[str, list[Any]]:
-    """From the data files where the plan shows them as stored; a query's results exist only in the plan."""
+def _scalars(examples: PlanExamples, table: pa.Table, indices: Sequence[int]) -> dict[str, list[Any]]:
+    """The examples' scalars: from the data files for a snapshot's plan, and from the plan for a query's results."""
     fields = examples.header.scalars
     if not isinstance(examples.table, Selection) or not fields.names:
         return {name: table[name].to_pylist() for name in fields.names}
-    starts, firsts = examples.table.runs.ints("position"), examples.table.runs.ints("address")
-    runs = [bisect.bisect_right(starts, position) - 1 for position in positions]
-    addresses = [
-        int(firsts[run] + position - starts[run]) for run, position in zip(runs, positions, strict=True)
-    ]
+    starts = examples.table.runs.ints("position")
+    firsts = examples.table.runs.ints("address")
+    runs = [bisect.bisect_right(starts, index) - 1 for index in indices]
+    addresses = [int(firsts[run] + index - starts[run]) for run, index in zip(runs, indices, strict=True)]
     rows = _rows(examples.table.source, fields.names, addresses)
     return {f.name: [rows[at][f.name].cast(f.type)[0].as_py() for at in addresses] for f in fields}
 
@@ -104,7 +103,7 @@ def _fetched(
 
 
 def _shaped(found: list[Any], fetch: FetchSpec, dtype: np.dtype[Any]) -> list[Any]:
-    """Each example's list of items, as the one item, the list or the joined tensor that it fetches."""
+    """Each example's list of items in the form that the fetch gives: one item, the list, or one joined tensor."""
     if not fetch.listed:
         return [items[0] for items in found]
     return [_joined(items, dtype) for items in found] if fetch.concat else found
@@ -118,7 +117,8 @@ def _joined(items: list[Array | None] | None, dtype: np.dtype[Any]) -> Array | N
 
 
 def _value(row: pa.Table, name: str, tensor: Tensor) -> Array | None:
-    cell, dtype = row[name][0], DTYPES[tensor.dtype]
+    cell = row[name][0]
+    dtype = DTYPES[tensor.dtype]
     if not cell.is_valid:
         return None
     shape = [axis if isinstance(axis, int) else row[axis][0].as_py() for axis in tensor.shape]
@@ -133,7 +133,8 @@ def _value(row: pa.Table, name: str, tensor: Tensor) -> Array | None:
 
 
 def _from_int8(data: bytes, shape: list[int], dtype: np.dtype[Any]) -> Array:
-    lines, at = np.prod(shape[:-1], dtype=int), np.arange(shape[-1])
+    lines = np.prod(shape[:-1], dtype=int)
+    at = np.arange(shape[-1])
     stored = np.frombuffer(data, np.uint8).reshape(lines, line_bytes(shape[-1]))
     blocks = at // BLOCK_VALUES * (SCALE_BYTES + BLOCK_VALUES)
     scales = (stored[:, blocks] | stored[:, blocks + 1].astype(np.uint32) << 8) << 16
@@ -149,7 +150,8 @@ def _rows(source: SnapshotReader, names: Sequence[str], addresses: Iterable[int]
     for address in sorted(set(addresses)):
         by_file[bisect.bisect_right(source.files.starts, address) - 1].append(address)
     for number, wanted in by_file.items():
-        file, first = source.files[number], int(source.files.starts[number])
+        file = source.files[number]
+        first = int(source.files.starts[number])
         with as_corrupt_error(store, file.path, REPAIR):
             parquet = pq.ParquetFile(StoredFile(store, file.path, file.size), pre_buffer=False)
             # By index, since pyarrow takes a dot in a name for a path into a struct.

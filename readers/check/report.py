@@ -18,7 +18,7 @@ from featcache.format.errors import PlanError, whole_number
 from featcache.format.manifests.header import libraries
 from featcache.format.storage.locations import Location, Options, open_store
 from featcache.readers.batches.batches import batches_of, stream_of
-from featcache.readers.check.compare import Comparison
+from featcache.readers.check.compare import ReferenceCheck
 from featcache.readers.plans.examples import PlanExamples
 
 TIMED_STEPS = 1_000
@@ -64,16 +64,16 @@ def _fill(
     hooks = {name: hook for name in ("transform", "collate") if (hook := options.pop(name, None)) is not None}
     batches = batches_of(plan, **options)
     own = batches._stream.options
-    comparison = Comparison(plan, own.packing)
+    comparison = ReferenceCheck(plan, own.packing)
     named = {name: getattr(hook, "__qualname__", type(hook).__name__) for name, hook in hooks.items()}
     used = {name: getattr(own, name) for name in options} | named | {"num_workers": workers}
     report["options"] = json.loads(json.dumps(used))
     report["epoch"] = {"steps": len(batches), "dropped": batches.dropped, "repeated": batches.repeated}
 
     drawn = np.random.default_rng(own.seed).choice(len(plan), min(examples, len(plan)), replace=False)
-    positions = sorted({0, len(plan) - 1, *drawn.tolist()}) if len(plan) else []
-    for at in range(0, len(positions), EXAMPLES_AT_ONCE):
-        some = positions[at : at + EXAMPLES_AT_ONCE]
+    indices = sorted({0, len(plan) - 1, *drawn.tolist()}) if len(plan) else []
+    for at in range(0, len(indices), EXAMPLES_AT_ONCE):
+        some = indices[at : at + EXAMPLES_AT_ONCE]
         comparison.example_by_example(some, plan.at(some))
 
     loader = _loader(plan, workers, options)
@@ -84,7 +84,7 @@ def _fill(
 
     if hooks:
         loader = _loader(plan, workers, options | hooks)
-        # So that its workers have all started before the clock does.
+        # Take a batch from each worker, so that all have started before the clock does.
         list(itertools.islice(loader, workers))
     loader.set_epoch(1)
     timed, seconds = _timed(loader)
@@ -115,7 +115,8 @@ def _first_and_last(loader: Any, steps: int) -> Iterator[tuple[int, Any]]:
 
 
 def _timed(loader: Any) -> tuple[int, float]:
-    start, steps = time.perf_counter(), 0
+    start = time.perf_counter()
+    steps = 0
     for _ in itertools.islice(loader, TIMED_STEPS):
         steps += 1
         if time.perf_counter() - start > TIMED_SECONDS:

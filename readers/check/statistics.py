@@ -1,4 +1,4 @@
-"""`plan.stats`: moments and extremes of what a plan selects, in one pass and bounded memory."""
+"""`plan.stats`: the moments, extremes and quantiles of what a plan selects, in bounded memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ import pyarrow as pa
 from featcache.format.errors import PlanError, brief, choices
 from featcache.format.manifests.plan_file import FetchSpec, reference_array, reference_columns
 from featcache.format.memory.rows import Array
-from featcache.readers.check.quantiles import MOST_FEATURES, Sketch
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.steps import strides_of
 from featcache.readers.snapshot.gather import LocatedFetch, references
@@ -22,11 +21,17 @@ from featcache.readers.tensors.spans import row_end
 
 PIECE_BYTES = 8 << 20
 PIECE_VALUES = 1 << 20
+LEVEL_VALUES = 1 << 22
+"""The number of values in one level of a sketch, over all its features."""
+MOST_KEPT = 1 << 17
+MOST_FEATURES = 2_048
+"""The features of one pass. More take further passes, since keeping fewer values of each would be too inexact."""
 
 
 def statistics(examples: PlanExamples, name: str, quantiles: Any) -> dict[str, Any]:
     shares = None if quantiles is None else _shares(quantiles)
-    moments, sketch = None, None
+    moments = None
+    sketch = None
     for values in _pieces(examples, name):
         with np.errstate(invalid="ignore", over="ignore"):
             own = _Moments.of(values.astype(np.float64))
@@ -40,7 +45,9 @@ def statistics(examples: PlanExamples, name: str, quantiles: Any) -> dict[str, A
     found = {"count": count, "mean": mean, "std": np.sqrt(squares / count), "min": least, "max": greatest}
     if shares is None or sketch is None:
         return found
-    parts, error, dtype = [sketch.quantiles(shares.ravel())], sketch.error(), sketch.dtype
+    parts = [sketch.quantiles(shares.ravel())]
+    error = sketch.error()
+    dtype = sketch.dtype
     for first in range(MOST_FEATURES, mean.size, MOST_FEATURES):
         sketch = Sketch(mean.size, dtype)
         for values in _pieces(examples, name):
@@ -48,7 +55,8 @@ def statistics(examples: PlanExamples, name: str, quantiles: Any) -> dict[str, A
         parts.append(sketch.quantiles(shares.ravel()))
     estimates = np.concatenate(parts, axis=1).reshape((*shares.shape, *mean.shape))
     # The extremes are known exactly, and a NaN spoils a quantile as it does a mean.
-    estimates[shares == 0], estimates[shares == 1] = least, greatest
+    estimates[shares == 0] = least
+    estimates[shares == 1] = greatest
     return found | {"quantiles": np.where(np.isnan(least), np.nan, estimates)[()], "quantile_error": error}
 
 
@@ -72,7 +80,7 @@ def _pieces(examples: PlanExamples, name: str) -> Iterator[Array]:
 
 
 class _Moments(NamedTuple):
-    """Each piece's deviations are taken from its own mean, which keeps precision when the mean is large."""
+    """The moments of some observations. `squares` sums deviations from their own mean, which keeps precision."""
 
     observations: int
     mean: Array
@@ -88,7 +96,8 @@ class _Moments(NamedTuple):
         )
 
     def joined(self, other: _Moments) -> _Moments:
-        total, step = self.observations + other.observations, other.mean - self.mean
+        total = self.observations + other.observations
+        step = other.mean - self.mean
         return _Moments(
             total,
             self.mean + step * (other.observations / total),
@@ -138,7 +147,8 @@ def _of_fetch(examples: PlanExamples, name: str) -> Iterator[Array]:
 
 def _runs(examples: PlanExamples, name: str, spec: FetchSpec) -> Iterator[LocatedFetch]:
     """Runs of examples of about `PIECE_BYTES`. The size of each run decides how many examples the next run has."""
-    start, length = 0, 1
+    start = 0
+    length = 1
     while start < len(examples):
         rows = examples.table.take(np.arange(start, min(start + length, len(examples))))
         if spec.edge:
@@ -157,3 +167,66 @@ def _inside(examples: PlanExamples, name: str, spec: FetchSpec, rows: pa.Table) 
     start, stop = span[0], np.where(span[1] == row_end(spec.edge), stored, span[1].clip(0, stored))
     start = np.minimum(np.where(start < 0, start % strides_of(spec, examples.sources, addresses), start), stop)
     return pa.table([reference_array(addresses), start, stop], reference_columns(name, spec))
+
+
+class Sketch:
+    """Estimates quantiles. Whenever twice `kept` values wait, they are sorted and every second one goes up a level.
+
+    A value at level n stands for 2 ** n observations. Two runs that meet at a level are merged and halved in the same
+    way. Halving at level n moves any rank by at most 2 ** n, and the sum of those moves bounds the error.
+    """
+
+    def __init__(self, features: int, dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+        # float32 holds all the narrower dtypes exactly, and is the one that NumPy sorts fastest everywhere.
+        self._held = np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+        self._kept = min(MOST_KEPT, LEVEL_VALUES // min(features, MOST_FEATURES))
+        self._waiting: Array | None = None
+        self._levels: dict[int, Array] = {}
+        self._halvings: dict[int, int] = {}
+        self._count = 0
+
+    def add(self, values: Array) -> None:
+        """`values` has a row for each observation, and a column for each feature."""
+        room = 2 * self._kept
+        if self._waiting is None:
+            self._waiting = np.empty((values.shape[1], room), self._held)
+        while len(values):
+            first = self._count % room
+            some = values[: room - first]
+            values = values[room - first :]
+            self._waiting[:, first : first + len(some)] = some.T
+            self._count += len(some)
+            if not self._count % room:
+                self._halve(self._waiting, 0)
+
+    def _halve(self, values: Array, level: int) -> None:
+        values.sort(axis=1)
+        self._halvings[level] = self._halvings.get(level, 0) + 1
+        # Taking odd and even places in turn makes most of the error cancel.
+        half = values[:, (self._halvings[level] + level) % 2 :: 2]
+        if level + 1 in self._levels:
+            self._halve(np.concatenate([self._levels.pop(level + 1), half], axis=1), level + 1)
+        else:
+            self._levels[level + 1] = half.copy()
+
+    def error(self) -> float:
+        """The most by which the rank of a quantile can be off, as a share of all observations."""
+        return sum(times << level for level, times in self._halvings.items()) / max(1, self._count - 1)
+
+    def quantiles(self, shares: Array) -> Array:
+        """A row for each share. Between two ranks the value is interpolated, as `np.quantile` does it."""
+        assert self._waiting is not None
+        runs = self._levels | {0: self._waiting[:, : self._count % (2 * self._kept)]}
+        weights = np.concatenate([np.full(run.shape[1], 1 << level) for level, run in runs.items()])
+        ranks = shares * (self._count - 1)
+        wanted = np.stack([np.floor(ranks), np.ceil(ranks)])
+        found = []
+        for feature in range(len(self._waiting)):
+            values = np.concatenate([run[feature] for run in runs.values()])
+            order = np.argsort(values)
+            found.append(values[order[np.searchsorted(np.cumsum(weights[order]), wanted, "right")]])
+        low, high = np.stack(found, axis=2).astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            part = (ranks - wanted[0])[:, None]
+            return np.asarray(np.where(low == high, low, low * (1 - part) + high * part))

@@ -1,8 +1,9 @@
-"""A cache, a plan and their first rows, as values that JSON can hold."""
+"""Caches, plans, their first rows and the folders that hold them, as values that JSON can hold."""
 
 from __future__ import annotations
 
 import datetime
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from featcache.format.errors import CorruptError, SchemaError, brief, choices
+from featcache.format.errors import CacheError, CorruptError, SchemaError, brief, choices
 from featcache.format.manifests import documents
-from featcache.format.manifests.header import CacheHeader
-from featcache.format.manifests.plan_file import STEPS, FetchSpec, read_plan
+from featcache.format.manifests.header import HEADER, STAGED_HEADER, CacheHeader, read_header
+from featcache.format.manifests.plan_file import MANIFEST, STEPS, FetchSpec, read_plan
 from featcache.format.manifests.state import State, read_state
 from featcache.format.manifests.versions import read_version, version_path
 from featcache.format.memory.json_values import json_values
@@ -39,14 +40,10 @@ def type_name(kind: pa.DataType | Tensor) -> str:
 
 def describe_schema(schema: Schema) -> list[dict[str, Any]]:
     def traits(name: str) -> list[str]:
-        found = (["key"] if name in schema.key else []) + (["partition"] if name in schema.partition_by else [])
+        found = {"key": name in schema.key, "partition": name in schema.partition_by}
         if tensor := schema.tensors.get(name):
-            found += (
-                (["nullable"] if tensor.nullable else [])
-                + (["finite"] if tensor.finite else [])
-                + [f"as {tensor.encoding}"]
-            )
-        return found
+            found |= {"nullable": tensor.nullable, "finite": tensor.finite, f"as {tensor.encoding}": True}
+        return [trait for trait, applies in found.items() if applies]
 
     columns = [{"name": n, "type": type_name(kind), "traits": traits(n)} for n, kind in schema.columns.items()]
     return columns + [{"name": axis, "type": "int64", "traits": ["axis"]} for axis in schema.axes]
@@ -54,7 +51,8 @@ def describe_schema(schema: Schema) -> list[dict[str, Any]]:
 
 def summarize(state: State) -> dict[str, Any]:
     """How complete and how large a cache is, from its manifests. The sizes are those of the newest snapshot."""
-    head, files = state.head, state.merged
+    head = state.head
+    files = state.merged
     return {
         "version": head.version,
         "complete": head.complete,
@@ -118,10 +116,11 @@ def _version(header: CacheHeader, number: int) -> dict[str, Any]:
 
 
 def describe_plan(store: Store) -> dict[str, Any]:
-    """It opens none of the plan's caches, so it also serves when they have moved."""
+    """What `featcache info` shows of a saved plan. No cache is opened, so this works after the caches have moved."""
     plan_header, sources, reader = read_plan(store)
     shares = [Counter[str]() for _ in plan_header.stages]
-    ends, start = np.cumsum([stage.rows for stage in plan_header.stages]), 0
+    ends = np.cumsum([stage.rows for stage in plan_header.stages])
+    start = 0
     for table in reader if "_source" in plan_header.scalars.names else ():
         # In an unnested plan, one row may stand for many examples.
         counts = ints_of(table[STEPS]) if reader.schema != plan_header.stored else np.ones(len(table), np.int64)
@@ -168,17 +167,17 @@ def fetch_traits(spec: FetchSpec) -> list[str]:
 
 
 def first_examples(examples: PlanExamples, rows: int, names: Sequence[str] = ()) -> dict[str, list[Any]]:
-    """Columns of the first examples. A tensor is read, one example at a time, and told in a few words."""
+    """The columns of the first examples. Each tensor is read, and shown as its dtype, shape and first values."""
     known = [*examples.header.scalars.names, *examples.header.fetches]
     for name in names:
         if name not in known:
             raise SchemaError(f"There is no column {brief(name)}. {choices(name, known)}")
-    positions = np.arange(min(rows, len(examples)))
-    scalars = examples.table.take(positions) if len(positions) else examples.header.stored.empty_table()
+    indices = np.arange(min(rows, len(examples)))
+    scalars = examples.table.take(indices) if len(indices) else examples.header.stored.empty_table()
     columns = {n: [] if n in examples.header.fetches else json_values(scalars[n]) for n in names or known}
     tensors = [name for name in columns if name in examples.header.fetches]
-    for position in range(len(positions) if tensors else 0):
-        example = examples.at([position])[0]
+    for index in range(len(indices) if tensors else 0):
+        example = examples.at([index])[0]
         for name in tensors:
             columns[name].append(_summary(example[name]))
     return columns
@@ -191,3 +190,54 @@ def _summary(value: Any) -> Any:
     return " ".join(
         [f"{value.dtype.name}{list(value.shape)}", *first, *(["..."] if value.size > FIRST_VALUES else [])]
     )
+
+
+def list_stored(store: Store, depth: int) -> list[dict[str, Any]]:
+    """One entry for each cache or plan, at most `depth` folders down. It reads manifests only."""
+    level = [""]
+    found: list[dict[str, Any]] = []
+    for _ in range(depth + 1):
+        visits = list(store.each(functools.partial(_visit, store), level))
+        found += [entry for entry, _ in visits if entry]
+        level = [folder for _, folders in visits for folder in folders]
+    return sorted(found, key=lambda entry: entry["name"])
+
+
+def _visit(root: Store, folder: str) -> tuple[dict[str, Any] | None, list[str]]:
+    """The entry of a cache or a plan, or else the folders inside `folder`. An unreadable folder gets an entry too."""
+    store = root.at(root.location(folder)) if folder else root
+    entry: dict[str, Any] = dict.fromkeys(["kind", "rows", "bytes", "state", "version", "identity", "problem"])
+    entry = {"name": folder or ".", "path": store.url, **entry}
+    try:
+        names = store.names("")
+        if HEADER in names:
+            entry["kind"] = "cache"
+            return entry | _cache(store), []
+        if MANIFEST in names:
+            entry["kind"] = "plan"
+            return entry | _plan(store), []
+        if "work" in names and store.has(STAGED_HEADER):
+            return entry | {"kind": "cache", "state": "copying"}, []
+    except CacheError as error:
+        return entry | {"state": "unreadable", "problem": str(error)}, []
+    inner = [f"{folder}/{name}" if folder else name for name in store.folders("") if not name.startswith(".")]
+    return None, inner
+
+
+def _cache(store: Store) -> dict[str, Any]:
+    header = read_header(store)
+    found = summarize(read_state(header))
+    state = "complete" if found["complete"] else "incomplete"
+    if found["complete"] and found["unmerged_rows"]:
+        state = "unmerged"
+    return {name: found[name] for name in ("rows", "bytes", "version")} | {
+        "identity": header.identity,
+        "state": state,
+    }
+
+
+def _plan(store: Store) -> dict[str, Any]:
+    header = read_plan(store)[0]
+    stored = store.stat(MANIFEST).size + sum(entry.size for entry in store.entries("examples"))
+    rows = sum(stage.rows for stage in header.stages)
+    return {"rows": rows, "bytes": stored, "state": "saved", "identity": header.fingerprint}

@@ -26,13 +26,15 @@ def int8_sizes(header: CacheHeader, files: FileList) -> list[dict[str, Any]]:
     tensors = {name: tensor for name, tensor in header.schema.tensors.items() if tensor.encoding == "int8"}
     if not tensors or not files.rows:
         return []
-    source, sizes = SnapshotReader(header, files), ints_of(files.table["size"])
-    # The files at evenly spaced bytes, each standing for as many bytes as it was hit.
+    source = SnapshotReader(header, files)
+    sizes = ints_of(files.table["size"])
+    # Sample the files that lie at evenly spaced bytes of the cache. Each hit stands for an equal share of all bytes.
     marks = (np.arange(SAMPLED_FILES) + 0.5) * files.size / SAMPLED_FILES
     chosen, hits = np.unique(np.searchsorted(bounds_of(sizes), marks, "right") - 1, return_counts=True)
     weights = hits * files.size / SAMPLED_FILES / sizes[chosen]
     if len(files) <= SAMPLED_FILES:
-        chosen, weights = np.arange(len(files)), np.ones(len(files))
+        chosen = np.arange(len(files))
+        weights = np.ones(len(files))
     found = []
     for name, tensor in tensors.items():
         if is_regular(tensor):
@@ -60,7 +62,9 @@ def _sizes_of(tensor: Tensor, shapes: Ints) -> Ints:
 
 def saving(found: dict[str, Any]) -> str:
     """An entry of `int8_sizes`, as a sentence."""
-    stored, plain, about = found["bytes"], found["plain_bytes"], ("about " if not found["exact"] else "")
+    stored = found["bytes"]
+    plain = found["plain_bytes"]
+    about = "about " if not found["exact"] else ""
     change = f"saves {size(plain - stored)}" if stored <= plain else f"costs {size(stored - plain)} more"
     return (
         f"Column {found['column']!r} takes {about}{size(stored)} as int8, {stored / plain if plain else 1:.0%} of "

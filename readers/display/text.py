@@ -14,7 +14,7 @@ class Figure(str):
 
 
 def safe(text: str) -> str:
-    """With control and invisible characters spelled out."""
+    """`text` with its control and invisible characters spelled out."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -23,7 +23,7 @@ def figure(number: float | None) -> Figure:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def some_keys(keys: Any) -> str:
@@ -74,5 +74,7 @@ def cache_state(found: Mapping[str, Any]) -> list[str]:
     held = f"{counted(found['rows'], 'row')}, {size(found['bytes'])} in {counted(found['files'], 'file')}"
     older = f"; version {found['snapshot']} was, with {held}" if found["snapshot"] else ""
     state = f"complete: {held}" if found["complete"] else f"not complete{older}"
-    unmerged = [f"Committed but not merged: {counted(found['unmerged_rows'], 'row')}."]
-    return [f"Version {found['version']} is {state}.", *unmerged * bool(found["unmerged_rows"])]
+    sentences = [f"Version {found['version']} is {state}."]
+    if found["unmerged_rows"]:
+        sentences.append(f"Committed but not merged: {counted(found['unmerged_rows'], 'row')}.")
+    return sentences

@@ -16,7 +16,7 @@ from featcache.format.storage.store import Entry, Store
 
 TAKEOVER_SECONDS = 30.0
 ABANDONED: set[tuple[str, str]] = set()
-"""This process's heartbeats, by cache and path, whose end could not be written."""
+"""The heartbeats of this process, by cache and path, that still say "busy" because their last write failed."""
 
 
 def takeover_seconds() -> float:
@@ -35,17 +35,19 @@ class HeartbeatMonitor:
     """Judges other processes' heartbeats without comparing the clocks of two hosts."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._limit = store, takeover_seconds()
+        self._store = store
+        self._limit = takeover_seconds()
         self._seen: dict[str, tuple[float, float]] = {}
         self._over: dict[str, float] = {}
 
     def busy(
         self, folder: str, only: str | None = None, now: float = 0
     ) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The members at work in `folder`, found lazily. `now` is a time on the clock of their files, if one is known.
+        """The name and report of each process that is at work in `folder`, or just of the one named `only`.
 
-        Without it, a file's time is compared only with its own earlier time, since Lustre, GPFS and CephFS take
-        that time from the clock of the host that writes.
+        `now` is the time by the clock that stamps the heartbeats, if that is known. Without `now`, a heartbeat's time
+        is compared only with its own earlier time, since Lustre, GPFS and CephFS take it from the clock of the host
+        that writes.
         """
         entries = [entry for entry in self._store.entries(folder) if entry.path.endswith(".json")]
         for entry in [entry for entry in entries if self._beating(entry, now)]:
@@ -75,7 +77,7 @@ class HeartbeatMonitor:
 
 @functools.cache
 def _host() -> str:
-    """Equal only where process ids mean the same: containers can share a host name, but not these."""
+    """Names the space of process ids. Containers can share a host name, but not a boot id and a pid namespace too."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return f"{socket.gethostname()} {file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
@@ -84,7 +86,7 @@ def _host() -> str:
 
 
 def _start_time(pid: int) -> str | None:
-    """None for a process that is dead but not yet reaped, and "" where the system does not say."""
+    """When a process began. None if it is dead but not yet reaped, and "" where the system does not say."""
     try:
         with open(f"/proc/{pid}/stat", errors="replace") as file:
             fields = file.read().rpartition(")")[2].split()
@@ -94,6 +96,7 @@ def _start_time(pid: int) -> str | None:
 
 
 def _has_ended(report: dict[str, Any]) -> bool:
+    """Whether a heartbeat's process is on this host and has died."""
     pid = report.get("pid")
     if report.get("host") != _host() or not isinstance(pid, int) or not 0 < pid < 1 << 31:
         return False

@@ -1,4 +1,4 @@
-"""`fc.open`: the snapshot that a cache can vouch for, or a view of an unfinished one. Nothing is written."""
+"""`fc.open`: a cache's complete snapshot, or a view of an unfinished cache. Nothing is written."""
 
 from __future__ import annotations
 
@@ -48,7 +48,10 @@ def _opened(state: State, partial: bool) -> SnapshotReader:
 
 
 def _lacks_committed_rows(header: CacheHeader, head: Version) -> bool:
-    """Once keys are declared, a commit can add to a complete snapshot only by a row for a skipped key."""
+    """Whether a merge would add rows to the head's complete snapshot.
+
+    Once keys are declared, a commit can add only a row for a skipped key.
+    """
     skips = head.snapshot.skipped.rows if head.snapshot and head.snapshot.skipped else 0
     if head.closed and not skips:
         return False
@@ -74,7 +77,7 @@ def snapshot_at(header: CacheHeader, version: Version) -> SnapshotReader:
 
 
 def live_rows(state: State) -> SnapshotReader:
-    """The snapshot if it is all that there is, and otherwise a view of the rows that count, in whole groups."""
+    """The snapshot if the cache has nothing else. Otherwise a view of the live rows, in whole groups."""
     if is_settled(state):
         return snapshot_at(state.header, state.head)
     fields = index_fields(state.header.schema)
@@ -92,13 +95,16 @@ def live_rows(state: State) -> SnapshotReader:
 
 
 def is_settled(state: State) -> bool:
-    """Whether the snapshot is complete, whole on disk, and all that there is."""
+    """Whether the snapshot is complete, has lost no file, and has no commit waiting to be merged."""
     head = state.head
     return head.complete and not (state.commits or state.unreadable or head.pending or state.lost(state.merged))
 
 
 def incomplete(ledger: Ledger) -> IncompleteError:
-    header, head, missing = ledger.header, ledger.state.head, ledger.keys("missing")
+    """The error that says what keeps a cache from having a snapshot. `find_missing` must have run."""
+    header = ledger.header
+    head = ledger.state.head
+    missing = ledger.keys("missing")
     counts = ledger.row("counts")
     wanted = len(missing) + counts["done"] + counts["skipped"]
     if header.schema.key == STREAM_KEY and -1 in missing["item"].to_pylist():

@@ -44,7 +44,7 @@ class Status:
     """The skipped keys: the key columns and `_reason`."""
 
     def __repr__(self) -> str:
-        """A table's own text would pass on the control characters in keys and reasons."""
+        """Tables are shown by their first rows, since pyarrow would print control characters in keys and reasons."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         shown = (
             f"{n}=[{some_rows(v)}]" if isinstance(v, pa.Table) else f"{n}={v!r}" for n, v in values.items()
@@ -65,7 +65,8 @@ def _status_of(state: State) -> Status:
         missing = ledger.find_missing()
         ledger.run("choose", prefer="error")
         ledger.run("chosen")
-        counts, partitions = ledger.row("counts"), ledger.table("by_partition").to_pylist()
+        counts = ledger.row("counts")
+        partitions = ledger.table("by_partition").to_pylist()
         failures = ledger.keys("failed", ("_error", pa.string()), ("_writer", pa.string()))
         skips = ledger.skips().drop_columns("_base")
     names = header.schema.partition_by
@@ -89,6 +90,8 @@ def _status_of(state: State) -> Status:
 
 
 def outstanding(header: CacheHeader, rank: int, ranks: int) -> pa.Table:
+    """One rank's share of the missing keys and the rest of their groups."""
+
     def keys(state: State) -> pa.Table:
         with open_ledger(state, focus_on(state)) as ledger:
             ledger.find_missing()
@@ -98,11 +101,15 @@ def outstanding(header: CacheHeader, rank: int, ranks: int) -> pa.Table:
 
 
 def _writers(ledger: Ledger, left: int) -> list[dict[str, Any]]:
-    store, files, committed = ledger.header.store, ledger.files.table, Counter[str]()
+    """The entries of `Status.writers`. `left` is the number of rows that are still to be committed."""
+    store = ledger.header.store
+    files = ledger.files.table
+    committed = Counter[str]()
     for writer, rows in zip(files["writer"].to_pylist(), files["rows"].to_pylist(), strict=True):
         if writer is not None:
             committed[writer] += rows
-    watch, active = HeartbeatMonitor(store), dict[str, dict[str, Any]]()
+    watch = HeartbeatMonitor(store)
+    active: dict[str, dict[str, Any]] = {}
     for job in store.names("work") if store.listable else []:
         for number in filter(str.isdigit, store.names(f"work/{job}")):
             active |= watch.busy(f"work/{job}/{number}/members", now=time.time())

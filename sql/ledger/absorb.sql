@@ -1,15 +1,16 @@
 -- Taking in another cache, on top of ledger.sql's tables. $prefer is 'error', 'first' (ours) or 'last' (theirs).
 
 -- name: offer
--- Run on the other cache. The rest run on this one, where the result is loaded as `offered`.
+-- This runs on the other cache. All other statements run on this cache, which loads the result as `offered`.
 SELECT {key}, coalesce(keys._stamp, chosen._stamp), _group, coalesce(keys._partition, files._partition),
     _digest, _start + _row, _reason, chosen._base
 FROM (SELECT {key} FROM chosen UNION SELECT {key} FROM missing UNION SELECT {key} FROM keys WHERE _wanted)
 LEFT JOIN keys USING ({key}) LEFT JOIN chosen USING ({key}) LEFT JOIN skipped USING ({key}) LEFT JOIN files USING (_file);
 
 -- name: compare
--- `_news` is a row that this cache lacks. `_held` says that it has a row for the key, or a row of the key's group
--- that the other has not. `_restamped` says that the other does not vouch for the source that this cache wants.
+-- `_news`: the other cache has a row for the key that this cache lacks.
+-- `_held`: this cache has a row for the key, or a row in the key's group that the other cache lacks.
+-- `_restamped`: this cache wants a stamp for the key, and the other cache has another stamp or none.
 CREATE TEMP TABLE compared AS
 WITH own_groups AS (
     SELECT DISTINCT coalesce(keys._group, offered._group) AS _own
@@ -30,19 +31,19 @@ SELECT {key} FROM compared WHERE _group <> _our_group ORDER BY {key};
 SELECT {key} FROM compared WHERE _news AND (_held OR _restamped) ORDER BY {key};
 
 -- name: count_news
--- `unforced` are those that the other made before its version $floor.
+-- `unforced` counts the rows that the other cache made before its version $floor.
 SELECT count(*) AS rows, count(*) FILTER (_base < $floor) AS unforced
 FROM compared WHERE _news AND ($prefer = 'last' OR NOT (_held OR _restamped));
 
 -- name: give_offered
--- A new stamp ends the rows that a key has, so theirs is taken only where that loses nothing or was asked for.
+-- A new stamp ends a key's rows, so the other cache's stamp is taken only if no row is lost or 'last' was asked for.
 CREATE TEMP TABLE given AS
 SELECT {key}, CASE WHEN (NOT _held AND _our_stamp IS NULL) OR (_news AND $prefer = 'last') THEN _stamp END AS _stamp,
     coalesce(_our_group, _group) AS _group, _partition
 FROM compared;
 
 -- name: give_way
--- The choice is recorded at once, since the merge that would make it may have to wait for missing keys.
+-- With 'last', this cache's losing rows end at once, since a merge may have to wait for missing keys.
 MERGE INTO proposed USING (
     FROM compared WHERE (_news AND (_held OR _restamped))
         OR (_restamped AND _address IS NOT NULL AND _our_group IN (SELECT _our_group FROM compared WHERE _news))

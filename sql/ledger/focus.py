@@ -1,8 +1,8 @@
-"""The few keys of a large cache that a small change concerns, so that only they are loaded into DuckDB.
+"""The few keys of a large cache that a small change concerns, so that only those keys are loaded into DuckDB.
 
 A key is *quiet* if its only row is in the snapshot and is plainly live, or if it is deleted and has no row. No merge
-and no build can change anything about it, unless it shares a group with a key that is not quiet. Both the key list
-and the index are sorted, so one pass over the two finds all the others. ledger.sql then judges those as usual.
+and no build can change a quiet key, unless it shares a group with a *loud* key, which is any other. The key list and
+the index are both sorted, so one pass over the two finds all loud keys. ledger.sql then judges them as usual.
 """
 
 from __future__ import annotations
@@ -36,13 +36,13 @@ class Focus:
     keys: pa.Table
     """Every key in focus, sorted."""
     entries: Part
-    """Their entries in the key list."""
+    """The entries of those keys in the key list."""
     rows: Part
-    """Their rows in the snapshot's index."""
+    """The rows of those keys in the snapshot's index."""
 
 
 def focus_limit(state: State) -> int:
-    """With more keys than this in focus, it is faster to load them all, and memory stays bounded."""
+    """The most keys in a focus. With more, loading all keys is faster, and DuckDB can spill them to disk."""
     keys = state.head.keys.rows if state.head.keys else state.merged.rows
     return min(MOST_LIMIT, max(LEAST_LIMIT, keys // LIMIT_SHARE))
 
@@ -50,16 +50,18 @@ def focus_limit(state: State) -> int:
 def focus_on(
     state: State, named: pa.Table | None = None, groups: pa.Array | None = None, *, rows: bool = True
 ) -> Focus | None:
-    """The keys that are not quiet, the keys `named`, and the whole of their groups and of `groups`.
+    """The loud keys and the keys `named`, with the rest of their groups and all keys of `groups`.
 
-    None if they are too many. Without `rows` the index is not read, and every key counts as quiet.
+    Returns None if these keys are too many. Without `rows` the index is not read, and every key counts as quiet.
     """
-    schema, unmerged = state.header.schema, state.sound_unmerged if rows else []
+    schema = state.header.schema
+    unmerged = state.sound_unmerged if rows else []
     tables = [schema.key_fields.empty_table() if named is None else named]
     if len(tables[0]) + sum(file.rows for file in unmerged) > focus_limit(state):
         return None
     tables += [table.select(schema.key) for table in file_rows(state.header, unmerged)]
-    keys, known = distinct(pa.concat_tables(tables)), pa.array([], pa.string()) if groups is None else groups
+    keys = distinct(pa.concat_tables(tables))
+    known = pa.array([], pa.string()) if groups is None else groups
     while found := _scan(state, keys, known, rows):
         met = one_array(found.entries.table["_group"]).drop_null()
         if flags_of(pc.is_in(met, known)).all():
@@ -69,22 +71,32 @@ def focus_on(
 
 
 def _scan(state: State, named: pa.Table, groups: pa.Array, rows: bool) -> Focus | None:
-    header, head, schema = state.header, state.head, state.header.schema
-    width, fields = len(schema.key), [key_list_fields(schema), index_fields(schema)]
+    """One pass over the key list and the index. None if too many keys are loud, or if a list is not sorted."""
+    header = state.header
+    head = state.head
+    schema = header.schema
+    width = len(schema.key)
+    fields = [key_list_fields(schema), index_fields(schema)]
     streams = [key_rows(header, head), index_rows(header, head) if rows else [], [named]]
-    lost, room = np.array(state.lost(state.merged) if rows else [], np.int64), focus_limit(state)
-    picked, starts = [[Part(kind.empty_table(), np.empty(0, np.int64))] for kind in fields], [0, 0]
+    lost = np.array(state.lost(state.merged) if rows else [], np.int64)
+    room = focus_limit(state)
+    picked = [[Part(kind.empty_table(), np.empty(0, np.int64))] for kind in fields]
+    starts = [0, 0]
     for entries, index, asked in side_by_side(streams, [*fields, schema.key_fields], width):
         entry_keys, row_keys, asked_keys = (keys_of(table, width) for table in (entries, index, asked))
         if not is_sorted(entry_keys) or not is_sorted(row_keys):
             return None
-        # One more place, at the end, takes the -1 of whatever is not found.
-        entry_of, loud_entries = places_in(entry_keys, row_keys), np.zeros(len(entries) + 1, bool)
-        loud_entries[:-1] = flags_of(entries["_wanted"]) & rows
+        # `loud_entries` has one more place at its end, which the -1 of a key that is not in the key list selects.
+        entry_of = places_in(entry_keys, row_keys)
+        loud_entries = np.zeros(len(entries) + 1, bool)
+        if rows:
+            # A wanted key is loud unless it has a row.
+            loud_entries[:-1] = flags_of(entries["_wanted"])
         loud_entries[entry_of] = False
         loud_entries[places_in(entry_keys, asked_keys)] = True
         if len(groups):
             loud_entries[:-1] |= flags_of(pc.is_in(entries["_group"], groups))
+        # Once keys are declared, a row whose key is not in the key list is unexpected.
         loud_entries[-1] = head.closed
         loud_rows = loud_entries[entry_of] | _in_doubt(entries, index, entry_of)
         loud_rows |= np.isin(ints_of(index["_file"]), lost)
@@ -107,7 +119,10 @@ def _scan(state: State, named: pa.Table, groups: pa.Array, rows: bool) -> Focus 
 
 
 def _in_doubt(entries: pa.Table, index: pa.Table, entry_of: Ints) -> Flags:
-    """Which rows have an entry in the key list that may make them dead or unexpected."""
+    """Which rows have an entry in the key list that may make them dead or unexpected.
+
+    This is the liveness rule in NumPy. It must flag every such row that the statement `judge` in ledger.sql would.
+    """
     if not len(entries) or not len(index):
         return np.zeros(len(index), bool)
     doubted = ~flags_of(entries["_wanted"])[entry_of] | (

@@ -50,7 +50,7 @@ def is_sorted(keys: Keys) -> bool:
 
 
 def distinct(keys: pa.Table) -> pa.Table:
-    """A table of nothing but keys, in any order, sorted and without repeats."""
+    """Sort a table that has only key columns, and drop its repeats."""
     names = list(map(str, range(keys.num_columns)))
     keys = keys.take(pc.sort_indices(keys.rename_columns(names), [(name, "ascending") for name in names]))
     columns = keys_of(keys, keys.num_columns)
@@ -59,7 +59,7 @@ def distinct(keys: pa.Table) -> pa.Table:
 
 
 def rows_before(size: int, take: Callable[[Ints], Keys], sought: Keys) -> Ints:
-    """For each key, how many of `size` sorted rows are less. `take` gives the rows at some places."""
+    """For each sought key, how many of `size` sorted rows are less. `take` gives the keys at some places."""
     low, high = np.zeros(len(sought[0]), np.int64), np.full(len(sought[0]), size)
     while (undecided := low < high).any():
         middle = np.minimum((low + high) // 2, size - 1)
@@ -77,11 +77,14 @@ def search(size: int, take: Callable[[Ints], Keys], sought: Keys) -> Ints:
 
 
 def places_in(keys: Keys, sought: Keys) -> Ints:
-    """The place in `keys` of each of the sorted keys `sought`, or -1. It is fastest if the two are nearly the same."""
-    size, count, take = len(keys[0]), len(sought[0]), functools.partial(_taken, keys)
+    """The place in `keys` of each of the sorted keys `sought`, or -1. It is fastest if both hold nearly the same."""
+    size = len(keys[0])
+    count = len(sought[0])
+    take = functools.partial(_taken, keys)
     if not size or count <= PIVOT_STEP:
         return search(size, take, sought)
-    # Every key is guessed to be shifted as far as the pivot before it. Only wrong guesses are searched for.
+    # Only every 64th key is searched for. The keys after it are guessed to follow it without a gap, and are searched
+    # for only if that guess is wrong.
     pivots = np.arange(0, count, PIVOT_STEP)
     shifts = rows_before(size, take, _taken(sought, pivots)) - pivots
     places = np.minimum(np.arange(count) + np.repeat(shifts, PIVOT_STEP)[:count], size - 1)
@@ -134,8 +137,10 @@ def _spliced(
 ) -> Iterator[pa.Table]:
     start = 0
     for rows, added in side_by_side([old, new], [schema, schema], width):
-        size, (low, high) = len(rows), np.searchsorted(dropped, [start, start + len(rows)])
-        gone, start = dropped[low:high] - start, start + size
+        size = len(rows)
+        low, high = np.searchsorted(dropped, [start, start + len(rows)])
+        gone = dropped[low:high] - start
+        start += size
         if not size or not (len(gone) or len(added)):
             yield rows if size else added
             continue

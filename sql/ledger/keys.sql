@@ -2,7 +2,7 @@
 -- $next is the number of the version being made. Each change fills `proposed`, and `settle` finishes it.
 
 -- name: known
--- The key list, and the keys that only stored rows tell of. The first declaration adopts those that are merged.
+-- The key list, and the keys that have a row but no entry. With $adopt, the keys of merged rows become wanted.
 CREATE TEMP TABLE known AS
 SELECT {key}, _wanted IS TRUE OR ($adopt AND _merged IS TRUE) AS _wanted, coalesce(_since, 0) AS _since,
     _stamp, _group, _partition, _merged IS NOT NULL AS _stored
@@ -13,7 +13,7 @@ FROM keys FULL JOIN (
 
 -- name: declare
 -- $floor is the version at which a force took effect, or 0. A key that is forced with no stamp loses its old one,
--- which would not describe the new row. A key's first stamp ends no row: one that has no stamp takes it on.
+-- which would not describe the new row. A key's first stamp ends no row: a row without a stamp takes it on.
 CREATE TEMP TABLE proposed AS
 SELECT {key}, _named IS TRUE OR (_wanted AND NOT $prune) AS _wanted,
     CASE
@@ -42,7 +42,7 @@ SEMI JOIN (FROM proposed ANTI JOIN given USING ({key}) WHERE _wanted) USING (_gr
 
 -- name: regroup
 -- A group's rows end when keys move into it or out of it, though not when it only gets another name. They also end
--- when a build that will encode it whole adds a key, or they would outlive a skip of the group.
+-- when a build that will encode it whole adds a key, or the old rows would outlive a skip of the group.
 UPDATE proposed SET _since = $next WHERE _wanted AND _group IN (
     SELECT _now FROM (
         SELECT DISTINCT keys._group AS _was, CASE WHEN proposed._wanted THEN proposed._group END AS _now
@@ -83,7 +83,7 @@ SELECT {key}, CASE WHEN _named THEN $wanted ELSE _wanted END AS _wanted,
 FROM known FULL JOIN (SELECT DISTINCT {key}, true AS _named FROM given) USING ({key});
 
 -- name: settle
--- What invalidates one key invalidates its group. An unwanted key stays only to keep its old rows dead.
+-- Ending one key's rows ends those of its whole group. An unwanted key stays listed only to keep its old rows dead.
 CREATE TEMP VIEW settled AS
 SELECT {key}, _wanted, CASE WHEN _wanted THEN greatest(_since, _raised) ELSE _since END AS _since,
     CASE WHEN _wanted THEN _stamp END AS _stamp,

@@ -32,7 +32,7 @@ FILES = pa.schema(
 
 
 def partition_text(header: CacheHeader, values: dict[str, Any]) -> str | None:
-    """How the key list names a partition."""
+    """A partition as the key list names it: a JSON list of its values."""
     names = header.schema.partition_by
     return (
         json.dumps([values.get(name) for name in names], ensure_ascii=False, separators=(",", ":"))
@@ -45,11 +45,12 @@ class KeyedEngine:
     """An engine in which a cache's key columns are k0, k1 and so on, whatever the user called them."""
 
     def __init__(self, engine: Engine, header: CacheHeader) -> None:
-        self.engine, self.header = engine, header
+        self.engine = engine
+        self.header = header
         self._aliases = [f"k{at}" for at in range(len(header.schema.key))]
 
     def load(self, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-        """The key columns must come first."""
+        """Load a table whose key columns come first."""
         names = [*self._aliases, *schema.names[len(self._aliases) :]]
         renamed = pa.schema(zip(names, schema.types, strict=True))
         self.engine.load(name, renamed, (table.rename_columns(names) for table in tables))
@@ -58,7 +59,7 @@ class KeyedEngine:
         self.engine.run(self._sql(name), params)
 
     def stream(self, name: str, schema: pa.Schema | None = None, **params: Any) -> Iterator[pa.Table]:
-        """With `schema`, the columns take its names and types."""
+        """The result of the statement `name`. With `schema`, the columns take its names and types."""
         for batch in self.engine.reader(self._sql(name), params):
             table = pa.table(batch)
             yield table if schema is None else table.rename_columns(schema.names).cast(schema)
@@ -67,7 +68,7 @@ class KeyedEngine:
         return self.engine.table(self._sql(name), params)
 
     def keys(self, name: str, *more: tuple[str, pa.DataType], **params: Any) -> pa.Table:
-        """A result that starts with the key columns, under their own names."""
+        """A result that starts with the key columns, which get their declared names. `more` are the other columns."""
         schema = pa.schema([*self.header.schema.key_fields, *more])
         return pa.concat_tables([schema.empty_table(), *self.stream(name, schema, **params)]).combine_chunks()
 
@@ -80,17 +81,22 @@ class KeyedEngine:
 
 
 class Ledger(KeyedEngine):
-    """`files` are the merged files and then the unmerged ones, numbered as in the `_file` column."""
+    """A cache's state in DuckDB. `files` are the merged and then the unmerged files, as `_file` numbers them."""
 
     def __init__(self, engine: Engine, state: State, focus: Focus | None = None, *, rows: bool = True) -> None:
-        """With a `focus`, only its keys are loaded. Without `rows`, only the key list is."""
+        """With a `focus`, only the keys in focus are loaded. Without `rows`, only the key list is loaded."""
         super().__init__(engine, state.header)
-        header, head, self.state, self.focus = state.header, state.head, state, focus
-        merged, unmerged = (state.merged, state.sound_unmerged) if rows else (FileList.of([]), [])
+        header = state.header
+        head = state.head
+        self.state = state
+        self.focus = focus
+        merged = state.merged if rows else FileList.of([])
+        unmerged = state.sound_unmerged if rows else []
         self.lost = state.lost(merged) if rows else []
         self.files = merged + FileList.of(unmerged)
         turns = {commit: at for at, commit in enumerate(dict.fromkeys(file.commit for file in unmerged), 1)}
-        lost, partitions = set(self.lost), self.files.table["partition"].to_pylist()
+        lost = set(self.lost)
+        partitions = self.files.table["partition"].to_pylist()
         texts = {stored: partition_text(header, json.loads(stored)) for stored in set(partitions)}
         quiet = np.zeros(len(self.files), np.int64)
         if focus and rows:
@@ -123,18 +129,23 @@ class Ledger(KeyedEngine):
 
     def new_key_list(self) -> Iterator[pa.Table]:
         """The whole key list as keys.sql has settled it."""
-        fields, old = key_list_fields(self.header.schema), key_rows(self.header, self.state.head)
+        fields = key_list_fields(self.header.schema)
+        old = key_rows(self.header, self.state.head)
         return self._whole("settled", fields, old, self.focus.entries if self.focus else None)
 
     def chosen_index(self) -> Iterator[pa.Table]:
-        """The index of all the rows that are chosen, where they lie now."""
-        fields, old = index_fields(self.header.schema), index_rows(self.header, self.state.head)
+        """The key index of all chosen rows, with the places that they have before any file is rewritten."""
+        fields = index_fields(self.header.schema)
+        old = index_rows(self.header, self.state.head)
         return self._whole("chosen_index", fields, old, self.focus.rows if self.focus else None)
 
     def _whole(
         self, name: str, fields: pa.Schema, old: Iterable[pa.Table], part: Part | None
     ) -> Iterator[pa.Table]:
-        """A sorted result, put in the place of the `part` of the list `old` that was loaded."""
+        """The sorted result of the statement `name`.
+
+        If only a `part` of the list `old` was loaded, it replaces that part.
+        """
         result = self.stream(name, fields)
         return spliced(old, part.places, result, fields, len(self.header.schema.key)) if part else result
 
@@ -144,7 +155,7 @@ class Ledger(KeyedEngine):
         return self.keys(name, *list(zip(fields.names, fields.types, strict=True))[-2:], **params)
 
     def check_accounted_for(self) -> None:
-        """Where nothing was declared, nothing else would tell that a void commit's rows are gone."""
+        """Raise if a commit has lost a file in a cache without declared keys, where no key would show as missing."""
         if self.state.void and not self.state.head.closed:
             raise CorruptError(
                 f"{self.header.url}/{self.state.void[0].path} was committed, but is missing or has another size. "

@@ -7,6 +7,7 @@
 --   failures the failures and the skips, merged or not: {key}, _base, _error, _writer, _commit, _skip
 
 -- name: judge
+-- The liveness rule (SPEC 8.1). `_in_doubt` in focus.py states it again in NumPy, so change the two together.
 CREATE TEMP TABLE judged AS
 SELECT {key}, stored._stamp, _digest, _base, _file, _row,
     CASE
@@ -20,7 +21,7 @@ FROM stored JOIN files USING (_file) LEFT JOIN keys USING ({key});
 -- name: find_missing
 DROP TABLE stored;
 CREATE TEMP VIEW live AS FROM judged WHERE _state = 'live';
--- A skip ends as a row does, when `_since` passes it. A live row overrules it.
+-- A skip ends as a row does, when its key's `_since` is above its `_base`. A live row overrules a skip.
 CREATE TEMP TABLE skipped AS
 SELECT {key}, arg_max(_error, _commit) AS _reason, max(_base) AS _base, any_value(_partition) AS _partition
 FROM (FROM failures WHERE _skip) JOIN keys USING ({key}) ANTI JOIN live USING ({key})
@@ -34,7 +35,7 @@ FROM (
     FROM judged JOIN files USING (_file) ANTI JOIN (FROM keys WHERE _wanted) USING ({key})
     WHERE _state = 'lost'
 ) ANTI JOIN live USING ({key}) ANTI JOIN skipped USING ({key});
--- A failure counts while its key is missing, and is not stale.
+-- A failure counts while its key is missing, unless the key's rows have been ended since.
 CREATE TEMP VIEW failed AS
 SELECT {key}, _group, _partition, _base, _error, _writer, _commit FROM failures JOIN missing USING ({key})
 WHERE _base >= _since;
@@ -46,7 +47,7 @@ SELECT count(*) AS missing FROM missing;
 SELECT {key} FROM missing ORDER BY {key};
 
 -- name: outstanding
--- Groups are encoded whole, so a group with one missing key is all to do.
+-- Groups are encoded whole, so one missing key brings in all the keys of its group.
 SELECT {key}
 FROM (
     SELECT {key}, _group FROM missing WHERE _group IS NULL
@@ -146,7 +147,7 @@ GROUP BY 1 ORDER BY 1;
 
 -- name: find_work
 -- `todo` is a build's work list: {key}, _stamp, _at (its place in key order) and _place (as it was given).
--- A key whose stamp another build has changed since is that build's to encode.
+-- If another build has changed a key's stamp since, that build encodes the key.
 CREATE TEMP TABLE work AS
 WITH mine AS (
     SELECT {key}, _at, _place, _group FROM todo JOIN keys USING ({key})
@@ -164,7 +165,7 @@ FROM mine SEMI JOIN lacking USING (_group) LEFT JOIN tried USING ({key})
 WINDOW together AS (PARTITION BY _group);
 
 -- name: work_counts
--- The work list has $rows rows. Those that are not in `todo` are among the quiet ones.
+-- The work list has $rows rows. Those of its keys that are not in `todo` are quiet (focus.py).
 SELECT count(*) FILTER (NOT _given_up) AS rows, count(*) FILTER (NOT _tried) AS fresh, count(*) FILTER (_given_up) AS failed,
     (SELECT count(*) FROM skipped SEMI JOIN todo USING ({key}) ANTI JOIN (FROM todo SEMI JOIN work USING (_at)) USING ({key}))
         AS skipped,

@@ -56,7 +56,8 @@ def compile_plan(
         engine.run("SET threads = $1", [threads])
         resolved: list[ResolvedFetch] = []
         for fetch in _with_selected(fetches, result, snapshots):
-            loaded, before = _loaded(list(snapshots).index(fetch.table)), resolved[-1] if resolved else None
+            loaded = _loaded(list(snapshots).index(fetch.table))
+            before = resolved[-1] if resolved else None
             resolved.append(resolve(engine, fetch, result, snapshots[fetch.table], loaded, before))
         return result, resolved
 
@@ -74,6 +75,7 @@ def _load(
     columns: Sequence[str],
     fetched: Sequence[str],
 ) -> None:
+    """Load a snapshot's scalars, and make from them the table `name`, in key order and with tensors as handles."""
     schema = stored.header.schema
     axes = [axis for column in fetched for axis in named_axes(schema.tensors[column])]
     fields = stored.needed([*columns, *fetched, *axes])
@@ -87,7 +89,7 @@ def _load(
 def _with_selected(
     fetches: Sequence[FetchRequest], result: Result, snapshots: Mapping[str, SnapshotTable]
 ) -> list[FetchRequest]:
-    """A tensor in the select list is fetched whole, unless a fetch of its name says how."""
+    """`fetches`, and a whole fetch for each selected tensor that has no fetch of its name."""
     found = {fetch.name: fetch for fetch in fetches}
     for name, handle in result.handles.items():
         table = list(snapshots)[handle.table]
@@ -102,6 +104,7 @@ def _with_selected(
 
 
 def _require(scope: Scope, rule: str, result: Result) -> None:
+    """Raise `PlanError`, with the first few examples, unless `rule` holds for all rows of the result."""
     numbered = "SELECT *, row_number() OVER () - 1 AS _at FROM _plan"
     broken = f"FROM (SELECT *, (\n{rule}\n) AS _holds FROM ({numbered})) WHERE _holds IS NOT TRUE"
     total = scope.reader(f"SELECT count(*) {broken}").read_all()[0][0].as_py()

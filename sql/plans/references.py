@@ -31,7 +31,7 @@ NOTHING = -1
 
 @dataclass(frozen=True, slots=True)
 class FetchRequest:
-    """One fetch. Without `on`, its keys are those of the selected tensor of its name, or the key's own columns."""
+    """One fetch. Without `on`, it reads the rows of the selected tensor of its name, or else by the key's columns."""
 
     name: str
     table: str
@@ -52,12 +52,12 @@ class ResolvedFetch:
 
 
 @dataclass(frozen=True, slots=True)
-class _Items:
-    """Those of a run of examples. With lists, example i has items `bounds[i]` to `bounds[i + 1]`."""
+class _ReferenceItems:
+    """The items of consecutive examples. With lists, example i has the items from `bounds[i]` to `bounds[i + 1]`."""
 
-    position: int
-    """Of the first example."""
+    first_example: int
     numbers: slice
+    """The places of these items among all the items of the fetch."""
     keys: list[pa.Array]
     span: list[pa.Array]
     bounds: Ints | None
@@ -73,11 +73,13 @@ def resolve(
     loaded: str,
     before: ResolvedFetch | None,
 ) -> ResolvedFetch:
-    """`loaded` names the temporary table of the snapshot's scalars. Memory does not grow with the result.
+    """Find and check the addresses of one fetch. Memory does not grow with the result.
 
-    Where `before`, another fetch, reads the same whole rows, they are not looked up again.
+    `loaded` names the temporary table of the snapshot's scalars. If the fetch `before` reads the same whole rows, its
+    addresses are reused.
     """
-    wanted, key_types = _completed(wanted, result, stored), stored.header.schema.key_fields.types
+    wanted = _completed(wanted, result, stored)
+    key_types = stored.header.schema.key_fields.types
     if before and _same_rows(wanted, before.wanted, result):
         return replace(before, wanted=wanted)
     no_rows = _columns(wanted, result.rows.table.slice(0, 0))
@@ -121,8 +123,10 @@ def _same_rows(one: FetchRequest, other: FetchRequest, result: Result) -> bool:
 
 
 def _completed(wanted: FetchRequest, result: Result, stored: SnapshotTable) -> FetchRequest:
-    """With `on` filled in, and every column that it names known to be there."""
-    name, key, known = wanted.name, stored.header.schema.key, result.scalars.names
+    """`wanted` with its `on` filled in. Raises if it names a column that the query does not select."""
+    name = wanted.name
+    key = stored.header.schema.key
+    known = result.scalars.names
     selected = not wanted.on and name in result.handles
     on = () if selected else wanted.on or key
     if not selected and len(on) != len(key):
@@ -138,13 +142,13 @@ def _completed(wanted: FetchRequest, result: Result, stored: SnapshotTable) -> F
 
 
 def _columns(wanted: FetchRequest, rows: pa.Table) -> list[pa.Array]:
-    """The key, and then the span if there is one."""
+    """The fetch's key columns in these rows of the result, and then the start and stop of its span, if any."""
     keys = [one_array(rows[name]) for name in wanted.on] or _inside(one_array(rows[wanted.name]))
     return keys + [one_array(rows[e]) if isinstance(e, str) else pa.repeat(e, len(rows)) for e in wanted.span]
 
 
 def _inside(handles: pa.Array) -> list[pa.Array]:
-    """The key columns in a handle, or in each of a list of them."""
+    """The key columns inside a column of handles, or of lists of handles."""
     if not is_list(handles.type):
         return list(handles.flatten())
     bounds = bounds_of(ints_of(pc.list_value_length(handles)))
@@ -154,36 +158,43 @@ def _inside(handles: pa.Array) -> list[pa.Array]:
     ]
 
 
-def _items(wanted: FetchRequest, result: Result, key_types: list[pa.DataType]) -> Iterator[_Items]:
-    """Lists are flattened side by side, and scalars beside them repeated."""
-    position = first = 0
+def _items(wanted: FetchRequest, result: Result, key_types: list[pa.DataType]) -> Iterator[_ReferenceItems]:
+    """The fetch's items, a piece of the result at a time. A scalar beside a list is repeated for each member."""
+    first_example = 0
+    first_item = 0
     for rows in result.rows.scan():
-        columns, bounds, absent = _columns(wanted, rows), None, None
+        columns = _columns(wanted, rows)
+        bounds = None
+        absent = None
         if lists := [column for column in columns if is_list(column.type)]:
-            lengths = _common_lengths(wanted, lists, position)
-            bounds, absent = bounds_of(lengths), lists[0].is_null()
+            lengths = _common_lengths(wanted, lists, first_example)
+            bounds = bounds_of(lengths)
+            absent = lists[0].is_null()
             owners = np.repeat(np.arange(len(rows)), lengths)
             columns = [column.flatten() if is_list(column.type) else column.take(owners) for column in columns]
         role = f"the key of {wanted.table!r}"
         keys = [_as_type(wanted, column, kind, role) for column, kind in zip(columns, key_types, strict=False)]
         span = [_as_type(wanted, column, pa.int64(), "a span") for column in columns[len(keys) :]]
-        yield _Items(position, slice(first, first + len(keys[0])), keys, span, bounds, absent)
-        position, first = position + len(rows), first + len(keys[0])
+        yield _ReferenceItems(
+            first_example, slice(first_item, first_item + len(keys[0])), keys, span, bounds, absent
+        )
+        first_example += len(rows)
+        first_item += len(keys[0])
 
 
-def _common_lengths(wanted: FetchRequest, lists: list[pa.Array], position: int) -> Ints:
+def _common_lengths(wanted: FetchRequest, lists: list[pa.Array], first_example: int) -> Ints:
     lengths = ints_of(pc.list_value_length(lists[0]))
     for other in lists[1:]:
         if len(uneven := np.flatnonzero(lengths != ints_of(pc.list_value_length(other)))):
             raise PlanError(
                 f"The lists that the fetch {wanted.name!r} zips differ in length, in the examples at "
-                f"{some((uneven[: SHOWN + 1] + position).tolist())}. Give them one length."
+                f"{some((uneven[: SHOWN + 1] + first_example).tolist())}. Give them one length."
             )
     return lengths
 
 
 def _as_type(wanted: FetchRequest, column: pa.Array, kind: pa.DataType, role: str) -> pa.Array:
-    """Only within one sort of value, since DuckDB would match the text '007' with the number 7."""
+    """Cast only within one sort of value, since DuckDB would match the text '007' with the number 7."""
     if column.null_count == len(column):
         return pa.nulls(len(column), kind)
     given = str(column.type).replace("large_", "")
@@ -199,8 +210,9 @@ def _as_type(wanted: FetchRequest, column: pa.Array, kind: pa.DataType, role: st
 
 
 def _facts(wanted: FetchRequest, stored: SnapshotTable) -> dict[str, str]:
-    """What must be known of each referenced row, as SQL."""
-    tensor, facts = stored.header.schema.tensors[wanted.column], {"address": "_address"}
+    """The SQL for each fact that the checks need about a referenced row."""
+    tensor = stored.header.schema.tensors[wanted.column]
+    facts = {"address": "_address"}
     sizes = [quoted(axis) if isinstance(axis, str) else str(axis) for axis in tensor.shape]
     present = f"{quoted(size_column(wanted.column))} IS NOT NULL" if tensor.nullable else "true"
     if wanted.span:
@@ -220,7 +232,7 @@ def _looked_up(
     stored: SnapshotTable,
     loaded: str,
 ) -> dict[str, Ints]:
-    """The facts of every item. The join gives them in any order, so they are put in place by number."""
+    """The facts of every item, in the items' order, which the join does not keep."""
     found = {fact: scratch_ints(len(keys), NOTHING) for fact in facts}
     key = zip(aliases, stored.header.schema.key, strict=True)
     same = " AND ".join(f"{alias} = {quoted(name)}" for alias, name in key)
@@ -238,8 +250,12 @@ class _Check:
     """Counts the items that cannot be fetched, and keeps the first few."""
 
     def __init__(self, wanted: FetchRequest, stored: SnapshotTable) -> None:
-        self._wanted, self._url, self.optional = wanted, stored.header.url, False
-        self._dangling, self._outside, self._unlike = _Offenders(), _Offenders(), _Offenders()
+        self._wanted = wanted
+        self._url = stored.header.url
+        self.optional = False
+        self._dangling = _Offenders()
+        self._outside = _Offenders()
+        self._unlike = _Offenders()
         tensor = stored.header.schema.tensors[wanted.column]
         step = (
             math.prod(axis for axis in tensor.shape[1:] if isinstance(axis, int))
@@ -247,7 +263,7 @@ class _Check:
         )
         self._most_outside = min(MOST_STEPS_OUTSIDE, MOST_VALUE_BYTES // step)
 
-    def add(self, items: _Items, facts: dict[str, Ints]) -> None:
+    def add(self, items: _ReferenceItems, facts: dict[str, Ints]) -> None:
         def key(at: int) -> object:
             values = tuple(column[at].as_py() for column in items.keys)
             return values if len(values) > 1 else values[0]
@@ -257,20 +273,20 @@ class _Check:
             self.optional |= not named.all()
             self._dangling.add(missing & named, lambda at: brief(key(at)))
         if items.span:
-            start, stop, length = *(ints_of(end, null=-(1 << 62)) for end in items.span), facts["length"]
+            start, stop = (ints_of(end, null=-(1 << 62)) for end in items.span)
+            length = facts["length"]
             self._outside.add(
                 (length != NOTHING) & ((start > stop) | self._out_of_reach(start, stop, length)),
                 lambda at: f"{items.span[0][at]} to {items.span[1][at]} of {length[at]} in {brief(key(at))}",
             )
         if "other axes" in facts and items.bounds is not None:
-            present, examples = facts["other axes"] != NOTHING, len(items.bounds) - 1
-            owners, ranks = (
-                np.repeat(np.arange(examples), np.diff(items.bounds))[present],
-                facts["other axes"][present],
-            )
+            present = facts["other axes"] != NOTHING
+            examples = len(items.bounds) - 1
+            owners = np.repeat(np.arange(examples), np.diff(items.bounds))[present]
+            ranks = facts["other axes"][present]
             unlike = np.zeros(examples, bool)
             unlike[owners[1:][(np.diff(owners) == 0) & (np.diff(ranks) != 0)]] = True
-            self._unlike.add(unlike, lambda at: f"{items.position + at:,}")
+            self._unlike.add(unlike, lambda at: f"{items.first_example + at:,}")
 
     def _out_of_reach(self, start: Ints, stop: Ints, length: Ints) -> Flags:
         if not self._wanted.edge:
@@ -310,8 +326,11 @@ class _Check:
 
 
 class _Offenders:
+    """The number of items that break one rule, and the first few in words."""
+
     def __init__(self) -> None:
-        self.total, self._first = 0, list[str]()
+        self.total = 0
+        self._first: list[str] = []
 
     def add(self, flags: Flags, describe: Callable[[int], str]) -> None:
         found = np.flatnonzero(flags)

@@ -24,7 +24,7 @@ HASHED_ROWS = 262_144
 
 @dataclass(frozen=True, slots=True)
 class Handle:
-    """A tensor in the select list, or a list of them: the numbers of its table and of its column."""
+    """A tensor in the select list, or a list of tensors, by the numbers of its table and its column."""
 
     table: int
     column: int
@@ -59,7 +59,7 @@ def collected(reader: pa.RecordBatchReader) -> Result:
 
 
 def _storable(name: str, kind: pa.DataType) -> pa.DataType:
-    """Sums of integers come as 128-bit decimals, and literals such as 0.5 as decimals too."""
+    """The type in which a plan stores a column. DuckDB gives decimals for integer sums and for literals such as 0.5."""
     if pa.types.is_decimal(kind):
         return pa.float64() if kind.scale else pa.int64()
     if pa.types.is_null(kind):
@@ -86,7 +86,7 @@ def _cast(column: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def _decimals_as_text(kind: pa.DataType) -> pa.DataType:
-    """Arrow's direct cast from a decimal to a float is not correctly rounded."""
+    """The type through which decimals become floats, since Arrow's direct cast is not correctly rounded."""
     if is_list(kind):
         return pa.large_list(_decimals_as_text(kind.value_type))
     if pa.types.is_struct(kind):
@@ -95,6 +95,7 @@ def _decimals_as_text(kind: pa.DataType) -> pa.DataType:
 
 
 def _handle(name: str, kind: pa.DataType) -> Handle | None:
+    """The tensor that a column of the result stands for, or None for a scalar column."""
     if name.startswith(HANDLE):
         raise PlanError(f"The query takes a tensor apart.{TENSOR_HINT}")
     if HANDLE not in str(kind):
@@ -110,7 +111,7 @@ def _handle(name: str, kind: pa.DataType) -> Handle | None:
 
 
 def _hash(digest: xxhash.xxh3_128, column: pa.Array) -> None:
-    """Equal values give equal bytes. Columns without nulls or nesting, the usual ones, are hashed where they lie."""
+    """Add a column's values to `digest`. A column without nulls or nesting is hashed without a copy."""
     plain = not column.null_count and (is_text(column.type) or pa.types.is_primitive(column.type))
     digest.update(bytes([plain]))
     if not plain:

@@ -28,9 +28,11 @@ def addresses(
     *,
     first: Sequence[str] = (),
 ) -> Iterator[Ints]:
-    """In storage order, in constant memory; or sorted by the columns `first`, by `order_by`, and then by key.
+    """The addresses of the rows for which `where` holds, in pieces.
 
-    Only the columns named are read, from the files and row groups that `where` does not rule out.
+    Without `order_by` they come in storage order, in constant memory. With it they are sorted by the columns `first`,
+    by `order_by`, and then by key. Only the columns named are read, from the files and row groups that `where` does
+    not rule out.
     """
     schema = stored.header.schema
     condition = "true" if where is None else _expression(where, "where")
@@ -38,17 +40,16 @@ def addresses(
     # Each piece of the user's text ends its line, so that a comment in it ends there too.
     sql = f"SELECT _address FROM rows WHERE (\n{condition}\n) ORDER BY\n" + "\n, ".join(order)
     with Engine() as engine:
-        scope, visible = Scope(engine, sql, params, "rows"), stored.visible(sql)
+        scope = Scope(engine, sql, params, "rows")
+        visible = stored.visible(sql)
         scope.describe("rows", visible, schema.tensors)
         with scope.explaining():
-            # Text that parses both with and without parentheses around it is one expression.
+            # Parsing the condition both with and without parentheses shows that it is a single expression.
             parse(engine, f"SELECT 1 WHERE\n{condition}\n")
             select = parse(engine, sql)
             names = [name for name in visible if select.reads(name)]
-            fields, ruling_out = (
-                stored.needed(names),
-                Filter(select.root["where_clause"], scope.params, schema.plain),
-            )
+            fields = stored.needed(names)
+            ruling_out = Filter(select.root["where_clause"], scope.params, schema.plain)
             view = (
                 f"CREATE OR REPLACE TEMP VIEW rows AS SELECT {stored.selecting([*names, '_address'], 0)} FROM "
             )

@@ -37,7 +37,7 @@ class CheckedFiles(fsspec.AbstractFileSystem):  # type: ignore[misc]
         self._files: dict[str, tuple[CacheHeader, DataFile]] = {}
         self._contents = functools.lru_cache(MOST_OPEN_FILES)(lambda name: _Content(*self._files[name]))
         self.failures: list[CacheError | MemoryError] = []
-        """What went wrong in reads, of which DuckDB passes on only the text."""
+        """The errors that reads have raised. DuckDB passes on only their text."""
 
     def add(self, header: CacheHeader, files: FileList) -> list[str]:
         """The URLs by which DuckDB opens `files`."""
@@ -53,9 +53,9 @@ class CheckedFiles(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def modified(self, path: str) -> datetime:
         return datetime.fromtimestamp(0, UTC)
 
-    def _open(self, path: str, mode: str = "rb", **_: Any) -> _Handle:
+    def _open(self, path: str, mode: str = "rb", **_: Any) -> _OpenFile:
         found = self.info(path)
-        return _Handle(self, found["name"], found["size"])
+        return _OpenFile(self, found["name"], found["size"])
 
     def checked_range(self, name: str, start: int, stop: int) -> bytes:
         try:
@@ -100,8 +100,8 @@ class _Content:
                     del self._unchecked[chunk]
 
 
-class _Handle(io.RawIOBase):
-    """Several of DuckDB's threads seek and read in one handle at once, so each thread has a place of its own."""
+class _OpenFile(io.RawIOBase):
+    """An open file. Several of DuckDB's threads seek and read in it at once, so each thread has its own offset."""
 
     def __init__(self, files: CheckedFiles, name: str, size: int) -> None:
         self._files = files

@@ -1,6 +1,7 @@
 """Ruling out files and row groups from the least and greatest values of their columns.
 
-It only ever saves reading: whatever is not understood here may match, and DuckDB judges the rows.
+Pruning only saves reading. A condition that is not understood here rules nothing out, and DuckDB judges every row
+that is read.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from featcache.format.parquet.file_reader import FileReader
 from featcache.sql.query.syntax import Node
 
 Range = tuple[Any, Any] | None
-"""None if unknown, and (None, None) if every value is null."""
-Ranges = Callable[[str], Range]
+"""A column's least and greatest value. None if they are unknown, and (None, None) if every value is null."""
+RangeOfColumn = Callable[[str], Range]
 MIRRORED = {"EQUAL": "EQUAL", "NOTEQUAL": "NOTEQUAL", "LESSTHAN": "GREATERTHAN", "GREATERTHAN": "LESSTHAN"}
 MIRRORED |= {"LESSTHANOREQUALTO": "GREATERTHANOREQUALTO", "GREATERTHANOREQUALTO": "LESSTHANOREQUALTO"}
 ROUNDING = 1e-6
@@ -26,7 +27,8 @@ ROUNDING = 1e-6
 
 class Filter:
     def __init__(self, where: Node | None, params: Mapping[str, Any], columns: pa.Schema) -> None:
-        self._where, self._columns = where, {field.name.lower(): field for field in columns}
+        self._where = where
+        self._columns = {field.name.lower(): field for field in columns}
         self._params = {name.lower(): value for name, value in params.items()}
 
     def admits(self, file: DataFile) -> bool:
@@ -43,14 +45,14 @@ class Filter:
         for group in range(len(reader.file.groups)):
 
             def ranges(name: str, group: int = group) -> Range:
-                # Statistics leave NaN out. Only a range in the manifest says that there is none.
+                # Parquet's statistics leave NaN out. Only a range in the manifest shows that a column has no NaN.
                 floating = pa.types.is_floating(self._columns[name.lower()].type)
                 return None if floating and name not in reader.file.ranges else reader.statistics(group, name)
 
             if self._where is None or self._may(self._where, ranges):
                 yield group
 
-    def _may(self, node: Node, ranges: Ranges) -> bool:
+    def _may(self, node: Node, ranges: RangeOfColumn) -> bool:
         kind = node["type"].removeprefix("COMPARE_")
         if kind in ("CONJUNCTION_AND", "CONJUNCTION_OR"):
             return (all if kind == "CONJUNCTION_AND" else any)(self._may(n, ranges) for n in node["children"])
@@ -68,11 +70,16 @@ class Filter:
         return True
 
     def _alike(self, constants: list[Node]) -> bool:
-        """DuckDB casts the operands of BETWEEN and IN to one type, which a single odd one would decide."""
+        """Whether the constants of a BETWEEN or an IN have one type.
+
+        Otherwise DuckDB casts them all, and the column too.
+        """
         return len({type(self._constant(node)) for node in constants}) == 1
 
-    def _compare(self, column: Node, kind: str, constant: Node, ranges: Ranges) -> bool:
-        names, value = column.get("column_names", []), self._constant(constant)
+    def _compare(self, column: Node, kind: str, constant: Node, ranges: RangeOfColumn) -> bool:
+        """Whether the comparison may hold for some value in the column's range."""
+        names = column.get("column_names", [])
+        value = self._constant(constant)
         field = self._columns.get(names[0].lower()) if len(names) == 1 else None
         if field is None or type(value) not in _comparable(field.type) or (found := ranges(field.name)) is None:
             return True

@@ -1,7 +1,8 @@
-"""`fc.query`: any SQL over snapshots, tensors included, which DuckDB reads from their Parquet files."""
+"""SQL over snapshots' Parquet files, tensors included: `fc.query`, and views for someone else's DuckDB."""
 
 from __future__ import annotations
 
+import glob
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,14 +14,15 @@ import pyarrow.compute as pc
 from featcache.format.errors import CorruptError, PlanError, brief
 from featcache.format.parquet.damage import as_corrupt_error
 from featcache.format.parquet.file_reader import REPAIR, FileReader
-from featcache.sql.engine import Engine, quoted
+from featcache.format.schema import Schema
+from featcache.sql.engine import Engine, quoted, script
 from featcache.sql.query.scope import Scope, SnapshotTable
 
 if TYPE_CHECKING:
     from featcache.sql.query.checked_files import CheckedFiles
 
 OPTIONS = "hive_partitioning = false, can_have_nan = true"
-"""A folder above the cache may look like a Hive partition, and statistics say nothing of NaN."""
+"""Options for `read_parquet`: a folder above the cache may look like a Hive partition, and statistics omit NaN."""
 
 
 def run_query(
@@ -47,7 +49,7 @@ def run_query(
 
 
 def _unwrapped(result: pa.Table, types: Sequence[Any]) -> pa.Table:
-    """DuckDB hands Arrow a UHUGEINT as a signed number, which the upper half of its range wraps round."""
+    """Refuse a UHUGEINT of 2^127 or more, which DuckDB hands to Arrow as a negative number."""
     for name, column, type in zip(result.column_names, result.columns, types, strict=True):
         if str(type) == "UHUGEINT" and (pc.min(column).as_py() or 0) < 0:
             raise PlanError(
@@ -86,7 +88,7 @@ def _add_view(
 
 
 def _damage(tables: Mapping[str, SnapshotTable | pa.Table], message: str) -> Iterator[CorruptError]:
-    """A file of another program may have no checksums. An error of DuckDB's that names it is the file's fault."""
+    """The damage to each file that DuckDB's error `message` names. A file of another program may have no checksums."""
     for stored in tables.values():
         for at, path in enumerate(stored.files.paths if isinstance(stored, SnapshotTable) else []):
             if path in message:
@@ -96,3 +98,27 @@ def _damage(tables: Mapping[str, SnapshotTable | pa.Table], message: str) -> Ite
                         raise ValueError(message.splitlines()[0])
                 except CorruptError as error:
                     yield error
+
+
+def create_view(name: str, schema: Schema, files: Sequence[str], *, macros: bool) -> str:
+    """A view of exactly these files, with the columns that `fc.query` shows."""
+    columns = [quoted(column) for column in (*schema.columns, *schema.axes)]
+    paths = ",\n".join(f"    {_literal(glob.escape(path))}" for path in files)
+    rows = f"SELECT {', '.join(columns)}\nFROM read_parquet([\n{paths}\n], {OPTIONS})"
+    if not files:
+        rows = f"SELECT {', '.join(f'NULL AS {column}' for column in columns)} WHERE false"
+    before = (
+        script("query/macros").replace("CREATE TEMP MACRO", "CREATE OR REPLACE TEMP MACRO") + "\n"
+        if macros
+        else ""
+    )
+    return f"{before}CREATE VIEW {quoted(name)} AS\n{rows};"
+
+
+def _literal(text: str) -> str:
+    """Control characters are spelled out, since the statement passes through a terminal."""
+    parts = []
+    for printable, run in itertools.groupby(text, str.isprintable):
+        found = "".join(run)
+        parts += ["'" + found.replace("'", "''") + "'"] if printable else [f"chr({ord(c)})" for c in found]
+    return " || ".join(parts)

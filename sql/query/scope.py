@@ -50,20 +50,21 @@ class SnapshotTable:
     kept: Ints | None
 
     def used_files(self) -> Ints:
-        """The numbers of the files that have a row which counts. The others may be damaged or gone."""
+        """The numbers of the files that have a row which counts. The other files may be damaged or gone."""
         if self.kept is None:
             return np.arange(len(self.files))
         return np.flatnonzero(np.diff(np.searchsorted(self.kept, self.files.starts)))
 
     def visible(self, sql: str) -> list[str]:
-        """The declared columns and axes, and those of featcache's own that `sql` names."""
+        """The declared columns and axes, and each of featcache's own columns that `sql` names."""
         schema = self.header.schema
         own = [field.name for field in (*ORIGIN, DIGEST) if re.search(rf"\b{field.name}\b", sql, re.IGNORECASE)]
         return [*schema.columns, *schema.axes, *own]
 
     def needed(self, names: Iterable[str]) -> pa.Schema:
-        """The stored scalars behind some visible columns, and `_address`."""
-        schema, wanted = self.header.schema, set(names)
+        """The stored scalars that must be read to show the columns `names`, and `_address`."""
+        schema = self.header.schema
+        wanted = set(names)
         for name in wanted & schema.tensors.keys():
             wanted |= {*schema.key, *([size_column(name)] if schema.tensors[name].nullable else [])}
         return pa.schema([*(f for f in schema.stored_scalars if f.name in wanted), ("_address", pa.int64())])
@@ -73,7 +74,8 @@ class SnapshotTable:
 
         def read(numbered: tuple[int, DataFile]) -> list[pa.Table]:
             number, file = numbered
-            reader, tables = FileReader(self.header.store, self.header.schema, file), []
+            reader = FileReader(self.header.store, self.header.schema, file)
+            tables = []
             starts = np.cumsum([self.files.starts[number], *file.groups])
             for group in where.groups(reader) if where else range(len(file.groups)):
                 columns = reader.scalars(group, schema.names[:-1]).columns if len(schema) > 1 else []
@@ -92,7 +94,8 @@ class SnapshotTable:
 
     def selecting(self, names: Sequence[str], number: int) -> str:
         """A select list over `needed(names)`. A tensor stands as a handle: its key, tagged with its column."""
-        schema, items = self.header.schema, []
+        schema = self.header.schema
+        items = []
         for name in names:
             if name not in schema.tensors:
                 items.append(quoted(name))
@@ -106,13 +109,19 @@ class SnapshotTable:
 
 
 class Scope:
+    """The tables and parameters that a user's SQL can name."""
+
     def __init__(self, engine: Engine, sql: str, params: Mapping[str, Any] | None, unnamed: str = "") -> None:
         """`sql` is all the user's text that will be run. Messages do not name the table `unnamed`."""
         if params is not None and not (isinstance(params, Mapping) and all(isinstance(n, str) for n in params)):
             raise PlanError(f"params is {brief(params)}. Give a dict, and write its names as $name in the SQL.")
-        self.engine, self._columns, self._unnamed = engine, dict[str, Sequence[str]](), unnamed
+        self.engine = engine
+        self._columns: dict[str, Sequence[str]] = {}
+        self._unnamed = unnamed
         self.params = {n: v.item() if isinstance(v, np.generic) else v for n, v in (params or {}).items()}
-        self._hint, self._sql, self._added = "", sql.lower(), dict[str, pa.Table]()
+        self._hint = ""
+        self._sql = sql.lower()
+        self._added: dict[str, pa.Table] = {}
         if MACROS.search(sql):
             engine.run(script("query/macros"))
 
@@ -127,7 +136,7 @@ class Scope:
             self._hint = TENSOR_HINT
 
     def describe_result(self, columns: Sequence[str]) -> None:
-        """From now on, the SQL is about the columns of an earlier result."""
+        """From now on, messages list these columns of the query's result, which is all that a rule can name."""
         self._columns = {self._unnamed: columns}
 
     def add(self, name: str, table: pa.Table) -> None:
@@ -149,7 +158,7 @@ class Scope:
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
-        """Show DuckDB's message with the columns that there are."""
+        """Turn DuckDB's errors into a `PlanError` that also lists the available columns."""
         try:
             yield
         except (self.engine.errors.Error, OSError, pa.ArrowException) as error:
@@ -163,7 +172,7 @@ class Scope:
             raise PlanError(f"{message.rstrip()}{self._known(message)}{hint}", cause=message) from None
 
     def _known(self, message: str) -> str:
-        """The columns that there are, and the nearest to one that DuckDB did not find."""
+        """Lines that list the available columns, and suggest one for a name that DuckDB did not find."""
         lines = []
         if unknown := UNKNOWN.search(message):
             columns = [column for names in self._columns.values() for column in names]
@@ -174,7 +183,7 @@ class Scope:
         return "".join(f"\n{line}" for line in lines)
 
     def _text_for_numbers(self) -> Iterator[str]:
-        """Why columns that the SQL names, and that may have been meant as numbers, are text."""
+        """For each text column that the SQL names and that looks like numbers, a line that says why it is text."""
         for name, table in self._added.items():
             for field, column in zip(table.schema, table.columns, strict=True):
                 if not is_text(field.type) or field.name.lower() not in self._sql:

@@ -18,7 +18,7 @@ CLOCK |= {"current_localtime", "current_localtimestamp"}
 CLOCK_WORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 HIDDEN_SQL = {"query", "json_execute_serialized_sql"}
 PLAIN_TABLE_FUNCTIONS = {"windows", "pack", "range", "generate_series", "unnest"}
-"""They see only the columns that their arguments name."""
+"""The table functions that read only the columns that their arguments name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Select:
 
 
 def parse(engine: Engine, sql: str) -> Select:
-    """Refuses all but one SELECT that gives the same rows each time."""
+    """Parse `sql`, which must be one SELECT that gives the same rows each time it runs."""
     tree = json.loads(
         engine.value("SELECT json_serialize_sql($1, skip_null := true, skip_empty := true)", [sql])
     )
@@ -74,7 +74,7 @@ def _names(nodes: list[Node]) -> frozenset[str] | None:
     values += [node["schema"] for node in nodes if "function_name" in node and "schema" in node]
     if any(map(_reads_unnamed_columns, nodes)) or tables.intersection(map(str.lower, values)):
         return None
-    # A name too many only costs time, so every text in the tree counts, wherever it stands.
+    # Reading a needless column only costs time, so every text in the tree counts as a possible name.
     fields = (value for node in nodes for value in node.values())
     texts = (text for value in fields for text in (value if isinstance(value, list) else [value]))
     return frozenset(text.lower() for text in texts if isinstance(text, str))
@@ -94,7 +94,8 @@ def _reads_unnamed_columns(node: Node) -> bool:
 
 
 def _check_repeatable(node: Node) -> None:
-    function, words = node.get("function_name", "").lower(), node.get("column_names", [])
+    function = node.get("function_name", "").lower()
+    words = node.get("column_names", [])
     if function in RANDOM or "sample" in node:
         raise PlanError(
             f"{f'{function}()' if function in RANDOM else 'SAMPLE'} would give each rank and each run another "

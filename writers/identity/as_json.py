@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import datetime
 import enum
@@ -18,25 +19,40 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from featcache.format.errors import SchemaError, brief
-from featcache.writers.identity.pretrained import described
 
 Module = Callable[[Any, str], str]
 MOST_DEPTH = 64
 MOST_ELEMENTS = 1_000_000
 STORED_AND_GIVEN = "stored {}, given {}"
 _ABSENT = object()
+# Stored identities hold the ids of these texts, so the texts must never change.
+PROBES = (
+    "the",
+    "The Quick brown fox  isn't\tjumping, 1234567.89 times!\n\n",
+    " Çà ÉTÉ naïve e\u0301 \ufb01 Ａ \u00a0Straße ",
+    "中文 日本語 한국어 Привет مرحبا 🙂",
+)
+PROBED_TOKENS = 16
+TOKENIZER_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "pad_token_id", "chat_template")
+PIPELINE_PARTS = ("task", "model", "tokenizer", "image_processor", "feature_extractor", "processor")
+# These say which classes or release saved a configuration, and decide no result.
+UNUSED = frozenset({"processor_class", "auto_map", "transformers_version"})
 
 
 class Fingerprint(str):
-    """That of a model with unregistered weights. Caches up to 0.2 stored the `earlier` one, which leaves those out."""
+    """The fingerprint of a model that has unregistered weights.
+
+    Caches of release 0.2 and before stored the fingerprint `earlier`, which leaves those weights out.
+    """
 
     earlier: str
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
-    """`isinstance` for a class of an optional library. If that was never imported, nothing can be one."""
+    """`isinstance` for a class of an optional library, which it does not import."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -99,7 +115,7 @@ def _container(value: Any, place: str) -> Any:
 
 
 def _is_set(value: Any, name: str) -> bool:
-    """False for a cached property, which appears among the attributes only once it has been read."""
+    """Whether an attribute is a setting. A cached property is none: it appears in `vars` only once it has been read."""
     return not hasattr(getattr(type(value), name, None), "__get__")
 
 
@@ -148,6 +164,7 @@ def _plain(value: Any, place: str, depth: int, module: Module | None) -> Any:
 
 
 def _set_order(item: Any) -> tuple[Any, ...]:
+    """Numbers first, and then everything else by its JSON."""
     return (0, item) if isinstance(item, int | float) else (1, json.dumps(item))
 
 
@@ -195,3 +212,54 @@ def _shown(value: Any, other: Any) -> str:
     same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, repr(value), repr(other))))
     text = repr(value) if same < 50 else "..." + repr(value)[same - 20 :]
     return text if len(text) <= 80 else text[:77] + "..."
+
+
+def described(value: Any) -> Any:
+    """The settings of a Hugging Face tokenizer, processor or pipeline. Any other value is returned as it is.
+
+    The settings are the same wherever the object was loaded from, and before and after it is used.
+    """
+    kinds = {
+        kind.__name__
+        for kind in type(value).__mro__
+        if kind.__module__.partition(".")[0] in ("transformers", "tokenizers")
+    }
+    if "PreTrainedTokenizerBase" in kinds:
+        # Each call leaves its truncation and padding in the backend tokenizer, so the backend's settings do not
+        # count.
+        settings = {name: getattr(value, name, None) for name in TOKENIZER_SETTINGS}
+        return _given(settings) | _tokens(value.get_vocab(), lambda text: value.encode(text, verbose=False))
+    if kinds & {"Tokenizer", "BaseTokenizer"}:
+        settings = {"truncation": value.truncation, "padding": value.padding}
+        return _given(settings) | _tokens(value.get_vocab(), lambda text: value.encode(text).ids)
+    if "ProcessorMixin" in kinds:
+        return _given(vars(value))
+    if kinds & {"ImageProcessingMixin", "FeatureExtractionMixin", "BaseVideoProcessor", "GenerationConfig"}:
+        return _given(value.to_dict())
+    if "Pipeline" in kinds:
+        parts = {name: getattr(value, name, None) for name in PIPELINE_PARTS}
+        steps = {step: getattr(value, f"_{step}_params") for step in ("preprocess", "forward", "postprocess")}
+        return _given(parts | steps | {"generation": getattr(value, "generation_config", None)})
+    return value
+
+
+def _given(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that are not None. A setting that a newer library adds is mostly None, and so changes nothing."""
+    return {
+        name: each
+        for name, each in settings.items()
+        if each is not None and not name.startswith("_") and name not in UNUSED
+    }
+
+
+def _tokens(vocabulary: dict[str, int], encode: Any) -> dict[str, str]:
+    """Hashes of the vocabulary and of the ids of some texts. A tokenizer's own files differ between releases."""
+    entries = sorted((number, token) for token, number in vocabulary.items())
+    words = " ".join(token for _, token in entries[:: max(1, len(entries) // PROBED_TOKENS)])
+    ids = {}
+    for text in (*PROBES, words, words.upper()):
+        # A vocabulary with no token for unknown words raises for some of the texts.
+        with contextlib.suppress(Exception):
+            ids[text] = encode(text)
+    found = {"vocabulary": entries, "rules": ids}
+    return {name: xxhash.xxh3_128_hexdigest(json.dumps(each).encode()) for name, each in found.items()}

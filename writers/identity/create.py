@@ -31,7 +31,10 @@ def open_header(
     identity: Any,
     metadata: Any,
 ) -> CacheHeader:
-    """With `columns` this is a whole declaration. Without, the cache must exist, and what is given must match."""
+    """Create the cache that `columns` declares, or check that the existing cache matches what is given.
+
+    Without `columns` the cache must exist.
+    """
     given = plain_identity(identity)
     described = plain({} if metadata is None else metadata, "metadata")
     if columns is None:
@@ -62,9 +65,11 @@ def open_header(
 
 def folder_under(root: Store, schema: Schema, identity: Any) -> str:
     """The subfolder for this identity and schema. If it is new, logs how the nearest other one differs."""
-    given, document = plain_identity(identity), schema.to_json()
+    given = plain_identity(identity)
+    document = schema.to_json()
     document["columns"] = {column["name"]: column for column in document["columns"]}
-    digits, present = fingerprint({"identity": given, "schema": document}), root.names("")
+    digits = fingerprint({"identity": given, "schema": document})
+    present = root.names("")
     name = digits[:16]
     if name not in present and isinstance(digits, Fingerprint) and digits.earlier[:16] in present:
         name = digits.earlier[:16]

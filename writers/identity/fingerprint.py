@@ -58,7 +58,9 @@ def module_fingerprint(module: Any, place: str) -> str:
 
 
 @dataclass(slots=True)
-class _Reading:
+class _Hashing:
+    """How one value is being hashed, and what has been met in it."""
+
     content: bool
     """Whether a file stands for its bytes."""
     only_registered: bool = False
@@ -66,11 +68,12 @@ class _Reading:
 
 
 def _fingerprint(value: Any, place: str, content: bool) -> str:
-    digits = _digest(value, place, 0, reading := _Reading(content)).hex()
-    if not reading.met_unregistered:
+    """A value with unregistered weights is hashed twice, to give its `Fingerprint.earlier` too."""
+    digits = _digest(value, place, 0, hashing := _Hashing(content)).hex()
+    if not hashing.met_unregistered:
         return digits
     found = Fingerprint(digits)
-    found.earlier = _digest(value, place, 0, _Reading(content, only_registered=True)).hex()
+    found.earlier = _digest(value, place, 0, _Hashing(content, only_registered=True)).hex()
     return found
 
 
@@ -89,16 +92,16 @@ def _text(text: str) -> bytes:
     return _hash("text", [_utf8(text)])
 
 
-def _digest(value: Any, place: str, depth: int, reading: _Reading) -> bytes:
+def _digest(value: Any, place: str, depth: int, hashing: _Hashing) -> bytes:
     def inner(item: Any, where: str = place) -> bytes:
-        return _digest(item, where, depth + 1, reading)
+        return _digest(item, where, depth + 1, hashing)
 
     if isinstance(value, os.PathLike):
-        return _path(os.fsdecode(value), reading.content)
+        return _path(os.fsdecode(value), hashing.content)
     if is_a(value, "torch.nn", "Module"):
-        others = {} if reading.only_registered else other_weights(value, place)
-        reading.met_unregistered |= bool(others)
-        if not (found := weights(value, place) | others) and not reading.only_registered:
+        others = {} if hashing.only_registered else other_weights(value, place)
+        hashing.met_unregistered |= bool(others)
+        if not (found := weights(value, place) | others) and not hashing.only_registered:
             raise SchemaError(
                 f"{place} is a {type(value).__name__} with no weights or buffers, so nothing would tell it "
                 "from another. Give its class and its settings."
@@ -113,8 +116,8 @@ def _digest(value: Any, place: str, depth: int, reading: _Reading) -> bytes:
             return inner(value.tolist())
         return _array(value.dtype.name, value.shape, array_bytes(value, place))
     if isinstance(value, Fingerprint):
-        reading.met_unregistered = True
-        return _text(value.earlier if reading.only_registered else value)
+        hashing.met_unregistered = True
+        return _text(value.earlier if hashing.only_registered else value)
     value = simplify(value, place, depth)
     if isinstance(value, str):
         return _text(value)

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import dis
+import functools
+import inspect
+import operator
 import sys
+import types
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -11,7 +16,6 @@ import numpy as np
 
 from featcache.format.errors import SchemaError
 from featcache.writers.identity.as_json import is_a
-from featcache.writers.identity.unregistered import unregistered
 
 CHUNK_ELEMENTS = 1 << 22
 # A wrapper's module and class, and the attribute that holds what it wraps.
@@ -28,6 +32,7 @@ WRAPPERS = (
 _EARLIER = "Take the fingerprint while the weights are loaded and whole, or take that of the checkpoint file."
 _FIRST_BUFFERS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 """The non-persistent buffers that each module had when this process first took its fingerprint."""
+REGISTERS = ("_parameters", "_buffers", "_modules")
 
 
 def weights(module: Any, place: str) -> dict[str, Any]:
@@ -41,7 +46,7 @@ def weights(module: Any, place: str) -> dict[str, Any]:
 
 
 def other_weights(module: Any, place: str, known: set[int] | None = None) -> dict[str, Any]:
-    """The weights that are registered nowhere in a torch module. `known` has the ids of what is counted already."""
+    """The weights that a torch module and its parts have not registered. `known` has the ids already counted."""
     known = set() if known is None else known
     parts = list(_parts(module, place))
     known.update(map(id, [*module.modules(), *module.parameters(), *module.buffers()]))
@@ -93,14 +98,17 @@ def _buffers(module: Any) -> dict[str, Any]:
 
 
 def _has_grown(name: str, first: Any, buffer: Any) -> bool:
-    """Whether a buffer is a table that `forward` makes as long as it needs, such as one of positions."""
+    """Whether a buffer is a table that `forward` has lengthened, such as one of positional embeddings."""
     if first is None:
         return "cache" in name
     return bool(buffer.dtype == first.dtype and buffer.ndim == first.ndim and buffer.numel() > first.numel())
 
 
 def dense(tensor: Any, place: str) -> Any:
-    """A strided torch tensor as it is, and any other as the strided tensors that define it."""
+    """A strided torch tensor as it is.
+
+    A sparse, nested or quantized tensor gives the strided tensors that define it.
+    """
     torch = sys.modules["torch"]
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         raise SchemaError(f"{place} has no values yet. {_EARLIER}")
@@ -141,3 +149,91 @@ def array_bytes(array: np.ndarray[Any, Any], place: str) -> Iterator[Any]:
     for start in range(0, array.size, CHUNK_ELEMENTS):
         chunk = np.ascontiguousarray(flat[start : start + CHUNK_ELEMENTS])
         yield (chunk.byteswap() if chunk.dtype.byteorder == ">" else chunk).view(np.uint8)
+
+
+def unregistered(module: Any) -> dict[str, Any]:
+    """The tensors and modules that a module holds without registering them, by name. Its children are not searched."""
+    if is_a(module, "torch.jit", "ScriptModule"):
+        return _of_script(module)
+    found = {}
+    for name, value in vars(module).items():
+        # A tensor that code outside `__init__` assigns may be a hook's result, or a table that grows.
+        if _is_matrix(value) and name in _constants_of(module.__class__):
+            found[name] = value
+        elif name not in REGISTERS and (parts := list(_held_parts(value))):
+            found[name] = parts
+    if is_a(module, "torch.fx", "GraphModule"):
+        names = [node.target for node in module.graph.nodes if node.op == "get_attr"]
+        found |= {name: value for name in names if _is_matrix(value := operator.attrgetter(name)(module))}
+    return found
+
+
+def _of_script(module: Any) -> dict[str, Any]:
+    """The weights of a TorchScript module. Freezing moves all of them into the graph, and tracing the unregistered."""
+    torch = sys.modules["torch"]
+    found = dict(torch._C._jit_debug_module_iterators(module._c)["named_attributes"])
+    # Freezing also removes `training`.
+    is_frozen = "training" not in found
+    for method in sorted(module._c._method_names()):
+        graph = module._c._get_method(method).graph
+        constants = [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
+        constants += [node.t("value").to_dense() for node in graph.findAllNodes("prim::ConstantMKLDNNTensor")]
+        found |= {f"{method}.{number}": value for number, value in enumerate(_tensors(constants))}
+    return {
+        name: tensors
+        for name, value in found.items()
+        if (tensors := _tensors([value])) and (is_frozen or any(map(_is_matrix, tensors)))
+    }
+
+
+def _tensors(values: Any) -> list[Any]:
+    """The tensors in TorchScript's values, including the packed weights in a quantized layer's script object."""
+    found = []
+    for value in values:
+        if is_a(value, "torch", "Tensor"):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value)
+        elif type(value) is sys.modules["torch"].ScriptObject and value._has_method("__getstate__"):
+            found += _tensors([value.__getstate__()])
+    return found
+
+
+def _held_parts(value: Any) -> Iterator[Any]:
+    """The modules and parameters in a plain list, tuple or dict."""
+    if type(value) in (list, tuple, dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            if is_a(each, "torch.nn", "Module") or is_a(each, "torch.nn", "Parameter"):
+                yield each
+
+
+def _is_matrix(value: Any) -> bool:
+    """Whether `value` looks like weights, and not like a mask, a scale or the mean of each channel."""
+    if not is_a(value, "torch", "Tensor") or not (value.is_floating_point() or value.is_quantized):
+        return False
+    return sum(size > 1 for size in value.shape) > 1
+
+
+@functools.lru_cache(256)
+def _constants_of(kind: type) -> set[str]:
+    """The attributes that a class assigns in `__init__` and nowhere else."""
+    first, later = set[str](), set[str]()
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            if isinstance(member, types.FunctionType) and (
+                code := getattr(inspect.unwrap(member), "__code__", None)
+            ):
+                (first if name == "__init__" else later).update(_assigned(code))
+                later.update(each for inner in _inner(code) for each in _assigned(inner))
+    return first - later
+
+
+def _assigned(code: types.CodeType) -> Iterator[str]:
+    return (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR")
+
+
+def _inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield constant
+            yield from _inner(constant)

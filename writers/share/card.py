@@ -110,13 +110,14 @@ def _size_category(rows: int) -> str:
 
 
 def _fence(text: str, least: int) -> str:
-    """More backticks than `text` has in a row."""
+    """At least `least` backticks, and more than the longest run of them in `text`."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _code(text: str) -> str:
-    """For a table's cell."""
-    text, fence = safe(text).replace("|", "\\|"), _fence(text, 1)
+    """`text` as inline code in a cell of a Markdown table."""
+    fence = _fence(text, 1)
+    text = safe(text).replace("|", "\\|")
     return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
 
 

@@ -1,7 +1,7 @@
 """`Snapshot.copy`: a new cache that holds only a snapshot's rows.
 
-Its `cache.json` waits under `work/` and is published last. So an unfinished copy is no cache, and nobody can open
-it, build on it or collect it. The next run finds that header, and goes on if it names the same rows.
+The copy's `cache.json` waits under `work/` and is published last. So an unfinished copy is no cache, and nobody can
+open it, build on it or run gc on it. The next run finds the waiting header, and goes on if it names the same rows.
 Runs at the same time, as by every rank of a job, repeat each other's work, and the first to publish its version wins.
 """
 
@@ -14,10 +14,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
 from featcache.format.errors import CacheError, CorruptError, SchemaError, brief, choices, log, some
+from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import (
     HEADER,
     STAGED_HEADER,
@@ -26,8 +28,18 @@ from featcache.format.manifests.header import (
     other_files,
     read_header,
 )
-from featcache.format.manifests.state import State
-from featcache.format.manifests.versions import read_head, version_path
+from featcache.format.manifests.lists import write_list
+from featcache.format.manifests.skips import read_skips
+from featcache.format.manifests.state import REINDEX, State, file_rows, key_rows
+from featcache.format.manifests.versions import (
+    Version,
+    index_fields,
+    key_list_fields,
+    publish_version,
+    read_head,
+    read_version,
+    version_path,
+)
 from featcache.format.memory.mapped_table import MappedTable
 from featcache.format.memory.rows import Ints
 from featcache.format.readme import README
@@ -36,12 +48,13 @@ from featcache.format.storage.locations import Location, Options, open_store_nea
 from featcache.format.storage.store import Store
 from featcache.readers.snapshot.reader import PartialView, SnapshotReader
 from featcache.readers.state.open_snapshot import snapshot_at
-from featcache.sql.ledger.ledger import ADDRESSES
+from featcache.sql.engine import Engine
+from featcache.sql.ledger.ledger import ADDRESSES, KeyedEngine
 from featcache.sql.plans.selections import addresses
 from featcache.sql.query.scope import SnapshotTable
 from featcache.writers.share.card import card
-from featcache.writers.share.files import NOTES, copy_files, notes_in
-from featcache.writers.share.versions import version_number, write_versions
+from featcache.writers.share.files import NOTES, check_written, copy_files, hiding_stamps, notes_in
+from featcache.writers.upkeep.merge import write_snapshot
 
 
 def copy_snapshot(
@@ -108,7 +121,7 @@ def _chosen(source: SnapshotReader, where: str | None, params: Mapping[str, Any]
 
 
 def _description(source: SnapshotReader, chosen: Ints | None) -> dict[str, Any]:
-    """Names the rows themselves, since the same `where` may choose others next time."""
+    """The header's `copy_of`. It has a hash of the chosen rows, since the same `where` may choose others later."""
     snapshot = source.snapshot
     return {
         "uuid": source.header.uuid,
@@ -120,7 +133,7 @@ def _description(source: SnapshotReader, chosen: Ints | None) -> dict[str, Any]:
 
 
 def _claim(store: Store, source: CacheHeader, schema: Schema, copy_of: dict[str, Any]) -> CacheHeader:
-    """The header of this copy: a new one, or that of an earlier run."""
+    """The header of this copy: a new one, or the one that an earlier run left."""
 
     def begun() -> bool:
         return store.has(STAGED_HEADER) or store.has(HEADER)
@@ -155,7 +168,7 @@ def _claim(store: Store, source: CacheHeader, schema: Schema, copy_of: dict[str,
 
 def _write(source: SnapshotReader, chosen: Ints | None, dest: CacheHeader) -> None:
     last = version_path(version_number(source))
-    # Blocks that are read once would only push others out of the disk cache.
+    # The source is read once, so its blocks would only push other blocks out of the disk cache.
     direct = replace(source.header, store=source.header.store.uncached())
     try:
         if not dest.store.has(last):
@@ -167,7 +180,10 @@ def _write(source: SnapshotReader, chosen: Ints | None, dest: CacheHeader) -> No
 
 
 def _finish(dest: CacheHeader) -> None:
-    """Another process may have finished already, and may even be adding rows."""
+    """Remove stray files, write the card, and publish the header.
+
+    Another process may have finished the same copy already, and may even be adding rows to it.
+    """
     store = dest.store
     found = [entry.path for folder in ("data", "lists") for entry in store.entries(folder)]
     state = _checked_state(dest)
@@ -177,7 +193,7 @@ def _finish(dest: CacheHeader) -> None:
         strays = [path for path in found if path not in named]
         for _ in store.each(store.delete, strays):
             pass
-        # Or a power cut could bring them back into a copy that is finished.
+        # Make the removals durable, or a power cut could bring stray files back into a finished copy.
         for path in {posixpath.dirname(path): path for path in strays}.values():
             store.settle(path)
     with contextlib.suppress(FileNotFoundError):
@@ -198,3 +214,88 @@ def _checked_state(dest: CacheHeader) -> State:
             cause="it is missing or has another size",
         )
     return state
+
+
+def version_number(source: SnapshotReader) -> int:
+    """The copy's version: that of its source, since rows keep their `_base` and only a later version can end them."""
+    return max(1, source.snapshot.version)
+
+
+def write_versions(source: SnapshotReader, dest: CacheHeader, files: FileList) -> None:
+    version = _version(source, dest, files)
+    store = dest.store
+    for listed in version.lists():
+        check_written(store, listed)
+    # Version numbers have no gaps, so an empty version is published for each earlier number.
+    present = {f"versions/{name}" for name in store.names("versions")}
+    earlier = (Version(n, "copy") for n in range(1, version.version) if version_path(n) not in present)
+    for _ in store.each(lambda empty: publish_version(dest, empty), earlier):
+        pass
+    publish_version(dest, version)
+
+
+def _among(skips: pa.Table, chosen: pa.Table, key: tuple[str, ...]) -> pa.Table:
+    """The `skips` whose keys are in `chosen`.
+
+    A reader may cover only some keys of its snapshot, such as a dataset's.
+    """
+    if len(chosen) == len(skips):
+        return skips
+    numbered = skips.select(key).append_column("_place", [np.arange(len(skips))])
+    return skips.take(np.sort(numbered.join(chosen.select(key), list(key), join_type="left semi")["_place"]))
+
+
+def _version(source: SnapshotReader, dest: CacheHeader, files: FileList) -> Version:
+    header = source.header
+    snapshot = source.snapshot
+    number = version_number(source)
+    origin = read_version(header, snapshot.version)
+    partial = isinstance(snapshot, PartialView)
+    # A compaction beside a build makes its snapshot in a version that already has the build's keys, so go back to the
+    # last complete version.
+    while not (partial or origin.complete):
+        origin = read_version(header, origin.version - 1)
+    skips = snapshot.skipped if isinstance(snapshot, PartialView) else read_skips(header, snapshot)
+    all_skips = len(skips)
+    skips = _among(skips, source.skipped, header.schema.key)
+    index = index_fields(dest.schema)
+    key_list = key_list_fields(dest.schema)
+    # gc keeps the rows of a pinned snapshot, with their stamps, but not its key list.
+    if keys_gone := bool(origin.keys and not header.store.has(origin.keys.path)):
+        log.warning(
+            "The key list of version %s of %s is gone, so the copy knows no keep_together groups until its next build.",
+            origin.version,
+            header.url,
+        )
+    with Engine() as engine:
+        keyed = KeyedEngine(engine, dest)
+        keys = None
+        keyed.load("stored", index, file_rows(dest, list(files)))
+        if origin.keys:
+            entries = [] if keys_gone else key_rows(header, origin)
+            keyed.load(
+                "keys", key_list, entries if dest.schema == header.schema else map(hiding_stamps, entries)
+            )
+            keyed.load("skips", skips.schema, [skips])
+            partitioned_alike = dest.schema.partition_by == header.schema.partition_by
+            wanted = keyed.stream("copied_keys", key_list, partitioned_alike=partitioned_alike)
+            keys = write_list(dest.store, key_list, wanted)
+        written = write_snapshot(
+            dest, number, keys.path if keys else None, files, keyed.stream("sorted", index)
+        )
+    whole = files.rows == source.files.rows and len(skips) == all_skips
+    everything = whole and not partial and dest.schema == header.schema
+    if everything and (written.content, written.order) != (snapshot.content, snapshot.order):
+        raise CorruptError(f"The files of {header.url} do not hold the rows that its index names. {REINDEX}")
+    skipped = write_list(dest.store, skips.schema, [skips]) if len(skips) else None
+    return Version(
+        number,
+        "copy",
+        closed=origin.closed,
+        keys=keys,
+        work_list=origin.work_list if everything and not keys_gone else None,
+        invalidated=origin.invalidated,
+        forced=origin.forced,
+        made_from=read_head(header).made_from,
+        snapshot=replace(written, skipped=skipped),
+    )

@@ -39,8 +39,11 @@ Advance = Callable[[int], None]
 
 
 @dataclass(frozen=True, slots=True)
-class _Job:
-    """A file of the source, with its note in the copy and the addresses to take from it; None takes all."""
+class _FileCopy:
+    """One file of the source to copy, or only its rows at `addresses`.
+
+    The file `note` in the copy records that the job is done.
+    """
 
     file: DataFile
     note: str
@@ -58,11 +61,14 @@ class _Job:
 
 def copy_files(source: CacheHeader, files: FileList, addresses: Ints | None, dest: CacheHeader) -> FileList:
     """Copy the rows at these ascending addresses, or all, in their order. What an earlier run finished is kept."""
-    jobs, same_columns = list(_jobs(files, addresses)), source.schema == dest.schema
+    jobs = list(_jobs(files, addresses))
+    same_columns = source.schema == dest.schema
     done = _finished(dest.store)
     due = [job for job in jobs if job.note not in done]
     _check_room(dest.store, sum(job.size for job in due) if same_columns else 0)
-    total, stopped, turn = sum(job.size for job in jobs), threading.Event(), threading.Lock()
+    total = sum(job.size for job in jobs)
+    stopped = threading.Event()
+    turn = threading.Lock()
     progress = Progress(
         f"Copying to {dest.url}", total, done=total - sum(job.size for job in due), unit="bytes"
     )
@@ -73,7 +79,7 @@ def copy_files(source: CacheHeader, files: FileList, addresses: Ints | None, des
         with turn:
             progress.advance(size)
 
-    def run(job: _Job) -> None:
+    def run(job: _FileCopy) -> None:
         if same_columns and job.addresses is None:
             written = [_copy_whole(source.store, job.file, job.path, dest.store, advance)]
         else:
@@ -109,7 +115,7 @@ def notes_in(store: Store) -> list[str]:
     return [f"{NOTES}/{name}" for name in store.names(NOTES) if name[0].isdigit()]
 
 
-def _jobs(files: FileList, addresses: Ints | None) -> Iterator[_Job]:
+def _jobs(files: FileList, addresses: Ints | None) -> Iterator[_FileCopy]:
     cuts = files.starts if addresses is None else np.searchsorted(addresses, files.starts)
     for number, file in enumerate(files):
         start, stop = cuts[number : number + 2]
@@ -119,11 +125,11 @@ def _jobs(files: FileList, addresses: Ints | None) -> Iterator[_Job]:
             if len(files) > MOST_IN_A_FOLDER:
                 # Folders under data/ mean nothing to a reader, so many files can be spread over several.
                 path = path.replace("data/", f"data/{number // FILES_IN_A_PART}/", 1)
-            yield _Job(file, f"{NOTES}/{number}.json", int(files.starts[number]), some, path)
+            yield _FileCopy(file, f"{NOTES}/{number}.json", int(files.starts[number]), some, path)
 
 
 def _finished(store: Store) -> dict[str, list[DataFile]]:
-    """The files that each note names, if they are all there."""
+    """For each note of an earlier run, the files that it names, if they are all still there."""
     sizes = {entry.path: entry.size for entry in store.entries("data")}
     notes = notes_in(store)
 
@@ -146,7 +152,8 @@ def _check_room(store: Store, needed: int) -> None:
 
 
 def _copy_whole(source: Store, file: DataFile, path: str, dest: Store, advance: Advance) -> DataFile:
-    upload, digest = dest.upload(path), xxhash.xxh3_128()
+    upload = dest.upload(path)
+    digest = xxhash.xxh3_128()
     buffer = memoryview(bytearray(min(file.size, PIECE_BYTES)))
     try:
         for offset in range(0, file.size, PIECE_BYTES):
@@ -165,7 +172,7 @@ def _copy_whole(source: Store, file: DataFile, path: str, dest: Store, advance: 
     return replace(file, path=path)
 
 
-def _copy_part(source: CacheHeader, job: _Job, dest: CacheHeader, advance: Advance) -> list[DataFile]:
+def _copy_part(source: CacheHeader, job: _FileCopy, dest: CacheHeader, advance: Advance) -> list[DataFile]:
     """Copy some rows or columns of a file. Only a tensor that becomes int8 is rounded; the rest pass as stored.
 
     Columns that are left out are read too: only a whole row can be checked, and a new digest would hide damage.
@@ -189,13 +196,15 @@ def _copy_part(source: CacheHeader, job: _Job, dest: CacheHeader, advance: Advan
 
 
 def hiding_stamps(table: pa.Table) -> pa.Table:
-    """A stamp of release 0.2 may be the very text of a column that the copy leaves out."""
+    """Hash any stamp of release 0.2, which may be the very text of a column that the copy leaves out."""
     at = table.column_names.index("_stamp")
     return table.set_column(at, table.field(at), without_text(table["_stamp"]))
 
 
 def _values(source: CacheHeader, rows: Rows, name: str, dest: CacheHeader) -> Values:
-    was, values = source.schema.tensors[name], rows.tensors[name]
+    """One tensor column of `rows`, in the encoding that it has in `dest`."""
+    was = source.schema.tensors[name]
+    values = rows.tensors[name]
     if was.encoding == "int8" or dest.schema.tensors[name].encoding != "int8":
         return values
     shapes = shapes_of(was, rows.scalars)

@@ -1,4 +1,4 @@
-"""A copy of a saved plan that holds copies of the snapshots that it reads, so that one folder is all of it."""
+"""Copying a saved plan together with the snapshots that it reads, into one folder."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def copy_plan(examples: PlanExamples, destination: Location, options: Options) -
     copies: dict[tuple[str, int], SnapshotReader] = {}
     for name, source in zip(examples.names, examples.sources, strict=True):
         if (which := _which(source)) not in copies:
-            # The number keeps apart names that differ only in what a folder's name cannot hold.
+            # The number keeps two folders apart if their names become equal once odd characters are replaced.
             folder = f"{len(copies)}-{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:LONGEST_NAME]}"
             copies[which] = copy_as(
                 source, f"{store.url}/{CACHES}/{folder}", source.header.schema, None, options

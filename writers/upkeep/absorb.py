@@ -103,7 +103,7 @@ def _check_alike(header: CacheHeader, other: CacheHeader) -> None:
 
 @contextlib.contextmanager
 def _comparing(state: State, theirs: Ledger) -> Iterator[Ledger]:
-    """Our ledger, with the table `compared`."""
+    """This cache's ledger, with the table `compared`, which sets the other cache's keys beside its own."""
     more = [
         *ANNOTATIONS,
         DIGEST.with_nullable(True),
@@ -120,7 +120,7 @@ def _comparing(state: State, theirs: Ledger) -> Iterator[Ledger]:
 
 
 def _check_possible(state: State, theirs: Ledger, on_conflict: str) -> None:
-    """Before anything is changed, so that a refusal leaves the cache as usable as it was."""
+    """Raise any conflict or lack of room before anything is changed."""
     with _comparing(state, theirs) as ledger:
         ledger.check_accounted_for()
         if len(keys := ledger.keys("regrouped")):
@@ -135,7 +135,8 @@ def _check_possible(state: State, theirs: Ledger, on_conflict: str) -> None:
                 f"{count(len(keys), 'key')} ({some_rows(keys)}). Absorb with on_conflict='first' to keep this "
                 "cache's, or 'last' to take the other's. Nothing was changed."
             )
-        forced, later = theirs.state.head.forced, theirs.state.head.version + 1
+        forced = theirs.state.head.forced
+        later = theirs.state.head.version + 1
         floor, token = max(((forced.get(name, later), name) for name in state.head.forced), default=(0, ""))
         news = ledger.row("count_news", prefer=on_conflict, floor=floor)
     if news["unforced"]:
@@ -151,7 +152,7 @@ def _check_possible(state: State, theirs: Ledger, on_conflict: str) -> None:
 
 
 def _declared(state: State, theirs: Ledger, on_conflict: str) -> Version:
-    """The version that also wants their keys."""
+    """The version in which this cache also wants the other cache's keys."""
     head = state.head
     with _comparing(state, theirs) as ledger:
         ledger.run("give_offered", prefer=on_conflict)
@@ -169,7 +170,9 @@ def _declared(state: State, theirs: Ledger, on_conflict: str) -> Version:
 
 def _take(state: State, theirs: Ledger, on_conflict: str) -> None:
     """Commit copies of the rows and skips that this cache lacks, as a writer would."""
-    header, head, writer = state.header, state.head, f"absorb:{theirs.header.uuid}"
+    header = state.header
+    head = state.head
+    writer = f"absorb:{theirs.header.uuid}"
     with _comparing(state, theirs) as ledger:
         found = ledger.stream("rows_to_take", ADDRESSES, closed=head.closed, prefer=on_conflict)
         addresses = MappedTable.of(ADDRESSES, found).ints("_address")

@@ -40,7 +40,7 @@ FILES = pa.schema([(name, pa.int64()) for name in ("_file", "_start", "_quiet")]
 
 @dataclass(frozen=True, slots=True)
 class _Layout:
-    """What a snapshot becomes: `files`, among which the `copies` hold the rows of the `sources`."""
+    """A snapshot's `files` after the compaction. The new files `copies` hold the rows of the old `sources`."""
 
     files: FileList
     copies: set[str]
@@ -56,7 +56,8 @@ def compact(header: CacheHeader, order_by: Ordering) -> Version:
 
     def change(head: Version) -> Version:
         nonlocal layout
-        state, old = state_at(header, head), head.snapshot
+        state = state_at(header, head)
+        old = head.snapshot
         if old is None:
             raise IncompleteError(
                 f"A repair of {header.url} gave up its snapshot. Merge it, then compact it again."
@@ -69,7 +70,7 @@ def compact(header: CacheHeader, order_by: Ordering) -> Version:
             before, after = set(source.files.paths), set(files.paths)
             layout = _Layout(files, after - before, before - after)
             indexed.clear()
-        # Losing a race to a change that leaves the rows alone costs no work again, unless it was gc.
+        # After a lost race, the new lists are reused unless the other change altered the rows or gc took the lists.
         if old.index not in indexed or not is_intact(header, head, indexed[old.index]):
             indexed[old.index] = _indexed(state, layout, thinned)
         snapshot = replace(indexed[old.index], version=head.version + 1, keys=old.keys, skipped=old.skipped)
@@ -80,8 +81,13 @@ def compact(header: CacheHeader, order_by: Ordering) -> Version:
 
 
 def _indexed(state: State, layout: _Layout, thinned: Copies) -> SnapshotRecord:
-    """The state's snapshot in the new layout. Files that came since follow, and rows that went are left out."""
-    header, current, fields = state.header, set(state.merged.paths), index_fields(state.header.schema)
+    """Write the lists of the state's snapshot in the new layout.
+
+    Files that were added since the copy began come last, and rows that were removed since are left out.
+    """
+    header = state.header
+    current = set(state.merged.paths)
+    fields = index_fields(header.schema)
     placed = layout.sources.union(layout.files.paths)
     listed = [file for file in layout.files if file.path in layout.copies or file.path in current]
     listed += [file for file in state.merged if file.path not in placed]
@@ -107,6 +113,7 @@ def _indexed(state: State, layout: _Layout, thinned: Copies) -> SnapshotRecord:
 
 
 def _ordered(source: SnapshotReader, order_by: Ordering) -> FileList:
+    """A copy of all rows, sorted by partition and then by `order_by`."""
     header = source.header
     found = addresses(
         SnapshotTable(header, source.files, None), None, order_by, first=header.schema.partition_by
@@ -117,8 +124,13 @@ def _ordered(source: SnapshotReader, order_by: Ordering) -> FileList:
 
 
 def _packed(source: SnapshotReader) -> FileList | None:
-    """Small files of one partition are joined where the first stood, and other writers' get the direct layout."""
-    files, tensors = list(source.files), source.header.schema.tensors
+    """The files after each partition's small files are joined, or None if there is nothing to do.
+
+    A joined file takes the place of its first part. A file of another program is rewritten too if its tensors cannot
+    be read as plain byte ranges.
+    """
+    files = list(source.files)
+    tensors = source.header.schema.tensors
     sets: dict[object, list[int]] = {}
     indirect = set()
     for at, file in enumerate(files):
@@ -129,7 +141,8 @@ def _packed(source: SnapshotReader) -> FileList | None:
     due = [numbers for numbers in sets.values() if len(numbers) > 1 or numbers[0] in indirect]
     if not due:
         return None
-    placed, starts = {at: [file] for at, file in enumerate(files)}, source.files.starts
+    placed = {at: [file] for at, file in enumerate(files)}
+    starts = source.files.starts
     total = sum(files[at].rows for numbers in due for at in numbers)
     joined = [files[at].size for numbers in due for at in numbers]
     announce(source.header, f"join {count(len(joined), 'file')}", sum(joined))

@@ -29,11 +29,11 @@ class FileDamage:
     sound: Flags
     """For each row, whether it can be read and matches its digest."""
     as_written: bool = False
-    """Whether the file still has its recorded checksum, so that the fault came before it or lies elsewhere."""
+    """Whether the file still has its recorded checksum. Then it was written wrongly, or `cache.json` is wrong."""
 
 
 def change_in(header: CacheHeader, file: DataFile | ListFile, size: int | None, deep: bool) -> str | None:
-    """How a file differs from its record. `size` is its present size if that is known, and -1 if it is absent."""
+    """How a file differs from its record, or None. `size` is its size now: -1 if it is absent, None if unknown."""
     try:
         with as_corrupt_error(header.store, file.path):
             size = header.store.stat(file.path).size if size is None else size
@@ -78,7 +78,7 @@ def _sound_rows(header: CacheHeader, file: DataFile) -> tuple[Flags, str | None]
 
 
 def _outside_partition(header: CacheHeader, file: DataFile, rows: pa.Table) -> str | None:
-    """Plans skip files by their recorded partition and ranges, so a wrong one would lose rows silently."""
+    """A column whose values differ from the file's recorded partition, which would make plans skip rows."""
     for name in header.schema.partition_by:
         if len(rows) and rows[name].unique().to_pylist() != [file.partition.get(name)]:
             return name
@@ -86,6 +86,7 @@ def _outside_partition(header: CacheHeader, file: DataFile, rows: pa.Table) -> s
 
 
 def _outside_ranges(file: DataFile, rows: pa.Table) -> str | None:
+    """A column with values outside the file's recorded range, which would make plans skip rows."""
     for name in filter(file.ranges.__contains__, rows.column_names):
         if len(values := rows[name].drop_null()):
             with contextlib.suppress(TypeError, ValueError, pa.ArrowException):
@@ -99,7 +100,7 @@ def _outside_ranges(file: DataFile, rows: pa.Table) -> str | None:
 
 
 def keys_of(header: CacheHeader, file: DataFile, chosen: Flags) -> pa.Table:
-    """The keys of the chosen rows, from those row groups that can still tell them."""
+    """The keys of the chosen rows of a file, as far as its row groups can still be decoded."""
     tables = [header.schema.key_fields.empty_table()]
     with contextlib.suppress(CorruptError):
         reader = FileReader(header.store, header.schema, file)
@@ -112,7 +113,7 @@ def keys_of(header: CacheHeader, file: DataFile, chosen: Flags) -> pa.Table:
 
 
 def salvaged(header: CacheHeader, damage: FileDamage) -> DataFile:
-    """One new file with the sound rows in their order, of which there must be some. It takes the old file's commit."""
+    """One new file with the damaged file's sound rows, in their order and under its commit. There must be some."""
     file = damage.file
     source = SnapshotReader(header, FileList.of([file]))
     output = FileWriter(header.store, header.schema, file.partition)

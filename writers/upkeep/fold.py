@@ -18,17 +18,19 @@ from featcache.format.storage.store import new_id
 
 FOLD_COMMITS = 256
 FOLD_SHARE = 16
-"""A fold rewrites the list of pending files, so folds grow apart as it grows."""
+"""A fold rewrites the list of pending files, so it waits for at least one new commit for every 16 of them."""
 
 
 def absorbing(
     state: State, pending: list[DataFile], failures: pa.Table = (), *, also: Collection[str] = ()
 ) -> dict[str, Any]:
-    """The fields of a version that absorbs the state's commits, and `also` some that cannot be read.
+    """The fields of a version that absorbs the state's commits, and the unreadable commits named in `also`.
 
-    Manifests that earlier versions absorbed are removed. The newest stay, in case that version is damaged.
+    The manifests that earlier versions absorbed are deleted. The manifests absorbed now stay, in case the new version
+    gets damaged.
     """
-    header, store = state.header, state.header.store
+    header = state.header
+    store = header.store
     earlier = read_names(header, state.head.absorbed).intersection(state.listed)
     for _ in store.each(store.delete, map(commit_path, earlier)):
         pass
@@ -40,14 +42,17 @@ def absorbing(
 
 
 def fold_if_due(header: CacheHeader, folder: str) -> None:
-    """Called after each commit of a build. The first process to see that it is due claims it in `folder`."""
+    """Absorb the waiting commits if they are many. A build calls this after each of its commits.
+
+    The first process to see that a fold is due claims it with a file in `folder`.
+    """
     listed = commit_ids(header)
     if len(listed) < FOLD_COMMITS:
         return
     head = read_head(header)
     due = max(FOLD_COMMITS, head.pending.rows // FOLD_SHARE if head.pending else 0)
     times = len(set(listed) - read_names(header, head.absorbed)) // due
-    # With `times` in its name, a claim whose holder has died lapses when twice as many commits wait.
+    # A claim whose holder has died lapses when twice as many commits wait, since `times` is in its name.
     claim = f"{folder}/fold-{head.version}-{times}"
     if not times or not header.store.publish(claim, new_id().encode(), durable=False):
         return

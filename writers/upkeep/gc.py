@@ -1,4 +1,4 @@
-"""gc and pins. What is to be deleted is published first, so no later version can come to depend on it."""
+"""gc and pins. gc publishes the files that it will delete first, so that no later version comes to need them."""
 
 from __future__ import annotations
 
@@ -48,13 +48,14 @@ class Garbage:
 
 def collect(header: CacheHeader, *, dry_run: bool, retention: float, unpin: Collection[int]) -> Garbage:
     """`retention` is in seconds."""
-    store, garbage = header.store, list[Entry]()
+    store = header.store
+    garbage: list[Entry] = []
 
     def change(head: Version) -> Version:
         if unknown := sorted(set(unpin) - set(head.pins)):
             raise CacheError(f"{header.url} has no pin on version {some(unknown)}. Its pins are {head.pins}.")
         cutoff = _now(header, probe=not dry_run) - retention
-        # Files are listed before commits, so that a file is seen unnamed only if its commit is still to come.
+        # Files are listed before commits are read, so a listed file that no commit names is not committed yet.
         entries = [entry for folder in FOLDERS for entry in store.entries(folder)]
         pins = [pin for pin in head.pins if pin not in unpin]
         garbage[:] = _garbage(state_at(header, head), pins, entries, cutoff)
@@ -74,13 +75,14 @@ def collect(header: CacheHeader, *, dry_run: bool, retention: float, unpin: Coll
 def _publish_making_room(
     header: CacheHeader, change: Callable[[Version], Version], garbage: list[Entry]
 ) -> list[Entry]:
-    """Publish `change`, which fills `garbage`. Returns what had to be deleted first, because the disk was full.
+    """Publish `change`, which fills `garbage`. Returns the files that were deleted first, if the disk was full.
 
-    On a full disk nothing can be published, by gc or by anyone who might come to need the garbage. So some of it
-    goes unannounced: first what nobody could need, and twice as much after each failed try. What was written since
-    the newest version goes last, because its writer may publish it as soon as there is room.
+    On a full disk gc cannot publish its list, but neither can anyone publish a version that needs the garbage. So gc
+    deletes some garbage unannounced, and twice as much after each failed try. Files that were written since the
+    newest version go last, because their writer may publish them as soon as there is room.
     """
-    freed, known = list[Entry](), None
+    freed: list[Entry] = []
+    known = None
     while True:
         try:
             advance(header, change)
@@ -90,9 +92,14 @@ def _publish_making_room(
             known = set(garbage) if known is None else known
             if getattr(error.__cause__, "errno", None) not in NO_ROOM or known.isdisjoint(garbage):
                 raise
-        left, newest = known.intersection(garbage), _head_time(header)
-        older = [entry for entry in left if entry.modified <= newest or not _order(entry)[0]]
-        # A data file that is lost shows, and can be made again. A key list cannot.
+        left = known.intersection(garbage)
+        newest = _head_time(header)
+        older = [
+            entry
+            for entry in left
+            if entry.modified <= newest or not entry.path.startswith(("data/", "lists/"))
+        ]
+        # A lost data file is noticed, and its rows can be encoded again. A lost key list cannot be made again.
         pool = older or [entry for entry in left if entry.path.startswith("data/")] or left
         first = sorted(pool, key=_order)[: max(1, len(freed))]
         _delete(header, first)
@@ -133,7 +140,10 @@ def pin(header: CacheHeader, snapshot: SnapshotRecord) -> None:
 
 
 def _now(header: CacheHeader, *, probe: bool) -> float:
-    """By the clock that stamps the store's files, which need not be this host's."""
+    """The time by the clock that stamps the store's files.
+
+    Without `probe` nothing is written, and this host's is used.
+    """
     path = f"work/clock-{new_id()}"
     if probe:
         with contextlib.suppress(FileNotFoundError, StorageError):
@@ -145,8 +155,11 @@ def _now(header: CacheHeader, *, probe: bool) -> float:
 
 
 def _garbage(state: State, pins: list[int], entries: list[Entry], cutoff: float) -> Iterator[Entry]:
-    header, head = state.header, state.head
-    condemned, absorbed = read_names(header, head.condemned), read_names(header, head.absorbed)
+    """The files among `entries` that no head, pin or recent version needs, and that are older than `cutoff`."""
+    header = state.header
+    head = state.head
+    condemned = read_names(header, head.condemned)
+    absorbed = read_names(header, head.absorbed)
     kept = {file.path for file in state.unmerged} | {NOTE}
     seen: set[ListFile | None] = {None}
 
@@ -161,8 +174,8 @@ def _garbage(state: State, pins: list[int], entries: list[Entry], cutoff: float)
     for pinned in filter(None, (read_version(header, number).snapshot for number in pins)):
         kept.update(file.path for file in [*pinned.lists(), *heir_of(header, pinned).lists()])
         kept.update(read_files(header, pinned).paths)
-    # A reader may have opened any version that was the head within the retention period. If its lists are
-    # trimmed, then its files are among those of a later one.
+    # A reader may have opened any version that was the head within the retention period. If such a version's
+    # lists are trimmed, a later version names all its data files.
     young = {entry.path for entry in entries if entry.modified > cutoff}
     for number in range(1, head.version):
         if version_path(number + 1) in young:

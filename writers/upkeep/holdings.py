@@ -27,7 +27,11 @@ from featcache.writers.intake.work_list import WorkList
 
 @dataclass(frozen=True)
 class Holdings:
-    """One look at a cache. A *position* counts in the work list, and a *row* in `index`."""
+    """What a cache holds at one moment.
+
+    Some arrays have an entry for each key of the work list, in the work list's order. The others have an entry for
+    each *row*, which is a place in `index`.
+    """
 
     work: WorkList
     state: State
@@ -44,7 +48,7 @@ class Holdings:
         return from_state(work.header, look)
 
     def _loaded(self) -> Holdings:
-        """The same, after reading the lists, so that damage or a gc is met now."""
+        """Read the lists now, so that `from_state` can start again if gc has taken one."""
         _ = self.stamps, self.addresses
         return self
 
@@ -59,39 +63,39 @@ class Holdings:
 
     @cached_property
     def index(self) -> pa.Table:
-        """The key index of all live rows, also of other keys than the work list's."""
+        """The key index of all live rows, including those of keys that the work list does not name."""
         fields = index_fields(self.work.header.schema)
         return joined(fields, self.source.index.scan() if len(self.source) else [])
 
     @cached_property
     def entries(self) -> pa.Table:
-        """The key list, without the stretches in which no key has a stamp or a group."""
+        """The key list, without the row groups in which no key has a stamp or a group."""
         header = self.work.header
         return joined(key_list_fields(header.schema), entries_with(header, self.head, "_stamp", "_group"))
 
     @cached_property
     def rows(self) -> Ints:
-        """For each position its row, or -1."""
+        """For each key of the work list, its row, or -1."""
         return self.places(self.index)
 
     @cached_property
     def addresses(self) -> Ints:
-        """For each row."""
+        """For each row, its address in `source`."""
         return index_addresses(self.source, self.index)
 
     @cached_property
     def bases(self) -> Ints:
-        """For each position the `_base` of its row, or -1."""
+        """For each key of the work list, the `_base` of its row, or -1."""
         return np.append(ints_of(self.index["_base"]), -1)[self.rows]
 
     @cached_property
     def skipped(self) -> Flags:
-        """For each position."""
+        """For each key of the work list, whether it is skipped."""
         return self.places(self.source.skipped) >= 0 if self.head.version else np.zeros(len(self.work), bool)
 
     @cached_property
     def held(self) -> Flags:
-        """For each position, whether it has a row or a skip."""
+        """For each key of the work list, whether it has a row or a skip."""
         return (self.rows >= 0) | self.skipped
 
     @cached_property
@@ -103,22 +107,22 @@ class Holdings:
 
     @cached_property
     def row_stamps(self) -> pa.Array:
-        """For each row its stamp. A row that has none of its own has taken on its key's."""
+        """For each row, its stamp. A row that was stored without a stamp has the one in the key list."""
         own = one_array(self.index["_stamp"])
         return pc.coalesce(own, self.of_rows("_stamp")) if own.null_count else own
 
     @cached_property
     def stamps(self) -> pa.Array:
-        """For each position the stamp of its row or skip, or null."""
+        """For each key of the work list, the stamp of its row or skip, or null."""
         found = taken(self.row_stamps, self.rows)
         return pc.if_else(self.skipped, self.declared("_stamp"), found) if self.skipped.any() else found
 
     def declared(self, name: str) -> pa.Array:
-        """For each position the `_stamp` or `_group` in the key list."""
+        """For each key of the work list, its `_stamp` or `_group` in the key list."""
         return taken(self.entries[name], self.places(self.entries))
 
     def of_rows(self, name: str) -> pa.Array:
-        """For each row the `_stamp` or `_group` in the key list."""
+        """For each row, its key's `_stamp` or `_group` in the key list."""
         width = len(self.work.header.schema.key)
         return taken(self.entries[name], places_in(keys_of(self.entries, width), keys_of(self.index, width)))
 
@@ -129,28 +133,30 @@ class Holdings:
         return np.union1d(rows, np.flatnonzero(mates))
 
     def places(self, table: pa.Table) -> Ints:
-        """For each position the place of its key in a table that is sorted by key, or -1."""
+        """For each key of the work list, its place in a table that is sorted by key, or -1."""
         work = self.work
         places = np.full(len(work), -1)
         if len(table):
-            positions, keys = self._in_key_order
+            indices, keys = self._in_key_order
             stored = table.select(keys.column_names).cast(keys.schema)
             if stored.equals(keys):
-                places[positions] = np.arange(len(work))
+                places[indices] = np.arange(len(work))
             else:
-                places[positions] = places_in(
-                    keys_of(stored, keys.num_columns), keys_of(keys, keys.num_columns)
-                )
+                places[indices] = places_in(keys_of(stored, keys.num_columns), keys_of(keys, keys.num_columns))
         return places
 
     @cached_property
     def _in_key_order(self) -> tuple[Ints, pa.Table]:
-        positions = self.work.positions(np.arange(len(self.work)))
-        return positions, self.work.keys(positions)
+        indices = self.work.positions(np.arange(len(self.work)))
+        return indices, self.work.keys(indices)
 
 
 def _is_whole(state: State) -> bool:
-    """Once keys are declared, a late commit cannot change which of them have rows, unless one was skipped."""
+    """Whether the head's snapshot has all the rows that count.
+
+    Once the keys are declared and all have rows, a late commit adds nothing. It can still add a row for a skipped
+    key.
+    """
     head = state.head
     final = head.complete and head.closed and not (head.snapshot and head.snapshot.skipped)
     return is_settled(state) or (final and not state.lost(state.merged))
@@ -201,13 +207,14 @@ def entries_with(header: CacheHeader, head: Version, *names: str) -> Iterator[pa
 
 
 def _statistics(reader: ListReader, name: str) -> list[Any]:
-    """For each row group, or None."""
-    stored, groups = reader.metadata.schema.names, map(reader.metadata.row_group, range(len(reader.rows)))
+    """A column's Parquet statistics in each row group, with None where there are none."""
+    stored = reader.metadata.schema.names
+    groups = map(reader.metadata.row_group, range(len(reader.rows)))
     return [group.column(stored.index(name)).statistics if name in stored else None for group in groups]
 
 
 def joined(fields: pa.Schema, tables: Iterable[pa.Table]) -> pa.Table:
-    """With large strings for the stamps, so that those of any number of keys fit in one array."""
+    """One table of all `tables`. Stamps become large strings, so that any number of them fit in one array."""
     large = pa.schema(
         [field.with_type(pa.large_string()) if field.name == "_stamp" else field for field in fields]
     )

@@ -30,7 +30,7 @@ from featcache.writers.intake.stamps import DIGITS, PARENTS, WHOLE_ITEM, digits_
 from featcache.writers.upkeep.holdings import declared_scheme, entries_with, joined, taken
 
 PARENT_DIGITS = 16
-"""A child's stamp ends with a slash and so many digits of the row's digest in each parent that has the same key."""
+"""For each parent with the same key, a child's stamp ends with a slash and this many digits of its row's digest."""
 
 
 def parent_of(child: str, source: CacheHeader, key: Sequence[str]) -> Parent:
@@ -52,7 +52,10 @@ def index_of(source: SnapshotReader) -> pa.Table:
 
 
 def parent_digits(index: pa.Table, rows: Ints) -> Array:
-    """What a child's stamp holds of some rows of its parent's index, as a matrix of bytes. A row of -1 is none."""
+    """The digits that a child's stamps hold of these rows of a parent's index, as a matrix of bytes.
+
+    The row -1 stands for a key that the parent lacks, and gives zeros.
+    """
     digests = np.zeros((len(rows), 16), np.uint8)
     if len(index):
         digests[rows >= 0] = fixed_bytes_of(one_array(index["_digest"]))[rows[rows >= 0]]
@@ -60,7 +63,11 @@ def parent_digits(index: pa.Table, rows: Ints) -> Array:
 
 
 def check_in_step(sources: Iterable[SnapshotReader], *, by_key: bool = True) -> None:
-    """Refuse a child that is behind its parent, and if their rows meet `by_key`, caches that saw different items."""
+    """Refuse a child that is behind its parent.
+
+    With `by_key`, which says that rows are matched by key, also refuse two caches of one source if one has missed an
+    edit.
+    """
     for one, other in itertools.combinations(sources, 2):
         ours, theirs = one.header, other.header
         if ours.uuid == theirs.uuid or ours.schema.key_fields != theirs.schema.key_fields:
@@ -95,16 +102,22 @@ def _check_child(child: SnapshotReader, other: SnapshotReader) -> None:
 
 
 def _check_siblings(one: SnapshotReader, other: SnapshotReader, scheme: str) -> None:
-    """Two caches are of one source if most of their common keys have the same stamps, or had before items moved."""
+    """Refuse two caches of one source whose stamps differ for some key.
+
+    Two caches count as made from one source if most of their common keys have equal stamps, or had before items
+    moved.
+    """
     ours, theirs = _stamped(one), _stamped(other)
-    stamps, across = one_array(ours["_stamp"]), taken(theirs["_stamp"], _places(one, theirs, ours))
+    stamps = one_array(ours["_stamp"])
+    across = taken(theirs["_stamp"], _places(one, theirs, ours))
     if scheme == PARENTS:
         if _keyed_parents(one) != _keyed_parents(other):
             return
-        # The rest of these stamps also tells which columns of the parents each has read.
+        # The start of such a stamp depends on which columns of the parents were read, so only its end is compared.
         start = len(PARENTS) + 1 + DIGITS.itemsize
         stamps, across = (pc.utf8_slice_codeunits(each, start) for each in (stamps, across))
-    differ, alike = flags_of(pc.not_equal(stamps, across)), flags_of(pc.equal(stamps, across))
+    differ = flags_of(pc.not_equal(stamps, across))
+    alike = flags_of(pc.equal(stamps, across))
     if scheme == WHOLE_ITEM and differ.any():
         alike |= differ & flags_of(pc.is_in(stamps, one_array(theirs["_stamp"])))
     if differ.any() and (scheme == PARENTS or alike.sum() >= (differ & ~alike).sum()):
@@ -126,7 +139,7 @@ def _places(source: SnapshotReader, table: pa.Table, sought: pa.Table) -> Ints:
 
 
 def _stamped(source: SnapshotReader) -> pa.Table:
-    """The key index, in which a row that has no stamp of its own has its key's."""
+    """The key index, with the key list's stamp for each row that was stored without a stamp."""
     index = index_of(source)
     if index["_stamp"].null_count:
         # The key list of an old version may have been trimmed.

@@ -52,14 +52,15 @@ def merge(header: CacheHeader, on_conflict: str = "error", *, if_complete: bool 
 
 
 def keep_open(header: CacheHeader) -> None:
-    """After the wanted keys have changed: make a snapshot, so that `fc.open` goes on working, if no key is missing.
+    """After the wanted keys have changed, make a snapshot if no key is missing, so that `fc.open` still works.
 
-    It rests on the head alone, so running a change again makes up for a crash just after it.
+    Only the head decides whether to merge, so repeating a change makes up for a crash between the change and this
+    call.
     """
     head = read_head(header)
     if head.complete or not head.version:
         return
-    # A repair may have dropped the snapshot. Of an open cache that never had one, only its writers know the end.
+    # A repair may have dropped the snapshot. If a cache never had one, only its writers know when it is finished.
     had_snapshot = head.snapshot or read_version(header, head.version - 1).snapshot
     if had_snapshot or (head.closed and head.operation == "delete"):
         with contextlib.suppress(ConflictError):
@@ -67,11 +68,18 @@ def keep_open(header: CacheHeader) -> None:
 
 
 def merged(ledger: Ledger, on_conflict: str, copies: Copies) -> Version:
-    """The version that follows the ledger's, in which no key is missing. Only files that lose rows are rewritten."""
-    header, state, head = ledger.header, ledger.state, ledger.state.head
+    """The next version, with a snapshot of a ledger that has no missing key.
+
+    Only files that lose rows are rewritten.
+    """
+    header = ledger.header
+    state = ledger.state
+    head = state.head
     choose(ledger, on_conflict)
-    kept, old = ints_of(ledger.table("kept_by_file")["_rows"]), len(state.merged)
-    keys, number = head.keys.path if head.keys else None, head.version + 1
+    kept = ints_of(ledger.table("kept_by_file")["_rows"])
+    old = len(state.merged)
+    keys = head.keys.path if head.keys else None
+    number = head.version + 1
     extended = head.snapshot if kept[:old].sum() == state.merged.rows else None
     if extended and not kept[old:].any():
         snapshot = extended if head.complete else replace(extended, version=number, keys=keys)
@@ -86,7 +94,10 @@ def merged(ledger: Ledger, on_conflict: str, copies: Copies) -> Version:
 
 
 def _skip_list(ledger: Ledger) -> ListFile | None:
-    header, before, skips = ledger.header, ledger.state.head.snapshot, ledger.skips()
+    """The new snapshot's skip list. The last snapshot's list is reused if the skips are the same."""
+    header = ledger.header
+    before = ledger.state.head.snapshot
+    skips = ledger.skips()
     if before and skips.equals(read_skips(header, before)):
         return before.skipped
     return write_list(header.store, skips.schema, [skips]) if len(skips) else None
@@ -95,6 +106,7 @@ def _skip_list(ledger: Ledger) -> ListFile | None:
 def write_snapshot(
     header: CacheHeader, number: int, keys: str | None, files: FileList, index: Iterable[pa.Table]
 ) -> SnapshotRecord:
+    """Write a snapshot's file list and key index. `keys` is the path of the key list that it is complete for."""
     hashes = IndexHashes(header, files)
     written = write_list(header.store, index_fields(header.schema), hashes.passing(index))
     if written.rows != files.rows:
@@ -103,7 +115,10 @@ def write_snapshot(
 
 
 def choose(ledger: Ledger, on_conflict: str, view: str = "chosen") -> None:
-    """Choose one row for each key, with the statement `view`. Unexpected rows and conflicts raise."""
+    """Choose one row for each key, and define `chosen` with the statement named `view`.
+
+    Raises `ConflictError` for unexpected rows, and for differing rows if `on_conflict` is "error".
+    """
     url = ledger.header.url
     if len(unexpected := ledger.keys("unexpected")):
         raise ConflictError(
@@ -120,7 +135,8 @@ def choose(ledger: Ledger, on_conflict: str, view: str = "chosen") -> None:
             "or delete these keys and write them again."
         )
     if (duplicates := ledger.row("duplicates"))["differing"]:
-        dropped, differing = count(duplicates["dropped"], "row"), duplicates["differing"]
+        dropped = count(duplicates["dropped"], "row")
+        differing = duplicates["differing"]
         log.warning(
             "%s: dropped %s written twice; %s differed from the row kept.", url, dropped, f"{differing:,}"
         )

@@ -36,7 +36,10 @@ T = TypeVar("T")
 
 
 def repair(header: CacheHeader, deep: bool) -> Verification:
-    """Returns what was found. A sound row is given up only with its group, or with a commit that is of no use."""
+    """Repair the cache, and return the damage that was found.
+
+    A sound row is given up only if its group has lost a row, or if its commit has lost rows whose keys are unknown.
+    """
     header = replace(header, store=header.store.uncached())
     found: list[Verification] = []
 
@@ -59,14 +62,15 @@ def repairing(header: CacheHeader, job: Callable[[], T]) -> T:
     try:
         return job()
     except CorruptError:
-        # If this finds nothing, another process may have repaired it just now.
+        # The job runs again even if no damage is found, since another process may have repaired it just now.
         repair(header, deep=True)
     return job()
 
 
 def _repaired(examination: Examination) -> Version:
     state = examination.state
-    header, head = state.header, state.head
+    header = state.header
+    head = state.head
     damage = {found.path: found for found in examination.verification.damage}
     damaged_files = {path: found for path, found in examination.files.items() if path in damage}
     _refuse_the_irreparable(state, damage)
@@ -74,15 +78,15 @@ def _repaired(examination: Examination) -> Version:
     failures = state.failures
     changes: dict[str, Any] = {}
     has_index = renewable_lists(head).isdisjoint(damage)
-    # The index names the keys of these files' wrong rows.
+    # The damaged files of the snapshot, for which the key index tells the keys of the wrong rows.
     indexed = {path: damaged_files[path] for path in state.merged.paths if path in damaged_files and has_index}
-    # A wrong row keeps its neighbours in a checked block from being read, so its file cannot stay until a merge.
+    # A wrong row makes the sound rows in its checksum block unreadable, so its file must be replaced now.
     partly_sound = any(found.sound.any() and not found.sound.all() for found in indexed.values())
     if has_index and not partly_sound:
         if whole := [found for found in indexed.values() if found.sound.all()]:
             changes["snapshot"] = _with_new_files(state, whole)
     else:
-        # The snapshot's files wait to be merged again, each as a commit of its own that comes before all others.
+        # The snapshot's files become pending again, each as a commit of its own that sorts before all others.
         again = [replace(file, commit=f"0-{at:09d}", kind="build") for at, file in enumerate(state.merged)]
         unmerged = again + unmerged
         changes["snapshot"] = None
@@ -114,11 +118,12 @@ def _refuse_the_irreparable(state: State, damage: dict[str, Damage]) -> None:
 
 def _with_new_files(state: State, whole: list[FileDamage]) -> SnapshotRecord:
     """The snapshot with a copy in the place of each damaged file whose rows are all sound. No row moves."""
-    header, head = state.header, state.head
+    header = state.header
+    head = state.head
     assert head.snapshot is not None
     copies = {found.file.path: salvaged(header, found) for found in whole}
     files = FileList.of(copies.get(file.path, file) for file in state.merged).write(header.store)
-    # An index of its own, since the lists of each snapshot are deleted apart from those of any other.
+    # The index is copied although it is the same, since trimming deletes each snapshot's lists separately.
     index = write_list(header.store, index_fields(header.schema), index_rows(header, head))
     return replace(head.snapshot, version=head.version + 1, files=files, index=index, extends=None)
 
@@ -126,14 +131,14 @@ def _with_new_files(state: State, whole: list[FileDamage]) -> SnapshotRecord:
 def _dropped(
     header: CacheHeader, unmerged: list[DataFile], damaged: dict[str, FileDamage]
 ) -> tuple[set[str | None], pa.Table]:
-    """For damage that no list of keys would show: the commits to give up, and the keys to note as missing."""
+    """The commits to give up and the keys to mark as missing, in a cache that has never declared its keys."""
     void = set()
     dropped = [header.schema.key_fields.empty_table()]
     for file in unmerged:
         if found := damaged.get(file.path):
             dropped.append(keys := keys_of(header, file, ~found.sound))
             if len(keys) < (~found.sound).sum():
-                # Rows are gone whose keys nobody knows. The commit's other keys show which work to repeat.
+                # The keys of some lost rows are unknown. Marking the commit's other keys shows which work to repeat.
                 void.add(file.commit)
     for file in unmerged:
         if file.commit in void:
@@ -143,7 +148,7 @@ def _dropped(
 
 
 def _sound_part(header: CacheHeader, files: list[DataFile], damaged: dict[str, FileDamage]) -> list[DataFile]:
-    """`files`, with a new file of its sound rows in the place of each damaged one that has any."""
+    """`files`, with each damaged file replaced by a copy of its sound rows, or left out if it has none."""
     kept = []
     for file in files:
         if file.path not in damaged:

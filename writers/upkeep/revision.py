@@ -1,4 +1,4 @@
-"""Bringing stored rows up to date without the encoder: ending some, and copying others with changes."""
+"""Bringing stored rows up to date without the encoder: ending some rows, and copying others with changes."""
 
 from __future__ import annotations
 
@@ -37,11 +37,11 @@ class Copies:
     """Stored rows that are written again, each under a key and with a stamp."""
 
     rows: Ints
-    """Their places in the index of the holdings."""
+    """The places of the stored rows in `Holdings.index`."""
     keys: pa.Table
     stamps: pa.Array
     columns: Callable[[Ints], Mapping[str, Any]] | None = None
-    """Gives new values of some columns, for some of these copies by their number."""
+    """Takes the numbers of some of these copies, and gives the new values of their changed columns."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +58,12 @@ def entries_of(keys: pa.Table, stamps: pa.Array, ended: Any) -> pa.Table:
 
 
 def revise(held: Holdings, revision: Revision) -> None:
-    """Nothing changes if another process has ended rows since `held` was read, so look again afterwards.
+    """Apply `revision`, unless another process has ended rows since `held` was read. Read the cache again afterwards.
 
-    The copies are written before the version that ends their originals, so a kill while they are costs no row.
+    The copies are written before the version that ends their originals, so a kill during the copy loses no row.
     """
-    header, since = held.work.header, held.head.version + 1
+    header = held.work.header
+    since = held.head.version + 1
     files = _written(held, revision.copies, since)
     revised = False
 

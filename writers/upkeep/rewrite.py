@@ -26,9 +26,9 @@ from featcache.writers.intake.output import MOST_GROUP_BYTES, PartitionWriter
 from featcache.writers.progress import Progress
 
 LOUD_BYTES = 32 << 20
-"""A smaller copy is over at once, so it is announced only to those who ask for all of the log."""
+"""A copy of this size or more is announced as a warning, and a smaller copy at the level INFO."""
 Copies = dict[tuple[str, bytes], list[DataFile]]
-"""What was written for a file and a hash of its dropped rows, so that losing a race does not cost the copy again."""
+"""The new files for each file's path and hash of its dropped rows. A merge that lost a race reuses them."""
 
 
 def copy_rows(
@@ -62,21 +62,26 @@ def copy_rows(
 
 
 class Thinning:
-    """Some files, of which each keeps all its rows, none, or some. The rows that are kept stay in their order."""
+    """Drops rows from a list of files. Each file keeps all, some or none of its rows, in their order."""
 
     def __init__(self, engine: KeyedEngine, files: FileList, kept: Ints) -> None:
-        """`kept` counts by file the rows that `engine` has chosen."""
-        self._files, self._kept, rows = files, kept, np.diff(files.starts)
+        """`kept` has, for each file, the number of its rows in the engine's table `chosen`."""
+        self._files = files
+        self._kept = kept
+        rows = np.diff(files.starts)
         self._thinned: list[int] = np.flatnonzero((kept > 0) & (kept < rows)).tolist()
         dropped = engine.stream("dropped", thinned=self._thinned) if self._thinned else []
         self._dropped = MappedTable.of(ADDRESSES, dropped).ints("_address")
         self._bounds = np.searchsorted(self._dropped, files.starts)
 
     def files_left(self, state: State, copies: Copies) -> FileList:
-        """The files that stay whole, and in the place of each thinned one, its copy."""
-        header, files, kept = state.header, self._files, self._kept
+        """The files that keep all their rows, and a copy in the place of each file that keeps only some."""
+        header = state.header
+        files = self._files
+        kept = self._kept
         dropped = {
-            at: self._dropped[slice(*self._bounds[at : at + 2])] - files.starts[at] for at in self._thinned
+            at: self._dropped[self._bounds[at] : self._bounds[at + 1]] - files.starts[at]
+            for at in self._thinned
         }
         names = {at: (files[at].path, xxhash.xxh3_128_digest(rows.data)) for at, rows in dropped.items()}
         due = [at for at, name in names.items() if name not in copies or state.lost(FileList.of(copies[name]))]
@@ -89,16 +94,16 @@ class Thinning:
                     progress.advance(int(kept[at]))
         whole = np.flatnonzero(kept == np.diff(files.starts))
         pieces = [(at, piece) for at, name in names.items() for piece in copies[name]]
-        order = np.argsort(np.array([*whole, *(at for at, _ in pieces)], np.int64), kind="stable")
-        return FileList(
-            (FileList(files.table.take(whole)) + FileList.of(p for _, p in pieces)).table.take(order)
-        )
+        left = FileList(files.table.take(whole)) + FileList.of(piece for _, piece in pieces)
+        old_places = np.array([*whole, *(at for at, _ in pieces)], np.int64)
+        return FileList(left.table.take(np.argsort(old_places, kind="stable")))
 
     def moved(self, index: Iterable[pa.Table], left: FileList) -> Iterator[pa.Table]:
-        """An index of the kept rows, with `_file` and `_row` changed to their places in the files that are `left`."""
+        """The key index of the kept rows, with `_file` and `_row` changed to point into the files `left`."""
         starts = bounds_of(self._kept)
         for table in index:
-            files, rows = ints_of(table["_file"]), ints_of(table["_row"])
+            files = ints_of(table["_file"])
+            rows = ints_of(table["_row"])
             addresses = starts[files] + rows
             if len(self._dropped):
                 addresses -= (
@@ -109,7 +114,7 @@ class Thinning:
 
 
 def announce(header: CacheHeader, task: str, size: int) -> None:
-    """Before a copy of about `size` bytes: say so, and refuse it if there is no room for it."""
+    """Log that about `size` bytes will be copied, or raise `StorageError` if the disk has no room for them."""
     free = header.store.free_bytes()
     if free is not None and size > free:
         raise StorageError(
@@ -132,8 +137,13 @@ def without_rows(header: CacheHeader, file: DataFile, dropped: Ints) -> list[Dat
 
 
 def _by_groups(source: SnapshotReader, kept: Flags) -> list[DataFile] | None:
-    """None if this gains nothing, or if the file's checksum is wrong, so that each row must prove itself."""
-    header, file = source.header, source.files[0]
+    """Copy the file's unchanged row groups as bytes, and write only the other row groups anew.
+
+    Returns None if no row group can be copied that way, or if the file's checksum is wrong. The caller then copies
+    the rows, which checks each against its digest.
+    """
+    header = source.header
+    file = source.files[0]
     starts = bounds_of(np.array(file.groups))
     whole = np.logical_and.reduceat(kept, starts[:-1])
     if not whole.any():

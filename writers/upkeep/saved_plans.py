@@ -1,4 +1,4 @@
-"""Saving a plan, with pins on its snapshots, and finding those again when it is loaded."""
+"""Saving a plan and pinning its snapshots, and finding those snapshots again when the plan is loaded."""
 
 from __future__ import annotations
 
@@ -25,9 +25,12 @@ CACHE_FOLDERS = ("commits", "data", "lists", "versions", "work")
 
 
 def save_plan(examples: PlanExamples, store: Store, reach: Callable[[Location], Store]) -> None:
-    named, snapshots = [], []
+    """`reach` opens the store of a path or URL. Saving the same plan to the same folder again does nothing."""
+    named = []
+    snapshots = []
     for name, source in zip(examples.names, examples.sources, strict=True):
-        header, snapshot = source.header, source.snapshot
+        header = source.header
+        snapshot = source.snapshot
         if not isinstance(snapshot, SnapshotRecord):
             raise PlanError(
                 f"This plan reads a partial view of {header.url}, which cannot be pinned. Finish its build."
@@ -50,8 +53,10 @@ def save_plan(examples: PlanExamples, store: Store, reach: Callable[[Location], 
                     header.url,
                     error,
                 )
-        table, counted = examples.table, isinstance(examples.table, Steps)
-        rows, skips = counted_rows(table) if counted else table.scan(), any(s.skipped for _, s in snapshots)
+        table = examples.table
+        counted = isinstance(examples.table, Steps)
+        rows = counted_rows(table) if counted else table.scan()
+        skips = any(s.skipped for _, s in snapshots)
         if write_plan(store, examples.header, named, rows, counted=counted, skips=skips):
             return
     saved, sources, _ = read_plan(store)
@@ -97,14 +102,16 @@ def _root(url: str) -> tuple[str, str]:
 
 
 def _relative(origin: str, target: str) -> str:
-    """The way from one folder to another. It is absolute if they lie in different stores."""
-    (origin_root, start), (target_root, path) = _root(origin), _root(target)
+    """The relative path from one folder to another, or the target's whole path if they are in different stores."""
+    origin_root, start = _root(origin)
+    target_root, path = _root(target)
     return posixpath.relpath(path, start) if origin_root == target_root else target_root + path
 
 
 def _source(
     store: Store, named: SnapshotRef, moved: Location | None, reach: Callable[[Location], Store]
 ) -> SnapshotReader:
+    """The snapshot that a saved plan names: where the plan says, or at `moved`. A whole copy of it is accepted too."""
     root, start = _root(store.url)
     absolute = "://" in named.path or named.path.startswith("/")
     location = moved or (
@@ -134,13 +141,13 @@ def _source(
 
 
 def _copied_version(header: CacheHeader) -> int:
-    """The version that a copy began with, or 0 for a cache that is no copy. Its hashes show what it is a copy of."""
+    """The version of a copy's first snapshot, or 0 for a cache that is no copy."""
     version = header.copy_of.get("version") if isinstance(header.copy_of, dict) else None
     return max(1, version) if isinstance(version, int) else 0
 
 
 def _check_header(plan_header: PlanHeader, sources: list[SnapshotReader]) -> None:
-    """What was checked when the plan was made, in case its manifest has been edited since."""
+    """Repeat the checks that were made with the plan, in case its manifest has been edited since."""
     try:
         check_names(plan_header.scalars.names, plan_header.fetches)
         for name, spec in plan_header.fetches.items():

@@ -25,9 +25,9 @@ from featcache.writers.progress import Progress
 from featcache.writers.upkeep.file_damage import FileDamage, cause_of, change_in, damage_to, keys_of
 
 NOTE = "work/damaged.json"
-"""Advisory: the files in which a deep check found damage, for the next build to check again and repair."""
+"""An advisory list of the files in which a deep check found damage. The next build checks and repairs them."""
 SPARE_LISTS = ("absorbed", "condemned", "failures")
-"""A version can do without these."""
+"""The lists that a version can lose without losing a row or a wanted key."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,7 @@ class Verification:
 @dataclass(frozen=True, slots=True)
 class Examination:
     state: State
-    """The state without those spare lists that are damaged."""
+    """The state, without any of the `SPARE_LISTS` that are damaged."""
     verification: Verification
     files: dict[str, FileDamage]
     """The damaged data files, by path."""
@@ -79,7 +79,7 @@ def verify(header: CacheHeader, deep: bool) -> Verification:
     header = replace(header, store=header.store.uncached())
     while True:
         head = read_head(header)
-        # What is missing from an old version may simply have been collected.
+        # If the head moves during the check, gc may have taken the files that seem to be missing.
         try:
             found = examine(header, head, deep).verification
         except CorruptError:
@@ -95,6 +95,7 @@ def verify(header: CacheHeader, deep: bool) -> Verification:
 
 
 def noted(header: CacheHeader) -> set[str]:
+    """The paths in the last deep check's `NOTE`."""
     try:
         return set(map(str, json.loads(header.store.read(NOTE))))
     except (FileNotFoundError, TypeError, ValueError):
@@ -102,7 +103,10 @@ def noted(header: CacheHeader) -> set[str]:
 
 
 def examine(header: CacheHeader, head: Version, deep: bool, suspects: Collection[str] = ()) -> Examination:
-    """`suspects` are checked deeply in any case. A merged file in which no row counts any more is not reported."""
+    """Find the damage to the version `head`. The files in `suspects` are read whole even without `deep`.
+
+    A merged file is not reported if none of its rows counts any more.
+    """
     nothing = header.schema.key_fields.empty_table()
     damage = []
     index = head.snapshot.index.path if head.snapshot else None
@@ -136,7 +140,7 @@ def examine(header: CacheHeader, head: Version, deep: bool, suspects: Collection
 
 
 def _damaged_files(state: State, files: list[DataFile], read_whole: set[str]) -> dict[int, FileDamage]:
-    """By their places in `files`."""
+    """The damage to each damaged file, by the file's place in `files`."""
     header = state.header
     damaged = {}
     total = sum(file.size for file in files if file.path in read_whole)
@@ -163,16 +167,16 @@ def _unaccounted_for(header: CacheHeader, head: Version) -> bool:
 
 
 def renewable_lists(head: Version) -> set[str]:
-    """The paths of the index and the skip list. Merging the snapshot's files again makes up for either."""
+    """The paths of the key index and the skip list, which merging the snapshot's files again can replace."""
     return (
         {file.path for file in head.snapshot.lists() if file != head.snapshot.files} if head.snapshot else set()
     )
 
 
 def _blames_header(header: CacheHeader, damage: FileDamage) -> bool:
-    """Whether a `cache.json` that has no checksum is the likelier culprit, since it says how rows are read.
+    """Whether the damage is more likely in a `cache.json` without a checksum, which says how rows are read.
 
-    A fault in the writer's memory also leaves a file that is as it was written, but spoils a single row.
+    A wrong header spoils many rows of a file whose checksum is right. A fault in the writer's memory spoils only one.
     """
     wrong = int((~damage.sound).sum())
     many = wrong > 1 or wrong == damage.file.rows
@@ -180,7 +184,7 @@ def _blames_header(header: CacheHeader, damage: FileDamage) -> bool:
 
 
 def _named(state: State, found: dict[int, FileDamage]) -> list[Damage]:
-    """Damage to merged files, with the keys that still count from the index."""
+    """The damage to merged files, each with the keys of its wrong rows that still count, from the key index."""
     if not found:
         return []
     with open_ledger(replace(state, commits=[], head=replace(state.head, pending=None))) as ledger:

@@ -26,7 +26,7 @@ from featcache.writers.upkeep.fold import absorbing
 
 
 def declaration(work: WorkList, prune: bool, token: str | None) -> str:
-    """What a version records as its `work_list`."""
+    """A hash of a declaration, which its version records as `work_list`, so that a repeat is recognized."""
     return hashed(work.fingerprint, prune, token)
 
 
@@ -92,13 +92,20 @@ def cut_group(work: WorkList, keys: pa.Table) -> SchemaError:
 
 
 def _changed(state: State, work: WorkList, floor: int, prune: bool) -> tuple[pa.Table, pa.Array] | None:
-    """The keys whose entries this declaration may change, and the groups that it gives them. None if they are many."""
-    schema, room = work.header.schema, focus_limit(state)
-    width, keys, groups = len(schema.key), [schema.key_fields.empty_table()], [pa.array([], pa.string())]
+    """The keys whose entries in the key list a declaration may change, and the groups that it gives them.
+
+    Returns None if the keys are too many for a focus.
+    """
+    schema = work.header.schema
+    room = focus_limit(state)
+    width = len(schema.key)
+    keys = [schema.key_fields.empty_table()]
+    groups = [pa.array([], pa.string())]
     streams = [key_rows(work.header, state.head), work.declared()]
     for entries, given in side_by_side(streams, [key_list_fields(schema), work.fields], width):
         places = places_in(keys_of(entries, width), keys_of(given, width))
-        wanted, differs = flags_of(entries["_wanted"]), places < 0
+        wanted = flags_of(entries["_wanted"])
+        differs = places < 0
         if len(entries):
             differs |= ~wanted[places] | (ints_of(entries["_since"])[places] < floor)
             for name in (name for name, _ in ANNOTATIONS if given[name].null_count < len(given)):
@@ -127,9 +134,10 @@ def pieces_in(work: WorkList, focus: Focus | None) -> Iterable[tuple[Ints, Ints]
 
 
 def _within(work: WorkList, focus: Focus) -> WorkList:
-    ((_, positions),) = pieces_in(work, focus)
-    stamps = None if work.stamps is None else work.stamps.take(positions)
-    return replace(work, table=work.table.take(positions), by_key=None, stamps=stamps)
+    """The part of `work` whose keys are in focus."""
+    ((_, indices),) = pieces_in(work, focus)
+    stamps = None if work.stamps is None else work.stamps.take(indices)
+    return replace(work, table=work.table.take(indices), by_key=None, stamps=stamps)
 
 
 def may_hold_strays(state: State) -> bool:
@@ -162,7 +170,8 @@ def delete(header: CacheHeader, keys: pa.Table) -> int:
 
 def retry_skipped(work: WorkList) -> None:
     """Turn the skips among these keys back into failures, so that a build tries them and their groups again."""
-    header, fields = work.header, failure_fields(work.header.schema)
+    header = work.header
+    fields = failure_fields(header.schema)
 
     def change(head: Version) -> Version:
         state = state_at(header, head)
@@ -184,7 +193,7 @@ def retry_skipped(work: WorkList) -> None:
 
 
 def as_missing(ledger: Ledger, keys: pa.Table, *, invalidate: bool) -> dict[str, Any]:
-    """The changes to a version by which these keys are wanted, and if `invalidate`, have no rows."""
+    """The changes to a version that make these keys wanted. With `invalidate`, their rows end too."""
     _give(ledger, keys)
     following = ledger.state.head.version + 1
     if invalidate:
@@ -195,6 +204,7 @@ def as_missing(ledger: Ledger, keys: pa.Table, *, invalidate: bool) -> dict[str,
 
 
 def _give(ledger: Ledger, keys: pa.Table) -> None:
+    """Load `keys` as the ledger's table `given`, with no stamps, groups or partitions."""
     for name, kind in ANNOTATIONS:
         keys = keys.append_column(name, pa.nulls(len(keys), kind))
     ledger.load("given", keys.schema, [keys])
@@ -202,9 +212,10 @@ def _give(ledger: Ledger, keys: pa.Table) -> None:
 
 
 def settled(ledger: Ledger) -> dict[str, Any]:
-    """Write the proposed key list if it is another, and return the fields of the version that change."""
+    """Write the ledger's proposed key list if it differs, and return the fields of the version that change."""
     ledger.run("settle")
-    difference, fields = ledger.row("difference"), key_list_fields(ledger.header.schema)
+    difference = ledger.row("difference")
+    fields = key_list_fields(ledger.header.schema)
     if not difference["changed"]:
         return {}
     changes: dict[str, Any] = {"keys": write_list(ledger.header.store, fields, ledger.new_key_list())}

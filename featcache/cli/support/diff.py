@@ -20,13 +20,13 @@ _FROM_TO = "{} -> {}"
 
 
 @dataclass(frozen=True, slots=True)
-class Difference:
+class SnapshotDiff:
     fields: dict[str, list[str]]
     """A phrase for each difference in `identity`, `schema` and `metadata`."""
     keys: pa.Table | None
     """The key columns and `_change`: added, removed or changed. None if the keys are of different types."""
     rows_compared: bool
-    """Digests can be compared only if the columns are alike, and in the same order."""
+    """Whether rows were compared. Their digests can be only if both have the same columns in the same order."""
 
     def changes(self) -> dict[str, pa.Table]:
         """The keys for each of `CHANGES` that was looked for."""
@@ -36,7 +36,7 @@ class Difference:
         return {name: keys.filter(pc.equal(keys["_change"], name)).drop_columns("_change") for name in sought}
 
 
-def compare(before: Snapshot, after: Snapshot) -> Difference:
+def compare(before: Snapshot, after: Snapshot) -> SnapshotDiff:
     sources = {"before": before._source, "after": after._source}
     old, new = (source.header for source in sources.values())
     fields = {
@@ -48,16 +48,17 @@ def compare(before: Snapshot, after: Snapshot) -> Difference:
     if not alike and not fields["schema"]:
         fields["schema"] = ["the columns are in another order"]
     if old.schema.key_fields.types != new.schema.key_fields.types:
-        return Difference(fields, None, False)
+        return SnapshotDiff(fields, None, False)
     with Engine() as engine:
         keyed = KeyedEngine(engine, old)
         for name, source in sources.items():
             schema = source.header.schema.key_fields.append(DIGEST)
             keyed.load(name, schema, (table.select(schema.names).cast(schema) for table in source.index.scan()))
-        return Difference(fields, keyed.keys("changes", ("_change", pa.string()), rows=alike), alike)
+        return SnapshotDiff(fields, keyed.keys("changes", ("_change", pa.string()), rows=alike), alike)
 
 
 def _digested(snapshot: Snapshot) -> list[tuple[str, str]]:
+    """What a row's digest depends on besides its values: the columns' names, types and order."""
     schema = snapshot._source.header.schema
     return [
         (name, f"{tensor.dtype} {len(tensor.shape)}" if (tensor := schema.tensors.get(name)) else str(kind))
@@ -66,7 +67,7 @@ def _digested(snapshot: Snapshot) -> list[tuple[str, str]]:
 
 
 def _unstamped(metadata: Any) -> Any:
-    """An import's stamp says only where its source lay."""
+    """`metadata` without an import's stamp, which says only where the import's source was."""
     if isinstance(metadata, dict) and isinstance(metadata.get("import"), dict):
         return metadata | {"import": metadata["import"] | {"stamp": None}}
     return metadata

@@ -83,7 +83,7 @@ def output_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _warn_of_losses(rows: pa.Table, path: str, format: str) -> None:
-    """A file of keys is often read back as a work list, where a changed value would be another key."""
+    """Warn of values that the format changes. A file of keys is often read back, and would name other keys."""
     import pyarrow.compute as pc
 
     from featcache.format.errors import brief, log

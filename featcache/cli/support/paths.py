@@ -24,7 +24,7 @@ from featcache.format.memory.json_values import json_values
 from featcache.format.storage.locations import open_store
 from featcache.format.storage.store import Store
 from featcache.readers.plans.examples import PlanExamples
-from featcache.sql.query.views import create_view
+from featcache.sql.query.run import create_view
 from featcache.writers.convert import export as exporting
 from featcache.writers.intake.work_list import given_keys, read_keys
 from featcache.writers.tables.folders import names_several
@@ -109,15 +109,16 @@ def examples_of(argument: str, partial: bool, columns: Sequence[str]) -> PlanExa
 @contextlib.contextmanager
 def open_tables(arguments: Mapping[str, str], partial: bool) -> Iterator[dict[str, Any]]:
     """Snapshots, plans and local paths, as `fc.query` takes them."""
-    with contextlib.ExitStack() as copies:
-        yield {
-            name: open_either(path, partial)
-            if kind_of(split_version(path)[0])
-            else path
-            if names_several(os.path.expanduser(path))
-            else copies.enter_context(_one_file(path).on_disk())
-            for name, path in arguments.items()
-        }
+    with contextlib.ExitStack() as downloads:
+        tables: dict[str, Any] = {}
+        for name, path in arguments.items():
+            if kind_of(split_version(path)[0]):
+                tables[name] = open_either(path, partial)
+            elif names_several(os.path.expanduser(path)):
+                tables[name] = path
+            else:
+                tables[name] = downloads.enter_context(_one_file(path).on_disk())
+        yield tables
 
 
 def _one_file(path: str) -> Input:
@@ -156,7 +157,7 @@ def as_parquet(table: pa.Table) -> bytes:
 
 
 def rows_of(table: pa.Table) -> Iterator[tuple[Any, ...]]:
-    """As values that JSON can hold."""
+    """A table's rows, as values that JSON can hold."""
     for start in range(0, len(table), BLOCK_ROWS):
         yield from zip(*map(json_values, table.slice(start, BLOCK_ROWS).columns), strict=True)
 

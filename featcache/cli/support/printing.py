@@ -86,7 +86,7 @@ def table(
 
 
 def say_table(names: Sequence[str], rows: Sequence[Sequence[Any]], *, fit: bool = True) -> None:
-    """After a blank line, if there are rows."""
+    """Print a blank line and a table, or nothing if there are no rows."""
     if rows:
         say("", *table(names, rows, fit=fit))
 
@@ -99,6 +99,8 @@ def _cut(text: str, width: int) -> str:
 
 
 def _width(text: str) -> int:
+    """How many cells of a terminal `text` takes."""
     if text.isascii():
         return len(text)
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    visible = (c for c in text if not unicodedata.combining(c))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in visible)

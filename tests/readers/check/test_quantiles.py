@@ -5,7 +5,7 @@ import pytest
 from support import row
 
 import featcache as fc
-from featcache.readers.check import quantiles, statistics
+from featcache.readers.check import statistics
 
 SHARES = [0, 0.01, 0.3, 0.5, 0.99, 1]
 FRAMES = np.concatenate([row(key)["frames"] for key in range(101)])
@@ -28,10 +28,10 @@ def test_many_features_take_several_passes(snapshot, monkeypatch):
 
 @pytest.mark.parametrize("length", [127, 128, 129, 4096, 50_001])
 def test_the_stated_error_holds_for_any_order_and_any_outliers(monkeypatch, length):
-    monkeypatch.setattr(quantiles, "MOST_KEPT", 64)
+    monkeypatch.setattr(statistics, "MOST_KEPT", 64)
     rng, rising = np.random.default_rng(length), np.arange(length, dtype=float)
     values = np.stack([rising, -rising, rising % 7, rng.standard_cauchy(length) ** 3, (rising % 2) * rising], 1)
-    sketch, shares = quantiles.Sketch(5, values.dtype), np.linspace(0, 1, 41)
+    sketch, shares = statistics.Sketch(5, values.dtype), np.linspace(0, 1, 41)
     for piece in np.array_split(values, 9):
         sketch.add(piece)
     error = sketch.error()
