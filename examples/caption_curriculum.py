@@ -16,7 +16,8 @@ import sample_data
 
 import featcache as fc
 
-FRAMES_A_SECOND, BATCH_SIZE = 12.5, 8
+FRAMES_A_SECOND = 12.5
+BATCH_SIZE = 8
 STAGES = {f"S{number:02}": number for number in range(1, 11)}
 # The annotation fields that each caption family is made of.
 FAMILIES = {

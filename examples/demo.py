@@ -22,7 +22,9 @@ import torch
 import featcache as fc
 from featcache.torch import Dataset, Loader
 
-MODEL, WIDTH, MAX_TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 384, 128
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+WIDTH = 384
+MAX_TOKENS = 128
 PACKAGES = ["asyncio", "email", "http", "importlib", "logging", "multiprocessing", "unittest", "xml"]
 
 
@@ -138,7 +140,8 @@ def labelled_text(source, text=None, label=None):
     table = fc.query("SELECT COLUMNS(*)::VARCHAR FROM input", tables={"input": source})
     text, label = find_columns(table, source, text, label)
     # "Sport", "sport " and "sport." are one label.
-    texts, labels = tidy(table[text]), [cell.casefold().rstrip(".") for cell in tidy(table[label])]
+    texts = tidy(table[text])
+    labels = [cell.casefold().rstrip(".") for cell in tidy(table[label])]
     if label.casefold() in labels:
         sys.exit(f'{source} starts with data, not names. Add a first line that has "text" and "label".')
     rows = fc.query(

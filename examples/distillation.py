@@ -24,7 +24,8 @@ class Teacher:
     def __init__(self, name, top):
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.tokenizer.pad_token = self.tokenizer.eos_token
-        self.model, self.top = AutoModelForCausalLM.from_pretrained(name).eval(), top
+        self.model = AutoModelForCausalLM.from_pretrained(name).eval()
+        self.top = top
 
     @torch.no_grad()
     def padded(self, texts):
@@ -43,7 +44,8 @@ class Student(torch.nn.Module):
 
     def __init__(self, vocabulary):
         super().__init__()
-        self.before, self.after = torch.nn.Embedding(vocabulary, 16), torch.nn.Embedding(vocabulary, 16)
+        self.before = torch.nn.Embedding(vocabulary, 16)
+        self.after = torch.nn.Embedding(vocabulary, 16)
 
     def forward(self, batch, mask):
         scores = torch.einsum("nd,nkd->nk", self.before(batch["tokens"][mask]), self.after(batch["ids"][mask]))
@@ -53,7 +55,8 @@ class Student(torch.nn.Module):
 def losses_of(batches, vocabulary):
     torch.manual_seed(0)
     student = Student(vocabulary)
-    optimizer, losses = torch.optim.SGD(student.parameters(), 20), []
+    optimizer = torch.optim.SGD(student.parameters(), 20)
+    losses = []
     for batch, mask in batches:
         optimizer.zero_grad()
         (loss := student(batch, mask)).backward()

@@ -26,34 +26,31 @@ def before(images, backbone, head, training):
     return losses_of(Trainer(Classifier(backbone, head), training, train_dataset=images))
 
 
-def after(images, backbone, head, training, path):
-    snapshot = fc.cached(
+def cached_features(images, backbone, training, path, views=None):
+    return fc.cached(
         images,
         lambda batch: {"features": backbone(batch["pixels"]), "labels": batch["labels"]},
         path,
         # A Path stands for its file, so a later call decodes no image to see what has changed.
         key={"file": images.names},
         stamp={"file": images.files},
-        identity={"backbone": backbone, "pixels": images.pixels},
-        num_workers=training.dataloader_num_workers,
-    )
-    return losses_of(Trainer(head, training, train_dataset=Examples(snapshot), data_collator=collate))
-
-
-def with_views(images, backbone, head, training, path, views):
-    """Keep the random crops: store a few of each image, and give each epoch another."""
-    snapshot = fc.cached(
-        images,
-        lambda batch: {"features": backbone(batch["pixels"]), "labels": batch["labels"]},
-        path,
-        key={"file": images.names},
-        stamp={"file": images.files},
         views=views,
         identity={"backbone": backbone, "pixels": images.pixels},
         num_workers=training.dataloader_num_workers,
     )
+
+
+def after(images, backbone, head, training, path):
+    examples = Examples(cached_features(images, backbone, training, path))
+    return losses_of(Trainer(head, training, train_dataset=examples, data_collator=collate))
+
+
+def with_views(images, backbone, head, training, path, views):
+    """Keep the random crops: store a few of each image, and give each epoch another."""
+    snapshot = cached_features(images, backbone, training, path, views)
     loader = Loader(Dataset(snapshot.one_view, batch_size=32, shuffle="full"))
-    optimizer, losses = torch.optim.AdamW(head.parameters(), training.learning_rate), []
+    optimizer = torch.optim.AdamW(head.parameters(), training.learning_rate)
+    losses = []
     for epoch in range(int(training.num_train_epochs)):
         loader.set_epoch(epoch)
         for batch in loader:
@@ -74,7 +71,8 @@ class ImageFolder(torch.utils.data.Dataset):
             file for file in folder.glob("*/[!.]*") if file.suffix.lower() in (".jpg", ".jpeg", ".png", ".webp")
         )
         self.names = sorted(file.relative_to(folder).as_posix() for file in found)
-        self.files, self.pixels = [folder / name for name in self.names], pixels
+        self.files = [folder / name for name in self.names]
+        self.pixels = pixels
         self.classes = sorted({file.parent.name for file in self.files})
 
     def __len__(self):
@@ -110,7 +108,8 @@ class Head(torch.nn.Sequential):
 class Classifier(torch.nn.Module):
     def __init__(self, backbone, head):
         super().__init__()
-        self.backbone, self.head = backbone, head
+        self.backbone = backbone
+        self.head = head
 
     def forward(self, pixels, labels):
         # The Trainer turns on training mode, in which even a frozen model has dropout and batch statistics.
@@ -129,7 +128,8 @@ def shapes(folder, count, rng):
         (folder / name).mkdir()
         for number in range(count // 4):
             image = Image.fromarray(rng.integers(0, 96, (12, 16, 3), "uint8")).resize((640, 480))
-            circle, colour = rng.integers([220, 180, 90], [420, 300, 170]), rng.integers(128, 256, 3)
+            circle = rng.integers([220, 180, 90], [420, 300, 170])
+            colour = rng.integers(128, 256, 3)
             ImageDraw.Draw(image).regular_polygon(circle.tolist(), corners, rng.uniform(0, 360), tuple(colour))
             image.save(folder / name / f"{number:04}.jpg")
 
@@ -160,10 +160,13 @@ def main(args):
 
     def timed(version, *more):
         set_seed(0)
-        head, began = Head(width, len(images.classes)), time.perf_counter()
+        head = Head(width, len(images.classes))
+        began = time.perf_counter()
         return version(images, backbone, head, training, *more), time.perf_counter() - began
 
-    (plain, slow), (cached, first), (_, second) = timed(before), timed(after, path), timed(after, path)
+    plain, slow = timed(before)
+    cached, first = timed(after, path)
+    _, second = timed(after, path)
     print("epoch  loss before  loss after")
     for epoch, (one, other) in enumerate(
         zip(plain.chunk(args.epochs), cached.chunk(args.epochs), strict=True), 1
@@ -174,7 +177,8 @@ def main(args):
     print(f"after, first call: {first:6.1f} s, {slow / first:.1f} times as fast")
     print(f"after, next call:  {second:6.1f} s, {slow / second:.1f} times as fast")
     if args.views:
-        head, cropped = Head(width, len(images.classes)), ImageFolder(folder, args.pixels, crops=True)
+        head = Head(width, len(images.classes))
+        cropped = ImageFolder(folder, args.pixels, crops=True)
         losses = with_views(cropped, backbone, head, training, f"{path}-views", args.views)
         last = losses.chunk(args.epochs)[-1].mean()
         print(f"With {args.views} random crops of each image, the last epoch's loss is {last:.4f}.")

@@ -69,7 +69,8 @@ def main(args):
     batches = loader(build(args.out, *sources(args.videos)), args.dropout)
     for epoch in range(3):
         batches.set_epoch(epoch)
-        shapes, dropped = set(), 0
+        shapes = set()
+        dropped = 0
         for batch in batches:
             shapes.add(tuple(batch["latent"].shape[1:]))
             dropped += batch["caption"].count("")

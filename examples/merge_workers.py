@@ -19,7 +19,10 @@ import numpy as np
 
 import featcache as fc
 
-WORKERS, CHUNKS, FRAMES_A_CHUNK, PAIRS_A_CHUNK = 8, 7, 3, 3
+WORKERS = 8
+CHUNKS = 7
+FRAMES_A_CHUNK = 3
+PAIRS_A_CHUNK = 3
 BLOCKS = ["block_0", "block_1", "block_2"]
 COLUMNS = {"case_id": int, "chunk": int, "latent": fc.Tensor("float16", [FRAMES_A_CHUNK, 4, 8, 8])}
 COLUMNS |= dict.fromkeys(BLOCKS, fc.Tensor("float16", [16, 32]))

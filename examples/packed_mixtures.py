@@ -44,7 +44,8 @@ def schedule(snapshot, context, rows):
     packed = {
         name: fc.plan(PACK, params={"corpus": name, "context": context}, **options) for name in STAGES["main"]
     }
-    stages, before = {}, None
+    stages = {}
+    before = None
     for stage, weights in STAGES.items():
         # With `start`, each corpus goes on where the stage before left it.
         weighted = {name: (packed[name], weight) for name, weight in weights.items()}

@@ -19,7 +19,9 @@ import torch
 import featcache as fc
 from featcache.torch import Dataset, Loader
 
-VIEWS, ACTIONS, CHUNK = 2, 58, 8
+VIEWS = 2
+ACTIONS = 58
+CHUNK = 8
 
 
 def load_or_build(root, folder, encoder, rebuild=False):
@@ -117,9 +119,11 @@ class Encoder:
     def __init__(self, name, pixels):
         from transformers import AutoModel
 
-        self.name, self.pixels = name, pixels
+        self.name = name
+        self.pixels = pixels
         self.model = AutoModel.from_pretrained(name).to("cuda" if torch.cuda.is_available() else "cpu").eval()
-        self.patches, self.width = (pixels // self.model.config.patch_size) ** 2, self.model.config.hidden_size
+        self.patches = (pixels // self.model.config.patch_size) ** 2
+        self.width = self.model.config.hidden_size
 
     @torch.inference_mode()
     def __call__(self, images):

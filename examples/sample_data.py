@@ -53,9 +53,12 @@ def captioned_speech(folder, clips, rng):
         "emotion": ["calm", "amused", "tense", "weary"],
         "scene": ["studio", "street", "echo", "phone"],
     }
-    speech, annotations, presentations = [], {}, []
+    speech = []
+    annotations = {}
+    presentations = []
     for number in range(clips):
-        clip, codes = f"clip-{number:04}", rng.integers(0, 1024, (rng.integers(40, 200), 8))
+        clip = f"clip-{number:04}"
+        codes = rng.integers(0, 1024, (rng.integers(40, 200), 8))
         speech.append({"clip": clip, "transcript": f"This is line {number}.", "codes": codes.tolist()})
         if number % 3:
             row = {name: rng.choice(words, 3, replace=False).tolist() for name, words in tags.items()}
@@ -67,7 +70,8 @@ def captioned_speech(folder, clips, rng):
         for position, number in enumerate(rng.integers(0, clips, 2 * clips)):
             annotation = annotations.get(clip := speech[number]["clip"], {})
             possible = 1 if not annotation else 7 if annotation["long"] else 5
-            family, cloned = families[rng.integers(min(stage, possible))], rng.random() < stage / 20
+            family = families[rng.integers(min(stage, possible))]
+            cloned = rng.random() < stage / 20
             presentations.append(
                 {
                     "stage": stage,

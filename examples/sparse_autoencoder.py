@@ -39,12 +39,14 @@ def activations(name, tokens, out):
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
     model = AutoModel.from_pretrained(name).eval()
-    model.h, model.ln_f = model.h[:LAYERS], torch.nn.Identity()
+    model.h = model.h[:LAYERS]
+    model.ln_f = torch.nn.Identity()
 
     def encode(texts):
         batch = tokenizer(texts, padding=True, truncation=True, max_length=LONGEST, return_tensors="pt")
         # The first position's state is far larger than the others, and would take up most of the loss.
-        hidden, mask = model(**batch).last_hidden_state[:, 1:], batch.attention_mask[:, 1:]
+        hidden = model(**batch).last_hidden_state[:, 1:]
+        mask = batch.attention_mask[:, 1:]
         return {"h": fc.unpad(hidden.half(), mask), "token": fc.unpad(batch.input_ids[:, 1:], mask)}
 
     identity = {"model": model, "tokenizer": tokenizer, "longest": LONGEST}
@@ -57,7 +59,8 @@ class Autoencoder(torch.nn.Module):
 
     def __init__(self, width, features, active):
         super().__init__()
-        self.encoder, self.decoder = torch.nn.Linear(width, features), torch.nn.Linear(features, width)
+        self.encoder = torch.nn.Linear(width, features)
+        self.decoder = torch.nn.Linear(features, width)
         self.decoder.weight.data = self.encoder.weight.data.T.clone()
         self.active = active
 

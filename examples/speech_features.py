@@ -23,7 +23,8 @@ import torch
 import featcache as fc
 from featcache.torch import Dataset, Loader
 
-RATE, WIDTH = 16_000, 64
+RATE = 16_000
+WIDTH = 64
 COLUMNS = {
     "domain": str,
     "position": int,
@@ -127,7 +128,8 @@ def decode(row):
     if rate != RATE:
         sound = np.fft.irfft(np.fft.rfft(sound), length * RATE // rate) * (RATE / rate)
     notes = json.loads(side.read_bytes()) if (side := path.with_suffix(".json")).exists() else {}
-    labels, events = notes.pop("labels", None), notes.pop("events", None)
+    labels = notes.pop("labels", None)
+    events = notes.pop("events", None)
     return sound, {
         "clip": notes.pop("clip", path.stem),
         "metadata": json.dumps(notes, ensure_ascii=False),

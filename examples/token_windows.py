@@ -91,7 +91,8 @@ def check_long_sentences(snapshot, plan):
         "SELECT sentence, list(_position ORDER BY start) AS at FROM w GROUP BY 1 ORDER BY count(*) DESC, 1"
     )
     for row in fc.query(f"{longest} LIMIT 8", tables={"w": plan}).to_pylist():
-        tokens, parts = snapshot.get(row["sentence"])["tokens"], [plan[at] for at in row["at"]]
+        tokens = snapshot.get(row["sentence"])["tokens"]
+        parts = [plan[at] for at in row["at"]]
         for name, whole in {"inputs": tokens[:-1], "labels": tokens[1:]}.items():
             if not np.array_equal(np.concatenate([part[name] for part in parts]), whole):
                 sys.exit(f"The {name} of {row['sentence']} differ from the sentence.")
