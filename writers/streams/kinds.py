@@ -1,23 +1,26 @@
-"""Any iterable as `Shards`. Another library's stream is split only where its parts, in order, are its items."""
+"""Any iterable as shards. Another library's stream is split only where its parts, in order, give the same items."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import functools
+import inspect
 import itertools
 import os
 import pickle
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import replace
 from typing import IO, Any
+from weakref import WeakSet
 
 from featcache.format.errors import CacheError
 from featcache.writers.cached.dataset import copied
 from featcache.writers.identity.as_json import is_a
 from featcache.writers.sources.item_hash import item_hash
-from featcache.writers.streams.shards import Shards
+from featcache.writers.streams.shards import ShardedStream, Shards
 
 WHOLE = "stream"
 """The name of the only shard of a stream that cannot be split."""
@@ -28,6 +31,7 @@ TRIED_BATCH = 3
 SPLITTERS = {"single_node_only", "split_by_node", "split_by_worker", "check_empty"}
 """The stages of a WebDataset that deal shards to ranks and workers, or check the result of that."""
 ACROSS_SHARDS = {"islice", "_batched"}
+_USED_GENERATORS: WeakSet[Iterator[Any]] = WeakSet()
 
 
 def is_stream(dataset: Any) -> bool:
@@ -39,38 +43,39 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, Iterable) and not by_index and not isinstance(dataset, Set | Mapping)
 
 
-def shards_of(stream: Any, closing: contextlib.ExitStack) -> Shards:
+def sharded(stream: Any, closing: contextlib.ExitStack) -> ShardedStream:
     if isinstance(stream, Shards):
-        return stream
-    if isinstance(stream, Iterator):
-        return Shards([WHOLE], Replay(stream, closing.enter_context(tempfile.TemporaryFile())))
+        return ShardedStream.of(stream)
+    if is_a(stream, "featcache.torch", "Dataset"):
+        raise CacheError("dataset is a featcache Dataset, whose items are batches. Give its snapshot or plan.")
     if is_a(stream, "datasets", "IterableDataset") and _splits(stream):
-        return _HubShards(stream)
+        return _hub_shards(stream)
     if is_a(stream, "webdataset", "DataPipeline") and _lists_tars(stream):
-        return _TarShards(stream)
-    return _Whole([WHOLE], functools.partial(_whole, stream))
-
-
-class _Whole(Shards):
-    def _source(self, number: int) -> Any:
-        return None
-
-
-def _whole(stream: Any, _: str) -> Any:
-    return stream
+        return _tar_shards(stream)
+    if isinstance(stream, Iterator):
+        stream = Replay(stream, closing.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
+    return ShardedStream([WHOLE], iter, [stream], [None], [])
 
 
 class Replay:
     """Reads an iterator any number of times, by keeping the items that it has given in a temporary file."""
 
     def __init__(self, iterator: Iterator[Any], file: IO[bytes]) -> None:
-        self._iterator, self._file = iterator, file
+        if inspect.isgenerator(iterator):
+            if iterator in _USED_GENERATORS:
+                raise CacheError(
+                    "An earlier call was given this generator, which can be read only once, and a call reads ahead. "
+                    "Make a new generator. To begin it at a later item, use itertools.islice."
+                )
+            _USED_GENERATORS.add(iterator)
+        self._iterator = iter(iterator)
+        self._file = file
         self._kept = 0
         self._error: BaseException | None = None
 
-    def __call__(self, _: str) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Any]:
         self._file.seek(0)
-        for _number in range(self._kept):
+        for _ in range(self._kept):
             yield pickle.load(self._file)
         # A generator that has raised looks as if it had ended.
         if self._error:
@@ -117,7 +122,8 @@ def _splits(stream: Any) -> bool:
 
 def _ignores_batches(stream: Any) -> bool:
     """Whether batched steps give the same items in other batches. Those that pack or pad do not."""
-    usual, small = _hub_shard(stream, 0), _hub_shard(stream, 0)
+    usual = _hub_shard(stream, 0)
+    small = _hub_shard(stream, 0)
     for step in _steps(small):
         if getattr(step, "batch_size", 1) != 1:
             step.batch_size = TRIED_BATCH
@@ -128,41 +134,32 @@ def _hub_shard(stream: Any, number: int) -> Any:
     return stream.shard(stream.num_shards, number)
 
 
-class _HubShards(Shards):
+def _hub_shards(stream: Any) -> ShardedStream:
     """The shards are named by their files where the stream lists those, and otherwise by number."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream, self._arguments = stream, _steps(stream)[-1].kwargs
-        lists = [values for values in self._arguments.values() if isinstance(values, list) and values]
-        # The library's own objects, such as its iterators of files, repeat what a list of names says.
-        self._lists = [values for values in lists if not type(values[0]).__module__.startswith("datasets.")]
-        texts = [
-            values for values in self._lists if all(isinstance(each, str | os.PathLike) for each in values)
-        ]
-        distinct = [values for values in texts if len(set(values)) == stream.num_shards]
-        names = distinct[0] if distinct else range(stream.num_shards)
-        super().__init__(names, self._read)
-        # A commit on the Hub that leaves a file as it is must not make it another shard.
-        self._texts = [re.sub(r"^(hf://[^@]+)@[0-9a-f]{40}/", r"\1/", text) for text in self._texts]
-        self._numbers = {name: number for number, name in enumerate(names)}
-
-    def _read(self, name: Any) -> Any:
-        return _hub_shard(self._stream, self._numbers[name])
-
-    def _source(self, number: int) -> Any:
-        return super()._source(number) and [values[number] for values in self._lists]
-
-    def _code(self) -> list[Any]:
-        *steps, first = _steps(self._stream)
-        generate = getattr(first, "generate_examples_fn", None) or first.generate_tables_fn
-        config = getattr(getattr(generate, "__self__", None), "config", None)
-        # A list of files, and a name that is made from it, would make every shard new when one is added.
-        return [
+    *steps, first = _steps(stream)
+    lists = [values for values in first.kwargs.values() if isinstance(values, list) and values]
+    # The library's own objects, such as its iterators of files, repeat what a list of names says.
+    lists = [values for values in lists if not type(values[0]).__module__.startswith("datasets.")]
+    texts = (values for values in lists if all(isinstance(each, str | os.PathLike) for each in values))
+    numbers = list(range(stream.num_shards))
+    names = next((values for values in texts if len(set(values)) == len(numbers)), numbers)
+    named = ShardedStream.of(Shards(names, functools.partial(_hub_shard, stream)))
+    generate = getattr(first, "generate_examples_fn", None) or first.generate_tables_fn
+    config = getattr(getattr(generate, "__self__", None), "config", None)
+    return replace(
+        named,
+        # A commit on the Hub that leaves a file as it is must not make that file another shard.
+        names=[re.sub(r"^(hf://[^@]+)@[0-9a-f]{40}/", r"\1/", name) for name in named.names],
+        arguments=numbers,
+        sources=[named.sources[shard] and [values[shard] for values in lists] for shard in numbers],
+        # A list of files, and a name that is made from the list, would make every shard new when one is added.
+        code=[
             _fields(config, "data_files", "gen_kwargs", "name") if config else generate,
-            {name: value for name, value in self._arguments.items() if not isinstance(value, list)},
-            [self._stream._formatting, self._stream.features],
+            {name: value for name, value in first.kwargs.items() if not isinstance(value, list)},
+            [stream._formatting, stream.features],
             *(_fields(step, "ex_iterable", "_state_dict") for step in steps),
-        ]
+        ],
+    )
 
 
 def _fields(value: Any, *left_out: str) -> dict[str, Any]:
@@ -182,18 +179,13 @@ def _lists_tars(stream: Any) -> bool:
     return once and is_a(first, "webdataset", "SimpleShardList") and len(set(first.urls)) == len(first.urls)
 
 
-class _TarShards(Shards):
-    _items_name_shard = True
+def _tar_shards(stream: Any) -> ShardedStream:
+    stages = [stage for stage in stream.pipeline[1:] if _stage_name(stage) not in SPLITTERS]
+    shards = Shards(stream.pipeline[0].urls, functools.partial(_tar_shard, stream, stages))
+    return replace(ShardedStream.of(shards), code=stages, items_name_shard=True)
 
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-        self._stages = [stage for stage in stream.pipeline[1:] if _stage_name(stage) not in SPLITTERS]
-        super().__init__(stream.pipeline[0].urls, self._read)
 
-    def _read(self, url: str) -> Any:
-        part = copy.copy(self._stream)
-        part.pipeline = [[{"url": url}], *self._stages]
-        return part
-
-    def _code(self) -> list[Any]:
-        return self._stages
+def _tar_shard(stream: Any, stages: list[Any], url: str) -> Any:
+    part = copy.copy(stream)
+    part.pipeline = [[{"url": url}], *stages]
+    return part

@@ -1,20 +1,63 @@
-"""`limit=`: where a stream is cut off, by a number of rows or by the sum of a column."""
+"""The options that are special for a stream: `limit`, which cuts it off, `stamp`, and those that are refused."""
 
 from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from featcache.format.errors import CacheError, SchemaError, brief, choices
+from featcache.format.errors import CacheError, SchemaError, brief, choices, count
 from featcache.format.memory.rows import Ints, ints_of
 from featcache.format.schema import Schema
+from featcache.writers.cached.run import Declaration
+from featcache.writers.encode.options import Settings
+from featcache.writers.streams.parts import KEY
 
 GivenLimit = int | tuple[str, int] | None
+
+
+def check_options(given: Declaration, settings: Settings) -> None:
+    if not isinstance(given.columns, Mapping):
+        raise SchemaError(
+            f"columns is {brief(given.columns)}. Give a dict from some columns' names to their types."
+        )
+    if given.key is not None or given.columns.keys() & KEY:
+        raise CacheError(
+            "The key of a stream's row is its place: the columns shard, item and part. Leave out key=, and have "
+            "encode return an item's own id as a column with another name."
+        )
+    if given.views is not None:
+        raise CacheError(
+            "views does not apply to a stream, whose items cannot be read again one at a time. Use a dataset with "
+            "items by index, or have encode return each view of an item as a row."
+        )
+    if settings.keep_together:
+        raise CacheError(
+            "keep_together does not apply to a stream. Make each group one item that gives several rows."
+        )
+    if settings.on_error == "record":
+        raise CacheError(
+            'A shard with a failed item cannot be sealed, so on_error takes "raise" or "skip" for a stream.'
+        )
+
+
+def stamp_values(stamp: Any, shards: int) -> list[Any] | None:
+    """Each shard's values, if `stamp` gives some."""
+    if stamp is None or isinstance(stamp, bool):
+        return None
+    columns = list(stamp.values()) if isinstance(stamp, Mapping) else []
+    lengths = {len(each) if isinstance(each, Sized) and not isinstance(each, str) else None for each in columns}
+    if lengths != {shards}:
+        raise SchemaError(
+            f"stamp is {brief(stamp)}. For a stream, give a value for each of its {count(shards, 'shard')} under a "
+            'name, as in stamp={"etag": etags}, or False if no shard ever changes.'
+        )
+    return list(zip(*columns, strict=True))
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +66,7 @@ class Limit:
 
     total: float = math.inf
     column: str | None = None
-    """What a row weighs. Without it, each weighs 1."""
+    """The column that holds each row's weight. Without one, each row weighs 1."""
 
     @staticmethod
     def of(given: Any) -> Limit:
@@ -40,7 +83,7 @@ class Limit:
         return Limit(int(total), column)
 
     def within(self, schema: Schema) -> Limit:
-        """With a column of `schema`. Inferred axes have other names, so `T` stands for a cache's only named axis."""
+        """This limit, checked against `schema`. `T` stands for the only named axis, whatever name that was given."""
         if self.column == "T" and "T" not in schema.columns and len(schema.axes) == 1:
             return Limit(self.total, *schema.axes)
         counts = [field.name for field in schema.plain if pa.types.is_integer(field.type)]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from featcache.format.errors import SchemaError, brief, log
+from featcache.format.errors import SchemaError, log
 from featcache.format.memory.arrays import is_array, row_values, to_numpy
 from featcache.format.memory.rows import Array, Ints
 from featcache.format.schema import declare
@@ -32,17 +32,20 @@ class Parts:
 
 
 class Splitter:
-    """`collate` and `parts` stand in for the user's functions, so that the encoder's call knows its items."""
+    """Wraps the user's `collate_fn` and `encode`, to learn which rows of a result belong to which item."""
 
     def __init__(self, encode: Encode, collate: Collate, url: str) -> None:
-        self.encode, self._collate, self._url = encode, collate, url
+        self.encode = encode
+        self._collate = collate
+        self._url = url
         self.several = False
-        """Whether an item is known to give several rows. As many rows as items then need not be one for each."""
+        """Whether an item has given several rows. If so, n rows for n items need not be one row for each."""
         self.only_empty = True
         """Whether every call of `last_rows` has ended in a skip or in no rows."""
         self._alone = False
 
     def collate(self, items: list[Any]) -> tuple[list[Any], Any]:
+        """The items and their batch. There is no batch once the items have to be encoded one by one."""
         return items, None if self._alone else self._collate(items)
 
     def parts(self, given: tuple[list[Any], Any]) -> Parts:
@@ -96,12 +99,9 @@ class Splitter:
 def _split(result: Any, items: int) -> tuple[dict[str, Any], Ints | None]:
     """The columns, and each item's count of rows if the result tells it."""
     counts = None
-    if (
-        isinstance(result, dict)
-        and list(result) == [FEATURES]
-        and _lists_rows(lists := result[FEATURES], items)
-    ):
-        result, counts = [row for rows in lists for row in rows], np.array(list(map(len, lists)))
+    if isinstance(result, dict) and list(result) == [FEATURES] and _lists_rows(result[FEATURES], items):
+        counts = np.array(list(map(len, result[FEATURES])))
+        result = [row for rows in result[FEATURES] for row in rows]
     columns = as_columns(KEYS_ONLY, result, "What encode returned")
     if "item" in columns and counts is None:
         _length(columns)
@@ -113,9 +113,7 @@ def _split(result: Any, items: int) -> tuple[dict[str, Any], Ints | None]:
             )
         counts = np.bincount(places.astype(np.int64), minlength=items)
     for name in columns.keys() & KEY_COLUMNS.keys():
-        raise ColumnMismatch(
-            f"encode returned the column {brief(name)}, which is a key of a stream. Rename it."
-        )
+        raise ColumnMismatch(f"encode returned the column {name!r}, which is a key of a stream. Rename it.")
     return columns, counts
 
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
 import os
 import pickle
+import re
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from pathlib import PurePath
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,94 +28,108 @@ from featcache.writers.encode.loading import Loader
 from featcache.writers.intake.stamps import DIGITS
 from featcache.writers.sources.item_hash import Unhashable, by_content, item_hash
 from featcache.writers.streams.kinds import Replay
-from featcache.writers.streams.shards import Shards, label_of, texts_of
+from featcache.writers.streams.shards import ShardedStream
 
 WINDOW_ITEMS = 8_192
 WINDOW_SECONDS = 0.1
 """A window ends once it has been read for so long. Every byte is hashed, so this also bounds its memory."""
 UNHASHED = b"0" * DIGITS.itemsize
+NOT_DATA = re.compile(r"^/(proc|sys|etc|usr/share)/|/(site|dist)-packages/|\.(egg|dist)-info/|\.pyc?$")
+"""The files of the system and of libraries, which a stream opens in passing."""
+_OPENED: ContextVar[list[Any] | None] = ContextVar("opened", default=None)
 
 
 @dataclass(slots=True)
-class Cursor:
-    """What is to be read of one shard. Its owner may lower `stop` between windows."""
+class ShardRead:
+    """What is to be read of one shard. The caller may lower `stop` between windows."""
 
     shard: int
     stop: float = math.inf
     skim: float = 0
     """Of the items before this one, only the hashes are wanted."""
-    position: int = 0
+    start: int = 0
+    """The first item of the next window."""
 
 
 @dataclass(frozen=True, slots=True)
 class Window:
     start: int
     digits: Array
+    """The hash of each item."""
     items: list[Any]
     """Empty where only the hashes were wanted."""
     ended: bool
     """Whether the shard has no more items."""
-    names_files: bool
-    """Whether an item names a file, which can change while the shard's own file does not."""
+    other_files: bool
+    """Whether the items name or come from files that can change while the shard's mark does not."""
 
 
-C = TypeVar("C", bound=Cursor)
+R = TypeVar("R", bound=ShardRead)
 
 
 class _Reader:
-    """Keeps one shard open. For any other position than its own, it opens the shard again and reads up to there."""
+    """Keeps one shard open. For any window but the next, it opens the shard again and reads up to that window."""
 
-    def __init__(self, shards: Shards, step: int, hashes_all: bool) -> None:
-        self._shards, self._step, self._hashes_all = shards, step, hashes_all
+    def __init__(self, stream: ShardedStream, step: int) -> None:
+        self._stream = stream
+        self._step = step
         self._items: Iterator[Any] = iter(())
-        self._place: tuple[int, int] | None = None
+        self._next: tuple[int, int] | None = None
+        """The shard and the number of the item that `_items` gives next."""
+        self._opens_others = False
+        """Whether `read` has opened a file that no mark covers. Later shards may use that file without opening it."""
 
-    def __call__(self, cursor: Cursor) -> Window:
+    def __call__(self, read: ShardRead) -> Window:
         try:
-            return patiently(self._window, cursor)
+            return patiently(self._window, read)
         except Exception as error:
             error.add_note(
-                f"This happened while the shard {brief(texts_of(self._shards)[cursor.shard], 200)} was read, after "
-                f"item {cursor.position:,}. A stream cannot go on after an error, whatever on_error is, so leave "
+                f"This happened while the shard {brief(self._stream.names[read.shard], 200)} was read, after "
+                f"item {read.start:,}. A stream cannot go on after an error, whatever on_error is, so leave "
                 "bad items out in the stream itself. What was finished is committed."
             )
             raise
 
-    def _window(self, cursor: Cursor) -> Window:
-        start, place, self._place = cursor.position, self._place, None
-        if place != (cursor.shard, start):
-            self._open(cursor.shard, start)
-        skims = start < cursor.skim
-        most = int(min(start + WINDOW_ITEMS, cursor.stop, cursor.skim if skims else math.inf)) - start
-        label, named = label_of(self._shards, cursor.shard), set[str]()
+    def _window(self, read: ShardRead) -> Window:
+        name = self._stream.names[read.shard]
+        named: set[str] = set()
 
         def file_hash(path: str, status: os.stat_result) -> bytes:
-            if label and os.path.basename(path) == os.path.basename(label):
+            if self._stream.items_name_shard and os.path.basename(path) == os.path.basename(name):
                 return b""
-            if path != texts_of(self._shards)[cursor.shard]:
-                named.add(path)
+            named.add(path)
             return by_content(path, status)
 
-        digits, items, ended, began = [], [], False, time.monotonic()
-        for item in itertools.islice(self._items, most):
-            try:
-                digits.append(item_hash(item, file_hash))
-            except Unhashable:
-                if self._hashes_all:
-                    raise
-                digits.append(UNHASHED)
-            if not skims:
-                # A stream may fill the same buffer or dict for its next item.
-                items.append(copied(item))
-            if not len(digits) % self._step and time.monotonic() - began > WINDOW_SECONDS:
-                break
-        else:
-            ended = len(digits) < most
-        self._place = cursor.shard, start + len(digits)
-        return Window(start, np.array(digits, DIGITS), items, ended, bool(named))
+        skims = read.start < read.skim
+        most = int(min(read.start + WINDOW_ITEMS, read.stop, read.skim if skims else math.inf)) - read.start
+        digits, items = [], []
+        with self._watching_opens(read.shard):
+            self._seek(read.shard, read.start)
+            due = time.monotonic() + WINDOW_SECONDS
+            for item in itertools.islice(self._items, most):
+                try:
+                    digits.append(item_hash(item, file_hash))
+                except Unhashable:
+                    if not self._stream.trusted:
+                        raise
+                    digits.append(UNHASHED)
+                if not skims:
+                    # A stream may fill the same buffer or dict for its next item.
+                    items.append(copied(item))
+                if not len(digits) % self._step and time.monotonic() > due:
+                    most = len(digits)
+                    break
+        self._next = read.shard, read.start + len(digits)
+        other_files = self._opens_others or bool(named - {name})
+        return Window(read.start, np.array(digits, DIGITS), items, len(digits) < most, other_files)
 
-    def _open(self, shard: int, start: int) -> None:
-        items = self._shards.read(self._shards.names[shard])
+    def _seek(self, shard: int, start: int) -> None:
+        is_there = self._next == (shard, start)
+        # After an error, the next try has to open the shard again.
+        self._next = None
+        if is_there:
+            return
+        items = self._stream.read(self._stream.arguments[shard])
         if isinstance(items, str | bytes | dict) or not hasattr(items, "__iter__"):
             raise CacheError(
                 f"read returned {brief(items)}. Yield the shard's items, or return a list of them."
@@ -121,49 +140,74 @@ class _Reader:
                 "The shard has fewer items than a moment ago. Run again when it no longer changes."
             )
 
+    @contextlib.contextmanager
+    def _watching_opens(self, shard: int) -> Iterator[None]:
+        """Notices when this thread reads a file that the shard's mark does not cover, such as one of labels."""
+        opened: list[Any] = []
+        if marked := self._stream.marked_paths(shard):
+            _add_open_hook()
+        token = _OPENED.set(opened if marked else None)
+        try:
+            yield
+        finally:
+            _OPENED.reset(token)
+        for path in map(os.path.realpath, map(os.fsdecode, opened)):
+            is_marked = any(map(PurePath(path).is_relative_to, marked))
+            if not is_marked and not NOT_DATA.search(path) and os.path.isfile(path):
+                self._opens_others = True
+                break
+
+
+@functools.cache
+def _add_open_hook() -> None:
+    """An audit hook cannot be removed, so a process gets only one."""
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and (opened := _OPENED.get()) is not None:
+            name, _, flags = arguments
+            if not isinstance(name, int) and not flags & os.O_WRONLY:
+                opened.append(name)
+
+    sys.addaudithook(note)
+
 
 class Readers:
     """Without workers, a window is read when it is asked for. A worker reads one window ahead."""
 
-    def __init__(self, shards: Shards, workers: int, step: int, hashes_all: bool) -> None:
+    def __init__(self, stream: ShardedStream, workers: int, step: int, closing: contextlib.ExitStack) -> None:
         """A window that is cut short by time has a multiple of `step` items."""
-        self._reader = _Reader(shards, step, hashes_all)
-        count = 0 if isinstance(shards.read, Replay) else min(workers, len(shards.names))
+        self.stream = stream
+        self._reader = _Reader(stream, step)
+        count = 0 if isinstance(stream.arguments[0], Replay) else min(workers, len(stream.names))
         # Plain pickles, since torch would hold a file descriptor for each tensor of a window.
-        self._lanes = [Loader(self._reader, 1, 1, pickle.dumps) for _ in range(count)]
+        self._workers = [closing.enter_context(Loader(self._reader, 1, 1, pickle.dumps)) for _ in range(count)]
         self.width = max(1, count)
         """How many shards can be read at a time."""
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for lane in self._lanes:
-            lane.__exit__()
-
     def windows(
-        self, cursors: Iterator[C], width: Callable[[], int] | None = None
-    ) -> Iterator[tuple[C, Window]]:
-        """The windows of some shards in turn. A cursor is taken only when fewer than `width()` are being read."""
-        for each in self._lanes:
+        self, reads: Iterator[R], width: Callable[[], float] = lambda: math.inf
+    ) -> Iterator[tuple[R, Window]]:
+        """The windows of some shards in turn. A further shard is begun only while fewer than `width()` are open."""
+        for each in self._workers:
             each.prepare()
-        idle: list[Loader | None] = [*self._lanes] or [None]
-        busy: deque[tuple[Loader | None, C, Callable[[], Window]]] = deque()
+        idle: list[Loader | None] = [*self._workers] or [None]
+        busy: deque[tuple[Loader | None, R, Callable[[], Window]]] = deque()
         while True:
-            while idle and len(busy) < (width() if width else self.width) and (cursor := next(cursors, None)):
-                busy.append((lane := idle.pop(), cursor, self._asked(lane, cursor)))
+            while idle and len(busy) < width() and (read := next(reads, None)):
+                worker = idle.pop()
+                busy.append((worker, read, self._asked(worker, read)))
             if not busy:
                 return
-            lane, cursor, wait = busy.popleft()
+            worker, read, wait = busy.popleft()
             window = wait()
-            cursor.position += len(window.digits)
-            following = None if window.ended or cursor.position >= cursor.stop else self._asked(lane, cursor)
-            yield cursor, window
-            if following and cursor.position < cursor.stop:
-                busy.append((lane, cursor, following))
+            read.start += len(window.digits)
+            following = None if window.ended or read.start >= read.stop else self._asked(worker, read)
+            yield read, window
+            if following and read.start < read.stop:
+                busy.append((worker, read, following))
             else:
-                idle.append(lane)
+                idle.append(worker)
 
-    def _asked(self, lane: Loader | None, cursor: Cursor) -> Callable[[], Window]:
-        request = Cursor(cursor.shard, cursor.stop, cursor.skim, cursor.position)
-        return lane.submit(request).result if lane else functools.partial(self._reader, request)
+    def _asked(self, worker: Loader | None, read: ShardRead) -> Callable[[], Window]:
+        request = ShardRead(read.shard, read.stop, read.skim, read.start)
+        return worker.submit(request).result if worker else functools.partial(self._reader, request)

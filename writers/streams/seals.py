@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from featcache.format.manifests import documents
 from featcache.format.manifests.documents import typed
 from featcache.format.storage.store import Store, new_id
 from featcache.writers.sources.code_marks import code_marks
+from featcache.writers.streams.shards import ShardedStream
 
 FOLDER = "seals"
 CODE_FOLDER = "notes/readers"
@@ -23,7 +24,7 @@ CODE_FOLDER = "notes/readers"
 
 @dataclass(frozen=True, slots=True)
 class Seal:
-    """It counts only while the cache has exactly the rows that it describes, so it may be written before them."""
+    """A seal counts only while the cache has exactly the rows that it describes, so it may precede their commit."""
 
     shard: str
     items: int
@@ -35,18 +36,25 @@ class Seal:
     skips: list[tuple[int, str, bool]]
     """Each skipped item's number and reason, and whether the item failed, as against raising `Skip`."""
     base: int
-    mark: str | None
+    """The cache's version when the shard was read."""
+    mark: str | None = None
     """The shard's mark from before it was read. None if the mark does not vouch for the items."""
-    code: str | None
+    code: str | None = None
     """The name of the note about the code that read the shard."""
 
 
 class Seals:
-    """A seal that is lost or damaged only costs another read of its shard."""
+    """The seals of a stream's cache. A seal that is lost or damaged only costs another read of its shard."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, stream: ShardedStream) -> None:
         self._store = store
         self._known: dict[str, Seal | None] = {}
+        self._published: dict[str, list[str]] = {}
+        """By shard, the ids of this process's seals."""
+        self.marks = dict(zip(stream.names, stream.marks(), strict=True))
+        self._code = stream.code if any(self.marks.values()) else []
+        self._code_marks = code_marks(self._code)
+        self._same_code: dict[str, bool] = {}
 
     def read(self) -> dict[str, Seal]:
         """By id. Each file is read once."""
@@ -56,10 +64,31 @@ class Seals:
         self._known |= zip(new, self._store.each(self._load, new), strict=True)
         return {name: seal for name in ids if (seal := self._known[name])}
 
-    def publish(self, seal: Seal) -> str:
-        self._store.publish(f"{FOLDER}/{(name := new_id())}.json", documents.dump(asdict(seal)))
-        self._known[name] = seal
-        return name
+    def publish(self, seal: Seal, with_mark: bool) -> None:
+        mark = self.marks[seal.shard] if with_mark else None
+        name = new_id()
+        seal = self._known[name] = replace(seal, mark=mark, code=mark and self._code_note)
+        self._store.publish(f"{FOLDER}/{name}.json", documents.dump(asdict(seal)))
+        own = self._published.setdefault(seal.shard, [])
+        own.append(name)
+        # The rows of the newest seal may not be committed yet, so a few earlier seals stay.
+        self.delete(own[:-3])
+        del own[:-3]
+
+    def is_current(self, seal: Seal | None) -> bool:
+        """Whether the shard's files and the reading code are still those from which the seal was made."""
+        if not (seal and seal.mark and seal.code and seal.mark == self.marks[seal.shard]):
+            return False
+        if seal.code not in self._same_code:
+            self._same_code[seal.code] = False
+            with contextlib.suppress(AttributeError, FileNotFoundError, ValueError):
+                if seal.code.isalnum():
+                    noted = json.loads(self._store.read(f"{CODE_FOLDER}/{seal.code}"))
+                    self._same_code[seal.code] = noted.items() <= self._code_marks.items()
+        return self._same_code[seal.code]
+
+    def unseal(self, shards: set[str]) -> None:
+        self.delete(name for name, seal in self.read().items() if seal.shard in shards)
 
     def delete(self, ids: Iterable[str]) -> None:
         for _ in self._store.each(self._store.delete, [f"{FOLDER}/{name}.json" for name in ids]):
@@ -78,29 +107,13 @@ class Seals:
             return Seal(**fields, skips=skips, mark=found.get("mark"), code=code)
         return None
 
-
-class ReadingCode:
-    """The code and settings that turn a shard's file into items. A mark counts only while they are the same."""
-
-    def __init__(self, store: Store, code: list[Any]) -> None:
-        self._store, self._code, self._marks = store, code, code_marks(code)
-        self._same: dict[str | None, bool] = {None: False}
-
     @cached_property
-    def name(self) -> str:
-        """Of a note of this code. What has changed since the call began is the code's state, and no setting."""
+    def _code_note(self) -> str:
+        """The name of a note of the reading code. A value that has changed during this call is state, and left out."""
         now = code_marks(self._code)
-        content = json.dumps({way: mark for way, mark in self._marks.items() if now.get(way) == mark}).encode()
+        settings = {way: mark for way, mark in self._code_marks.items() if now.get(way) == mark}
+        content = json.dumps(settings).encode()
         name = xxhash.xxh3_128_hexdigest(content)
         with contextlib.suppress(StorageError):
             self._store.publish(f"{CODE_FOLDER}/{name}", content)
         return name
-
-    def is_same(self, name: str | None) -> bool:
-        if name not in self._same:
-            self._same[name] = False
-            with contextlib.suppress(AttributeError, FileNotFoundError, ValueError):
-                if name and name.isalnum():
-                    noted = json.loads(self._store.read(f"{CODE_FOLDER}/{name}"))
-                    self._same[name] = noted.items() <= self._marks.items()
-        return self._same[name]

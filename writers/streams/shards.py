@@ -1,13 +1,13 @@
-"""`fc.Shards`: a stream as named parts, and what shows that a part is unchanged without reading it."""
+"""`fc.Shards`: a stream as named parts, and the marks that show a shard to be unchanged without reading it."""
 
 from __future__ import annotations
 
 import itertools
 import os
 import re
-import stat
 from collections import Counter
 from collections.abc import Callable, Iterable, Set
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -28,12 +28,9 @@ class Shards:
     Args:
         names: What tells the shards apart, in their order: texts, paths, integers, or tuples of those. A name is
             stored as text in the key column `shard`. A shard whose name is a file's path is not read again while
-            that file is unchanged.
+            that file is unchanged, unless `read` opens other files too.
         read: A function that gets a name and yields the shard's items, in the same order each time.
     """
-
-    _items_name_shard = False
-    """Whether each item holds its shard's path only to say where it came from."""
 
     def __init__(self, names: Iterable[Any], read: Callable[[Any], Iterable[Any]]) -> None:
         if isinstance(names, str | bytes | os.PathLike | Set) or not isinstance(names, Iterable):
@@ -60,34 +57,41 @@ class Shards:
     def __repr__(self) -> str:
         return f"Shards([{some(self._texts)}])"
 
-    def _code(self) -> list[Any]:
-        """What turns a shard's file into items."""
-        return [self.read]
 
-    def _source(self, number: int) -> Any:
-        """The files that hold a shard's items, or None if they are not known."""
-        name = self.names[number]
-        return name if any(map(_is_stored, name if isinstance(name, tuple) else [name])) else None
+@dataclass(frozen=True)
+class ShardedStream:
+    """A stream of any kind, as the build reads it. Each list has an entry for each shard."""
 
-
-def texts_of(shards: Shards) -> list[str]:
+    names: list[str]
     """The values of the key column `shard`."""
-    return shards._texts
+    read: Callable[[Any], Iterable[Any]]
+    arguments: list[Any]
+    """What `read` is given."""
+    sources: list[Any]
+    """The files that hold the shard's items, or None if those are not known."""
+    code: list[Any]
+    """The functions and settings that turn a shard's files into items."""
+    items_name_shard: bool = False
+    """Whether each item holds its shard's path, only to say where the item came from."""
+    stamps: list[Any] | None = None
+    """The values that the user gave as `stamp`, which take the place of `sources`."""
+    trusted: bool = False
+    """Whether the user has said, with `stamp=False`, that no shard ever changes."""
 
+    @staticmethod
+    def of(shards: Shards) -> ShardedStream:
+        sources = [name if any(map(_is_stored, _flattened(name))) else None for name in shards.names]
+        return ShardedStream(shards._texts, shards.read, shards.names, sources, [shards.read])
 
-def code_of(shards: Shards) -> list[Any]:
-    return shards._code()
+    def marks(self) -> list[str | None]:
+        """For each shard a hash of its stamp, or of its files' sizes and times. None where it has neither."""
+        sources = self.stamps or self.sources
+        return [None if each is None else item_hash(_as_paths(each), by_status).decode() for each in sources]
 
-
-def label_of(shards: Shards, number: int) -> str | None:
-    """The text in a shard's items that does not stand for a file, if there is one."""
-    return shards._texts[number] if shards._items_name_shard else None
-
-
-def marks_of(shards: Shards, given: list[Any] | None) -> list[str | None]:
-    """For each shard a hash of its files' sizes and times, or of its `given` value. None where there is neither."""
-    sources = given or map(shards._source, range(len(shards.names)))
-    return [None if source is None else item_hash(_as_paths(source), by_status).decode() for source in sources]
+    def marked_paths(self, shard: int) -> list[str]:
+        """The local files and folders from which a shard's mark is made, unless the user's stamp is the mark."""
+        names = [] if self.stamps else _flattened(self.sources[shard])
+        return [os.path.realpath(name) for name in names if _is_local(name)]
 
 
 def _text(name: Any) -> str:
@@ -102,21 +106,23 @@ def _text(name: Any) -> str:
     )
 
 
+def _flattened(name: Any) -> list[Any]:
+    return [part for each in name for part in _flattened(each)] if isinstance(name, list | tuple) else [name]
+
+
 def _is_stored(name: Any) -> bool:
+    return _is_local(name) or (isinstance(name, str) and bool(PINNED.match(name)))
+
+
+def _is_local(name: Any) -> bool:
+    """A `Path` may name a folder, and a text only a file."""
     if isinstance(name, os.PathLike):
         return os.path.exists(name)
-    return isinstance(name, str) and (bool(PINNED.match(name)) or _is_file(name))
-
-
-def _is_file(name: str) -> bool:
-    try:
-        return stat.S_ISREG(os.stat(name).st_mode)
-    except (OSError, ValueError):
-        return False
+    return isinstance(name, str) and os.path.isfile(name)
 
 
 def _as_paths(source: Any) -> Any:
-    """`item_hash` looks a text up as a file only if it has a slash or an extension."""
+    """`item_hash` looks a text up as a file only if the text has a slash or is in the working directory."""
     if isinstance(source, list | tuple):
         return list(map(_as_paths, source))
-    return os.path.join(os.curdir, source) if isinstance(source, str) and _is_file(source) else source
+    return os.path.join(os.curdir, source) if isinstance(source, str) and _is_local(source) else source

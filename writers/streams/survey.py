@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,8 +29,8 @@ from featcache.writers.upkeep.holdings import Holdings
 SEALED = np.dtype([("item", "<i8"), ("count", "<i8"), ("digits", DIGITS)])
 """What a seal's `rows` hashes of each item."""
 STORED = np.dtype([*SEALED.descr, *((name, "<i8") for name in ("shard", "first", "base", "weight"))])
-"""An item that has rows. They are `count` rows of the index, from `first` on."""
-PREFIX = f"{WHOLE_ITEM}#"
+"""An item that has rows. Those are `count` rows of the snapshot's index, from `first` on."""
+STAMP = np.dtype([("scheme", f"S{len(WHOLE_ITEM) + 1}"), ("digits", DIGITS)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,14 @@ class Reading:
     ended: bool
 
 
+class SkippedItem(NamedTuple):
+    shard: str
+    item: int
+    reason: str
+    failed: bool
+    """False if the item raised `Skip`."""
+
+
 @dataclass(frozen=True)
 class Survey:
     """A *shard* is a number in `names`."""
@@ -48,11 +57,11 @@ class Survey:
     names: list[str]
     limit: Limit
     items: Array
-    """`STORED`, in the stream's order."""
+    """The items that have rows, as `STORED`, in the stream's order."""
     weights: Ints
-    """For each row of the index."""
+    """What each row of the index counts towards the limit."""
     all_seals: dict[str, Seal]
-    """By id, of this stream's shards."""
+    """The seals of this stream's shards by id, also those that do not count."""
 
     @staticmethod
     def of(
@@ -69,17 +78,21 @@ class Survey:
             if last and _rows_named(last.held.state) == _rows_named(state):
                 held = last.held
             else:
-                held = Holdings(
-                    WorkList(header, header.schema.key_fields.empty_table(), None), state, _rows(state)
-                )
-            counted = limit.column is not None and len(held.index)
-            rows = held.source.scalars([limit.column or ""]).take(held.addresses) if counted else None
-            weights = np.ones(len(held.addresses), np.int64) if rows is None else limit.weights(rows)
-            items, ours = _whole_items(held.index, names, weights), set(names)
+                no_work = WorkList(header, header.schema.key_fields.empty_table(), None)
+                held = Holdings(no_work, state, _rows(state))
+            weights = np.ones(len(held.addresses), np.int64)
+            if limit.column and len(held.index):
+                weights = limit.weights(held.source.scalars([limit.column]).take(held.addresses))
+            items = _whole_items(held.index, names, weights)
+            ours = set(names)
             kept = {name: seal for name, seal in seals.items() if seal.shard in ours and seal.base >= floor}
             return Survey(held, names, limit, items[items["base"] >= floor], weights, kept)
 
         return from_state(header, look)
+
+    @property
+    def header(self) -> CacheHeader:
+        return self.held.work.header
 
     @cached_property
     def numbers(self) -> dict[str, int]:
@@ -101,9 +114,8 @@ class Survey:
         ranked = sorted(self.all_seals.items(), key=lambda pair: (pair[1].items, pair[1].ended, pair[0]))
         for name, seal in reversed(ranked):
             shard = self.numbers[seal.shard]
-            if shard not in found and seal.rows == xxhash.xxh3_128_hexdigest(
-                sealed_bytes(self.stored(shard, seal.items))
-            ):
+            rows = sealed_bytes(self.stored(shard, seal.items))
+            if shard not in found and seal.rows == xxhash.xxh3_128_hexdigest(rows):
                 found[shard] = name
         return found
 
@@ -111,15 +123,12 @@ class Survey:
     def seals(self) -> dict[int, Seal]:
         return {shard: self.all_seals[name] for shard, name in self.seal_ids.items()}
 
-    def sealed(self, shard: int) -> Array:
-        return self.stored(shard, self.seals[shard].items if shard in self.seals else 0)
-
     @cached_property
     def shard_weights(self) -> Ints:
-        """Of the sealed items, so a shard weighs at least this."""
+        """The weight of each shard's sealed items. The whole shard may weigh more."""
         weights = np.zeros(len(self.names), np.int64)
-        for shard in self.seals:
-            weights[shard] = self.sealed(shard)["weight"].sum()
+        for shard, seal in self.seals.items():
+            weights[shard] = self.stored(shard, seal.items)["weight"].sum()
         return weights
 
     @cached_property
@@ -144,27 +153,27 @@ class Survey:
         taken[sealed[: reaching(self.items["weight"][sealed], self.limit.total)]] = True
         return taken
 
-    def result(self) -> tuple[Ints, list[tuple[str, int, str, bool]]]:
+    def result(self) -> tuple[Ints, list[SkippedItem]]:
         """The addresses of the stream's rows in order, and the skips before the limit."""
         items = self.items[self.taken]
-        rows = rows_of(items)
+        rows = index_rows(items)
         rows = rows[: reaching(self.weights[rows], self.limit.total)]
         reached = self.weights[rows].sum() >= self.limit.total
         end = (items[-1]["shard"], items[-1]["item"]) if reached else (math.inf, 0)
-        return self.held.addresses[rows], [
-            skip for skip in self.skips if (self.numbers[skip[0]], skip[1]) < end
-        ]
+        skips = [skip for skip in self.skips if (self.numbers[skip.shard], skip.item) < end]
+        return self.held.addresses[rows], skips
 
     @cached_property
-    def skips(self) -> list[tuple[str, int, str, bool]]:
-        """Of all seals that count, each with its shard's name, in key order."""
-        return sorted((seal.shard, *skip) for seal in self.seals.values() for skip in seal.skips)
+    def skips(self) -> list[SkippedItem]:
+        """The skips of all seals that count, in key order."""
+        return sorted(SkippedItem(seal.shard, *skip) for seal in self.seals.values() for skip in seal.skips)
 
     def reach(self, shard: int) -> float:
         """How far a shard has to be read to compare all that is stored of it."""
-        seal, items = self.seals.get(shard), self.stored(shard)["item"]
+        seal = self.seals.get(shard)
         if seal and seal.ended:
             return math.inf
+        items = self.stored(shard)["item"]
         return max(seal.items if seal else 0, int(items[-1]) + 1 if len(items) else 0)
 
     def changed(self, shard: int, now: Reading) -> Flags:
@@ -184,7 +193,7 @@ class Survey:
         return not self.changed(shard, now).any()
 
     def without(self, items: Flags | None = None, seals: Iterable[int] = ()) -> Survey:
-        """The same without some items, and without all seals of some shards."""
+        """This survey without the flagged items, and without the seals of some shards."""
         names = {self.names[shard] for shard in seals}
         kept = {name: seal for name, seal in self.all_seals.items() if seal.shard not in names}
         return replace(self, items=self.items if items is None else self.items[~items], all_seals=kept)
@@ -194,7 +203,7 @@ def sealed_bytes(items: Array) -> bytes:
     return bytes(items[list(SEALED.names or ())].astype(SEALED).tobytes())
 
 
-def rows_of(items: Array) -> Ints:
+def index_rows(items: Array) -> Ints:
     """The rows of the index that belong to some stored items."""
     rows: Ints = np.repeat(items["first"], items["count"]) + counting(items["count"])
     return rows
@@ -214,25 +223,26 @@ def _rows(state: State) -> SnapshotReader:
 def _whole_items(index: pa.Table, names: list[str], weights: Ints) -> Array:
     """Only an item's last row has a stamp, so an item that has lost any of its rows is seen, and left out."""
     shards = ints_of(pc.index_in(index["shard"], pa.array(names, index["shard"].type)), -1)
-    item, part, stamps = ints_of(index["item"]), ints_of(index["part"]), one_array(index["_stamp"])
-    width = len(PREFIX) + DIGITS.itemsize
-    last = np.flatnonzero(flags_of(pc.equal(pc.binary_length(stamps), width)) & (shards >= 0) & (part >= 0))
+    item, part = ints_of(index["item"]), ints_of(index["part"])
+    stamps = one_array(index["_stamp"])
+    stamped = flags_of(pc.equal(pc.binary_length(stamps), STAMP.itemsize))
+    last = np.flatnonzero(stamped & (shards >= 0) & (part >= 0))
     first = last - part[last]
     after = first > np.append(-1, last[:-1])
     first, last = first[after], last[after]
-    whole = (
-        (part[first] == 0) & (item[first] == item[last]) & (shards[first] == shards[last]) & (item[last] >= 0)
-    )
-    order = np.argsort(shards[last[whole]], kind="stable")
-    first, last = first[whole][order], last[whole][order]
-    items, sums = np.empty(len(last), STORED), bounds_of(weights)
+    whole = (part[first] == 0) & (item[first] == item[last]) & (shards[first] == shards[last])
+    kept = np.flatnonzero(whole & (item[last] >= 0))
+    kept = kept[np.argsort(shards[last[kept]], kind="stable")]
+    first, last = first[kept], last[kept]
+    items = np.empty(len(last), STORED)
     if len(last):
-        text = stamps.take(last).cast(pa.binary(width)).buffers()[1]
-        items["digits"] = np.frombuffer(text, [("", f"S{len(PREFIX)}"), ("digits", DIGITS)], len(last))[
-            "digits"
-        ]
-    items["shard"], items["item"] = shards[last], item[last]
-    items["first"], items["count"] = first, last + 1 - first
+        text = stamps.take(last).cast(pa.binary(STAMP.itemsize)).buffers()[1]
+        items["digits"] = np.frombuffer(text, STAMP, len(last))["digits"]
+    items["shard"] = shards[last]
+    items["item"] = item[last]
+    items["first"] = first
+    items["count"] = last + 1 - first
     items["base"] = ints_of(index["_base"])[last]
+    sums = bounds_of(weights)
     items["weight"] = sums[last + 1] - sums[first]
     return items

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import logging
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 import featcache as fc
-from featcache.torch import Examples
+from featcache.torch import Dataset, Examples
 
 READ = []
 
@@ -177,6 +178,24 @@ def test_the_files_that_items_name_are_compared_too(tmp_path, path):
     assert texts() == ["a", "c"]
 
 
+@pytest.mark.parametrize("own_labels", [True, False])
+def test_a_second_file_that_read_opens_is_compared_too(tmp_path, path, own_labels):
+    names = [tmp_path / "a", tmp_path / "b"]
+    for name in names:
+        name.write_text("0\n1\n")
+        name.with_suffix(".labels").write_text("[5, 6]")
+
+    def labels():
+        # Labels that the shards share are opened only for the first.
+        load = functools.cache(lambda name: json.loads(name.with_suffix(".labels").read_text()))
+        stream = fc.Shards(names, lambda name: (load(name if own_labels else names[1])[n] for n in read(name)))
+        return column(fc.cached(stream, None, path, recheck=0), "features")
+
+    assert labels() == [5, 6, 5, 6]
+    (tmp_path / "b.labels").write_text("[5, 7]")
+    assert labels() == [5, 6 if own_labels else 7, 5, 7]
+
+
 @pytest.mark.parametrize(("several", "limits"), [(False, (10, 23, 5)), (True, (("T", 30), ("T", 101), 7))])
 def test_a_limit_stops_an_endless_generator_and_a_higher_one_encodes_the_rest(path, several, limits):
     seen = []
@@ -224,7 +243,7 @@ def test_prune_drops_a_shard_that_was_given_up(corpus, path, caplog):
     assert len(fc.open(path)) == 27
 
 
-def test_bad_items_are_skipped_and_can_be_tried_again(corpus, path):
+def test_bad_items_are_skipped_and_can_be_tried_again(corpus, path, caplog):
     first, last = corpus.numbers[0], corpus.numbers[-1]
 
     def encode(numbers):
@@ -239,7 +258,8 @@ def test_bad_items_are_skipped_and_can_be_tried_again(corpus, path):
     snapshot = cached(corpus.stream(), encode, path, on_error="skip")
     assert rows(snapshot) == Encoder().uncached(corpus.numbers[1:-1])
     assert sorted(snapshot.skipped["_reason"].to_pylist()) == ["ValueError: bad", "too short"]
-    assert len(fc.open(path).skipped) == 2
+    assert snapshot.skipped == fc.open(path).skipped
+    assert "has skipped 2 of 60 keys" in caplog.text
     snapshot = cached(corpus.stream(), again := Encoder(), path, retry=True, recheck=0)
     assert (len(snapshot), again.seen, len(fc.open(path).skipped)) == (60, [first, last], 0)
 
@@ -291,6 +311,19 @@ def test_a_generator_that_is_used_up_or_fails_never_passes_for_a_short_one(path)
     with pytest.raises(fc.SchemaError, match="only once"):
         fc.cached(stream, None, path)
     assert len(fc.open(path)) == 400
+
+
+def test_a_generator_that_a_call_has_read_ahead_in_is_refused(tmp_path):
+    stream = (number for number in itertools.count())
+    assert column(fc.cached(stream, None, tmp_path / "train", limit=3), "features") == [0, 1, 2]
+    with pytest.raises(fc.CacheError, match="Make a new generator"):
+        fc.cached(stream, None, tmp_path / "validation", limit=3)
+
+
+def test_batches_of_a_cache_are_not_taken_for_items(tmp_path):
+    parent = fc.cached(range(9), None, tmp_path / "parent")
+    with pytest.raises(fc.CacheError, match="Give its snapshot or plan"):
+        fc.cached(Dataset(parent, batch_size=3), None, tmp_path / "child")
 
 
 class Reusing(torch.utils.data.IterableDataset):
