@@ -11,7 +11,9 @@ from featcache.format.memory import kernel
 from featcache.format.memory.rows import Ints
 
 Words = npt.NDArray[np.uint64]
-GOLDEN, FIRST, SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+GOLDEN = 0x9E3779B97F4A7C15
+FIRST = 0xBF58476D1CE4E5B9
+SECOND = 0x94D049BB133111EB
 ROUNDS = 8
 
 

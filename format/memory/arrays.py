@@ -83,10 +83,12 @@ def first_not_finite(flat: Array) -> int | None:
     """The position of the first NaN or infinity. Comparing bits as integers is many times faster."""
     if not (name := _float_name(flat.dtype)):
         return None
-    width, least = flat.dtype.itemsize, NOT_FINITE.get(name)
+    width = flat.dtype.itemsize
+    least = NOT_FINITE.get(name)
     for start in range(0, len(flat), SCAN_VALUES):
         part = flat[start : start + SCAN_VALUES]
-        signed, unsigned = part.view(f"i{width}"), part.view(f"u{width}")
+        signed = part.view(f"i{width}")
+        unsigned = part.view(f"u{width}")
         if least is None:
             found = signed.min() == -128
         else:

@@ -55,7 +55,8 @@ def callers_modes() -> Callable[[], AbstractContextManager[Any]]:
     """A context in which another thread runs a model as this thread would: its devices, gradients and autocast."""
     if (torch := sys.modules.get("torch")) is None:
         return contextlib.nullcontext
-    adopt_device, gradients = callers_device(), torch.is_grad_enabled()
+    adopt_device = callers_device()
+    gradients = torch.is_grad_enabled()
     casts = {
         kind: torch.get_autocast_dtype(kind) for kind in AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
     }

@@ -18,13 +18,15 @@ from featcache.format.tensor import DTYPES, INT8_DTYPES, Tensor
 
 def encoded(flat: Array, shapes: Ints, valid: Flags) -> Values:
     """The stored form of finite values that lie end to end in `flat`."""
-    widths, counts = shapes[:, -1], shapes.prod(axis=1) * valid
+    widths = shapes[:, -1]
+    counts = shapes.prod(axis=1) * valid
     return Values.packed(encode(flat, widths, counts), run_bytes(widths, counts), valid)
 
 
 def numbers_of(tensor: Tensor, values: Values, shapes: Ints) -> Array:
     """The numbers of stored values of any encoding, end to end in the declared dtype. It may be a view."""
-    runs, dtype = values.runs(), DTYPES[tensor.dtype]
+    runs = values.runs()
+    dtype = DTYPES[tensor.dtype]
     data = runs[0] if len(runs) == 1 else np.concatenate(runs)
     if tensor.encoding != "int8":
         return data.view(dtype)

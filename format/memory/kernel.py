@@ -75,7 +75,8 @@ def intervals_of(bounds: Ints, values: Ints) -> Ints:
 
 def hashes(sources: Sequence[Any], which: Ints, offsets: Ints, sizes: Ints) -> Buffer:
     """A row of 16 bytes for each range of these buffers: its XXH3-128."""
-    out, columns = np.empty(16 * len(sizes), np.uint8), (which, offsets, sizes, np.zeros(1))
+    out = np.empty(16 * len(sizes), np.uint8)
+    columns = (which, offsets, sizes, np.zeros(1))
     ranges = (np.ascontiguousarray(column, np.int64) for column in columns)
     copier = active().Copier(tuple(sources), *ranges, b"\0", False, False, False, 0, 0, threads())
     if failure := copier.hash(out).wait():

@@ -61,7 +61,11 @@ class _Spool:
     """Appends arrays to flat files, one per Arrow buffer."""
 
     def __init__(self, path: str, kind: pa.DataType) -> None:
-        self.path, self.kind, self.length, self.nulls, self.end = path, kind, 0, 0, 0
+        self.path = path
+        self.kind = kind
+        self.length = 0
+        self.nulls = 0
+        self.end = 0
         inner = (
             [kind.value_type] if is_list(kind) else [f.type for f in kind] if pa.types.is_struct(kind) else []
         )
@@ -206,7 +210,8 @@ class MappedTable:
         """Stream `tables` to scratch; memory holds one at a time. If their `rows` could never fit, it stops at once."""
         schema = _large_schema(schema)
         stream = (_as_table(table).cast(schema) for table in tables)
-        first, size = [empty_table(schema)], 0
+        first = [empty_table(schema)]
+        size = 0
         for table in stream:
             first.append(table)
             if (size := size + table.nbytes) > IN_MEMORY_BYTES:

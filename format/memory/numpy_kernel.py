@@ -130,7 +130,8 @@ class Copier:
     ) -> None:
         self._sources = [one if isinstance(one, File) else np.frombuffer(one, np.uint8).data for one in sources]
         used = sizes != 0
-        self._ranges, self._bounds = np.stack([which * used, offsets * used, sizes], axis=1), bounds
+        self._ranges = np.stack([which * used, offsets * used, sizes], axis=1)
+        self._bounds = bounds
         self._checks = checks
         limits = np.array([*map(self._end_of, self._sources), 0])
         if (
@@ -138,7 +139,10 @@ class Copier:
             or (self._ranges[:, 1] > limits[np.minimum(self._ranges[:, 0], len(sources))] - sizes).any()
         ):
             raise ValueError("a range lies outside its source")
-        self._fill, self._cold, self._width, self._dtype = fill, cold, width, DECODED_DTYPES[dtype]
+        self._fill = fill
+        self._cold = cold
+        self._width = width
+        self._dtype = DECODED_DTYPES[dtype]
         decoded = sizes // line_bytes(width) * width * DTYPES[self._dtype].itemsize if width else sizes
         self._ends = bounds_of(decoded)
         self._descriptors: dict[int, int] = {}
@@ -151,9 +155,12 @@ class Copier:
 
     def start(self, out: Any, first: int, last: int, slot: int) -> Job:
         """Fill `out` with values `first` to `last`, each padded to `slot` bytes unless that is 0, and then padding."""
-        target, bounds = np.frombuffer(out, np.uint8), self._bounds[first : last + 1]
-        ranges, ends = self._ranges[bounds[0] : bounds[-1]], self._ends[bounds[0] : bounds[-1] + 1]
-        starts, places = self._ends[bounds] - ends[0], ends[:-1] - ends[0]
+        target = np.frombuffer(out, np.uint8)
+        bounds = self._bounds[first : last + 1]
+        ranges = self._ranges[bounds[0] : bounds[-1]]
+        ends = self._ends[bounds[0] : bounds[-1] + 1]
+        starts = self._ends[bounds] - ends[0]
+        places = ends[:-1] - ends[0]
         if (slot * (last - first) or starts[-1]) > len(target) or 0 < slot < np.diff(starts).max(initial=0):
             raise ValueError("the values do not fit the output")
         if slot:
@@ -195,7 +202,8 @@ class Copier:
         return Job(work)
 
     def _copy(self, ranges: Ints, target: Buffer, places: Ints) -> Failure | None:
-        sizes, view = ranges[:, 2], target.data
+        sizes = ranges[:, 2]
+        view = target.data
         if len(self._sources) == 1 and isinstance(memory := self._sources[0], memoryview) and sizes.any():
             size = int(sizes[0])
             if (sizes == size).all() and len(target) == size * len(sizes) and size < 1 << 16:
@@ -248,7 +256,8 @@ class Copier:
 
     @contextlib.contextmanager
     def _opened(self, source: int) -> Iterator[int]:
-        file, kept = self._sources[source], self._descriptors
+        file = self._sources[source]
+        kept = self._descriptors
         assert isinstance(file, File)
         descriptor = kept[source] if source in kept else file.open()
         if len(kept) < KEPT_DESCRIPTORS:

@@ -49,7 +49,8 @@ def places_of(values: Ints) -> Iterator[tuple[int, Ints]]:
 
 def pieces_of(weights: Ints, most: int, most_rows: int) -> Iterator[tuple[int, int]]:
     """Consecutive ranges of rows that weigh at most `most` each, or are one heavier row."""
-    bounds, start = bounds_of(weights), 0
+    bounds = bounds_of(weights)
+    start = 0
     while start < len(weights):
         stop = int(np.searchsorted(bounds, bounds[start] + most, "right")) - 1
         stop = min(max(stop, start + 1), start + most_rows)

@@ -40,7 +40,9 @@ class FileReader:
     """Opening costs one or two small reads. Whatever does not match the manifest raises `CorruptError`."""
 
     def __init__(self, store: Store, schema: Schema, file: DataFile) -> None:
-        self._store, self._schema, self.file = store, schema, file
+        self._store = store
+        self._schema = schema
+        self.file = file
         with self.as_corrupt_error():
             guess = min(file.size, FOOTER_GUESS * (1 + len(file.groups)) if store.remote else 8)
             end = bytes(store.read_range(file.path, file.size - guess, guess))
@@ -104,7 +106,8 @@ class FileReader:
 
     @cached_property
     def _checksum(self) -> str:
-        digest, size = xxhash.xxh3_128(), self.file.size
+        digest = xxhash.xxh3_128()
+        size = self.file.size
         for offset in range(0, size, PIECE_BYTES):
             digest.update(self._store.read_range(self.file.path, offset, min(PIECE_BYTES, size - offset)))
         return digest.hexdigest()
@@ -164,7 +167,8 @@ class FileReader:
 
     def chunk_end(self, group: int, name: str, layout: pa.Table | None = None) -> int | None:
         """Where a tensor column's values end in the file, or None if they need pyarrow's decoder."""
-        tensor, bounds = self._schema.tensors[name], np.array([0, self.file.groups[group]])
+        tensor = self._schema.tensors[name]
+        bounds = np.array([0, self.file.groups[group]])
         chunk = self._footer.chunks[group][self._footer.leaves[name][0]]
         if not chunk.direct or chunk.physical != physical_type(tensor):
             return None
@@ -184,13 +188,15 @@ class FileReader:
 
     def decoded(self, group: int, name: str, checked: bool) -> Buffer:
         """A tensor column's values through pyarrow's decoder, laid out as the tail of a direct chunk."""
-        tensor, rows = self._schema.tensors[name], self.file.groups[group]
+        tensor = self._schema.tensors[name]
+        rows = self.file.groups[group]
         regular = is_regular(tensor)
         expected = np.full(rows, fixed_bytes(tensor)) if regular else ints_of(self.layout(group, name)["_size"])
         with self.as_corrupt_error():
             array = one_array(self._decode(group, [name], checked=checked).column(0))
             if tensor.encoding == "list":
-                flat, dtype = array.flatten(), DTYPES[tensor.dtype]
+                flat = array.flatten()
+                dtype = DTYPES[tensor.dtype]
                 if flat.null_count or flat.type != pa.from_numpy_dtype(dtype):
                     raise ValueError(f"column {name!r} does not hold only {tensor.dtype} values")
                 sizes = ints_of(pc.list_value_length(array)) * dtype.itemsize

@@ -36,7 +36,7 @@ def guard_all_folders(store: Store) -> None:
     if folders := {posixpath.dirname(entry.path) for entry in store.entries("data")}:
         for _ in store.each(lambda folder: guard_folder(store, folder), folders - {"data"}):
             pass
-        # This one comes last, so that it vouches for the others.
+        # This guard is written last, so where it exists, all the others do too.
         guard_folder(store, "data")
 
 

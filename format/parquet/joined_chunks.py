@@ -1,6 +1,6 @@
 """Chunks of many data files, found and decoded with one call each. It needs the compiled kernel.
 
-Errors here name no file. Whoever meets one reads the same files with `FileReader`, which does.
+Errors here name no file. After an error, the caller reads the same files with `FileReader`, which names the file.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ CHUNK = np.dtype(
 )
 """`Chunk` of kernel/kernel.h."""
 BLANK = (1 << 62) - 1
-"""It holds a number's place in an encoded struct. Thrift spells it in nine bytes, and any smaller one can be too."""
+"""A placeholder in an encoded struct. Thrift spells it in nine bytes, in which any smaller number fits too."""
 
 
 class Projection:
@@ -31,12 +31,14 @@ class Projection:
 
     def __init__(self, stored: pa.Schema, names: Sequence[str]) -> None:
         elements = empty_footer(stored)[2]
-        self._schema, leaves = thrift.encode({2: elements})[1:-1], leaves_of(elements[1][1])
-        self._stored, self._wanted = stored, np.zeros(sum(map(len, leaves.values())), bool)
+        self._schema = thrift.encode({2: elements})[1:-1]
+        leaves = leaves_of(elements[1][1])
+        self._stored = stored
+        self._wanted = np.zeros(sum(map(len, leaves.values())), bool)
         self._wanted[[leaf for name in names for leaf in leaves[name]]] = True
         self._places = {name: np.cumsum(self._wanted)[leaves[name]] - 1 for name in names}
         self.leaves = len(self._wanted)
-        """Of the whole schema."""
+        """The number of leaf columns in the whole schema."""
 
     def chunks(self, footers: Buffer, sizes: Ints, starts: Ints, groups: Ints) -> Array:
         """A row of `CHUNK` for each row group. Footer i has `sizes[i]` bytes, and lies at `starts[i]` of its file."""
@@ -46,7 +48,7 @@ class Projection:
         return out
 
     def of(self, chunks: Array, names: Sequence[str]) -> Array:
-        """Those of `chunks` that hold these columns, in this order."""
+        """The entries of `chunks` for the columns `names`, in that order."""
         return chunks[:, np.concatenate([self._places[name] for name in names])]
 
     def most_bytes(self, names: Sequence[str], chunks: Array, cap: int) -> Ints:
@@ -59,15 +61,19 @@ class Projection:
     def decode(self, names: Sequence[str], chunks: Array, data: Buffer) -> pa.Table:
         """The rows of these columns' `chunks`, which lie end to end in `data`. They become one file in memory."""
         footer = empty_footer(pa.schema([self._stored.field(name) for name in names]))
-        blank, entries = (I64, BLANK), []
+        blank = (I64, BLANK)
+        entries = []
         for entry in footer[4][1][1][0][1][1][1]:
             kept = {field: entry[3][1][field] for field in (1, 2, 3)}
             numbers = {4: (I32, BLANK), 5: blank, 6: blank, 7: blank, 9: blank}
             entries.append({2: (I64, 0), 3: (STRUCT, kept | numbers)})
         # pyarrow stops when it has as many rows as the chunks claim. A last, empty group claims one more, so that
         # a page with too many rows shows in the total. It would otherwise move all the rows after it.
-        rows, chunks = chunks["rows"][:, 0].sum(), np.concatenate([chunks, chunks[-1:]])
-        chunks["size"][-1], chunks["num_values"][-1], chunks["rows"][-1] = 0, 1, 1
+        rows = chunks["rows"][:, 0].sum()
+        chunks = np.concatenate([chunks, chunks[-1:]])
+        chunks["size"][-1] = 0
+        chunks["num_values"][-1] = 1
+        chunks["rows"][-1] = 1
         starts = len(MAGIC) + bounds_of(chunks["size"].ravel())[:-1].reshape(chunks.shape)
         fields = np.dstack(
             [*(chunks[name] for name in ("codec", "num_values", "decoded_size", "size")), starts]

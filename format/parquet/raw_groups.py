@@ -18,7 +18,9 @@ class RawGroups:
     """Reads the file once from start to end, so that its checksum can vouch for what was copied."""
 
     def __init__(self, store: Store, reader: FileReader) -> None:
-        self._store, self.reader, file = store, reader, reader.file
+        self._store = store
+        self.reader = reader
+        file = reader.file
         with reader.as_corrupt_error():
             size = footer_size(bytes(store.read_range(file.path, file.size - 8, 8)), file.size)
             footer = bytes(store.read_range(file.path, file.size - 8 - size, size))
@@ -28,7 +30,8 @@ class RawGroups:
                 for chunks in parse_footer(footer, file.size).chunks
             ]
             """Where each row group starts and stops."""
-        self._hash, self._at = xxhash.xxh3_128(), 0
+        self._hash = xxhash.xxh3_128()
+        self._at = 0
         self._buffer = memoryview(bytearray(min(file.size, PIECE_BYTES)))
 
     def size(self, group: int) -> int:

@@ -145,7 +145,8 @@ def _alike(values: Sequence[Any]) -> bool:
     """Whether these are NumPy arrays of one dtype and shape, as crops are, which need no padding."""
     if set(map(type, values)) != {np.ndarray}:
         return False
-    shape, dtype = values[0].shape, values[0].dtype
+    shape = values[0].shape
+    dtype = values[0].dtype
     return bool(shape) and all(value.shape == shape and value.dtype is dtype for value in values)
 
 
@@ -161,7 +162,8 @@ def _stacked(name: str, values: Sequence[Any], plan: PlanExamples, packing: Pack
         }
     arrays, shapes, dtype = arrays_of(name, values, "transform")
     axes = shapes.shape[1]
-    uneven, pad = (shapes != shapes[0]).any(), spec.pad if spec else 0
+    uneven = (shapes != shapes[0]).any()
+    pad = spec.pad if spec else 0
     if uneven or (spec.ragged if spec else axes):
         dtype, pad = padding_of(name, dtype, pad)
     pad = checked_pad(name, pad, dtype, packing.pad_to > 1 or uneven)

@@ -88,7 +88,9 @@ def groups_of(examples: PlanExamples, bucket_by: Sequence[str]) -> Array:
     stages = np.repeat(compact(np.arange(len(rows))), rows)
     if not bucket_by:
         return stages
-    codes, distinct, start = [], [], 0
+    codes = []
+    distinct = []
+    start = 0
     for columns in zip(*map(examples.pieces, bucket_by), strict=True):
         for name, column in zip(bucket_by, columns, strict=True):
             if is_list(column.type) or pa.types.is_struct(column.type):
@@ -116,7 +118,8 @@ def sorted_positions(*keys: Array) -> Array:
 
     Where they fit, keys and position are sorted as one word in place, which needs a third of the memory of an argsort.
     """
-    length, widths = len(keys[0]), [int(key.max(initial=0)).bit_length() for key in keys]
+    length = len(keys[0])
+    widths = [int(key.max(initial=0)).bit_length() for key in keys]
     if sum(widths) <= COUNTED_BITS:
         joined: Array = np.zeros(length, np.uint8 if sum(widths) < 8 else np.uint16)
         for key, width in zip(keys, widths, strict=True):

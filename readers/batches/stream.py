@@ -38,7 +38,7 @@ from featcache.readers.tensors.page_cache import PageCacheMonitor
 RUN_ROWS = 32_768
 RUN_BYTES = 64 << 20
 LONG_RUN_BYTES = 512 << 20
-"""For a window of blocks, and for mapped bytes that are in the page cache, of which a run holds no copy."""
+"""The limit for a window of blocks, and for mapped bytes that are in the page cache, of which a run holds no copy."""
 WINDOW_RUN_ROWS = 262_144
 GROWTH = 8
 FETCHED_RUNS = 2
@@ -103,7 +103,8 @@ class Stream:
 
     def budget_needed(self) -> float | None:
         """The total that steps laid out for another world size need, if this run's own is less."""
-        own, budget = self.options, self.budget
+        own = self.options
+        budget = self.budget
         if not (budget and own.budget) or budget.ranks == own.world_size:
             return None
         needed = self.order(self.epoch).fullest(own.world_size) * self.layout.unit
@@ -166,10 +167,12 @@ class Stream:
     def _runs(self, order: Order, steps: range, page_cache: PageCacheMonitor) -> Iterator[Run]:
         """`steps` in runs that start with one step and grow until they reach a limit in bytes or rows."""
         window = order.window() if self.options.shuffle == "blocks" else 0
-        length, first = 1, steps.start
+        length = 1
+        first = steps.start
         access: Access = "later" if self._remote else "cold"
         while steps:
-            some, steps = steps[:length], steps[length:]
+            some = steps[:length]
+            steps = steps[length:]
             dealt, run = self._run(order, np.arange(some.start, some.stop, some.step), access)
             yield dealt, run
             if self._mappable:
@@ -211,7 +214,8 @@ class Stream:
             "_position": dealt.positions.copy(),
             "_repeat": np.repeat(dealt.repeats, np.diff(dealt.bounds)),
         }
-        bounds, remote = dealt.bounds.tolist(), self._remote
+        bounds = dealt.bounds.tolist()
+        remote = self._remote
         if self._custom:
             started = self._customized(
                 run, bounds, marks, generators(self.options.seed, epoch, dealt.positions)

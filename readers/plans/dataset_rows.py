@@ -65,7 +65,7 @@ class DatasetRows(SnapshotReader):
         return hashes.hashes()[0]
 
     def fingerprint(self, table: Selection) -> str:
-        """That of the same selection in a cache which stores only these rows, in this order.
+        """The fingerprint of the same selection in a cache which stores only these rows, in this order.
 
         So it changes neither with other calls' rows, nor with the order that a build happened to take.
         """

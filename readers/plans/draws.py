@@ -32,14 +32,15 @@ class Draws:
     length: int
     start: MixProgress
     sizes: Array | None
-    """By position in the plan. None where each example counts as 1."""
+    """The size of each example of the plan. None where each example counts as 1."""
 
     def mean(self) -> float:
         return 1 if self.sizes is None or not self.length else float(self.sizes.mean())
 
     def pieces(self, at_once: int) -> Iterator[tuple[Ints, Array]]:
         """Positions, and the running total of sizes before each of them and after the last."""
-        first, total = self.start.rows, 0.0
+        first = self.start.rows
+        total = 0.0
         while True:
             # Each lap through a plan has an order of its own, and so has each name.
             lap, index = np.divmod(np.arange(first, first := first + at_once), self.length)
@@ -54,7 +55,8 @@ class Draws:
         """The most draws that stay within `size`, and one more."""
         if self.sizes is None:
             return Share(int(size), int(size)), Share(int(size) + 1, int(size) + 1)
-        count, pieces = 0, self.pieces(min(MOST_AT_ONCE, 16 + int(size / self.mean())))
+        count = 0
+        pieces = self.pieces(min(MOST_AT_ONCE, 16 + int(size / self.mean())))
         while (totals := next(pieces)[1])[-1] <= float(size):
             count += len(totals) - 1
         within = int(np.searchsorted(totals, float(size), "right")) - 1
@@ -65,22 +67,28 @@ class Draws:
 
         A draw is due when the middle of its size is reached, so the plans keep their shares all along the way.
         """
-        positions, times, left = np.empty(0, np.int64), np.empty(0), share.count
+        positions = np.empty(0, np.int64)
+        times = np.empty(0)
+        left = share.count
         pieces = self.pieces(min(MOST_AT_ONCE, 1 + share.count // intervals))
         for end in [*(np.arange(1, intervals) / intervals), np.inf]:
             while left and not (len(times) and times[-1] >= end):
                 more, totals = next(pieces)
                 due = (totals[:-1] + totals[1:]) / 2 / (share.size or 1)
-                positions, times = np.append(positions, more[:left]), np.append(times, due[:left])
+                positions = np.append(positions, more[:left])
+                times = np.append(times, due[:left])
                 left -= min(left, len(more))
             cut = np.searchsorted(times, end)
             yield positions[:cut], times[:cut]
-            positions, times = positions[cut:], times[cut:]
+            positions = positions[cut:]
+            times = times[cut:]
 
 
 def shares_of(lines: Sequence[Draws], weights: Sequence[Fraction], total: Fraction) -> list[Share]:
     """Each share is rounded down to whole examples. While `total` has room, those nearest to one more get it."""
-    whole, shares, offers = sum(weights), [], []
+    whole = sum(weights)
+    shares = []
+    offers = []
     for at, (line, weight) in enumerate(zip(lines, weights, strict=True)):
         exact = weight * total / whole
         below, above = line.around(exact) if exact else (Share(0, 0), Share(0, 0))
@@ -91,5 +99,6 @@ def shares_of(lines: Sequence[Draws], weights: Sequence[Fraction], total: Fracti
     room = total - sum(Fraction(share.size) for share in shares)
     for _, at, cost, above in sorted(offers):
         if cost <= room:
-            shares[at], room = above, room - cost
+            shares[at] = above
+            room = room - cost
     return shares

@@ -95,7 +95,8 @@ class _DirectPlan:
     """The plan must have been prepared. A `row` is an example's place in the table that holds its columns."""
 
     def __init__(self, plan: PlanExamples, checksums: bool) -> None:
-        table, names = plan.table, plan.header.scalars.names
+        table = plan.table
+        names = plan.header.scalars.names
         self._runs = _Runs(table.runs, len(table)) if isinstance(table, Selection | Picked) else None
         base = table.base if isinstance(table, Picked) else table
         if isinstance(table, Selection):
@@ -148,9 +149,11 @@ class _Runs:
     """`runs.numbers_at`, with its arrays taken out of the table once."""
 
     def __init__(self, runs: MappedTable, length: int) -> None:
-        self._starts, self._firsts = runs.ints("position"), runs.ints("address")
+        self._starts = runs.ints("position")
+        self._firsts = runs.ints("address")
         self._all_single = len(runs) == length
-        starts, firsts = self._starts.data, self._firsts.data
+        starts = self._starts.data
+        firsts = self._firsts.data
         self.number: Getter
         if len(runs) == 1:
             self.number = firsts[0].__add__

@@ -59,7 +59,8 @@ class PlanExamples:
 
     def index_of(self, positions: Sequence[int]) -> Ints:
         """The positions counted from 0. One that the plan does not have raises `IndexError`."""
-        length, positions = len(self.table), list(positions)
+        length = len(self.table)
+        positions = list(positions)
         with contextlib.suppress(OverflowError):
             # As unsigned numbers, negative ones overflow, and then take the slower way below.
             unsigned = array.array("Q", positions)
@@ -101,7 +102,8 @@ class PlanExamples:
 
     def stored_lengths(self, name: str, addresses: Ints) -> Ints:
         """The size of the first axis at each of a fetch's references. No tensor is read."""
-        spec, lengths = self.header.fetches[name], np.full(len(addresses), ABSENT)
+        spec = self.header.fetches[name]
+        lengths = np.full(len(addresses), ABSENT)
         for number, at, own in split(spec, self.sources, addresses):
             part = spec.parts[number]
             shapes, present = self.sources[part.source].column(part.column).shapes(own)
@@ -189,10 +191,13 @@ class PlanExamples:
 
     def _fetched(self, fetch: str, name: str, table: pa.Table) -> pa.ChunkedArray:
         spec = self.header.fetches[fetch]
-        index, pieces, length = np.full(len(table), -1), [], 0
+        index = np.full(len(table), -1)
+        pieces = []
+        length = 0
         for part, at, own in split(spec, self.sources, references(fetch, spec, table)[0]):
             pieces.append(self.sources[spec.parts[part].source].scalars([name]).take(own))
-            index[at], length = np.arange(length, length + len(own)), length + len(own)
+            index[at] = np.arange(length, length + len(own))
+            length = length + len(own)
         pieces.append(self.sources[spec.parts[0].source].scalars([name]).schema.empty_table())
         found = pa.concat_tables(pieces, promote_options="permissive")
         return found[name].take(pa.array(index, mask=index < 0))

@@ -31,7 +31,10 @@ def mixed(
     before: Mapping[str, MixProgress],
 ) -> PlanExamples:
     """The weights share out `total`, which counts `column`, or without one the examples."""
-    plans, lines, whole, expected = union.plans, [], sum(weights.values()), Fraction(0)
+    plans = union.plans
+    lines = []
+    whole = sum(weights.values())
+    expected = Fraction(0)
     for name, plan in plans.items():
         start = before.get(name, MixProgress(0, seed, plan.header.fingerprint))
         if start.fingerprint != plan.header.fingerprint:
@@ -93,7 +96,10 @@ def _sizes(name: str, plan: PlanExamples, column: str) -> Array:
 
 
 def staged(union: Union) -> PlanExamples:
-    plans, stages, drawn, fingerprint = union.plans, [], dict[str, MixProgress](), ""
+    plans = union.plans
+    stages = []
+    drawn = dict[str, MixProgress]()
+    fingerprint = ""
     for name, plan in plans.items():
         for inner in plan.header.stages:
             label = name if inner.name is None else f"{name}/{inner.name}"

@@ -21,7 +21,7 @@ from featcache.readers.snapshot.lookup import index_addresses
 
 
 def selected(plan: PlanExamples, positions: Any) -> PlanExamples:
-    """It has one stage, and is no mixture, whatever `plan` was."""
+    """The examples of `plan` at some indexes. The result has one stage and is no mixture, whatever `plan` was."""
     runs, length = _runs(positions, len(plan))
     stage = Stage(None, length, pick_fingerprint(plan.header.fingerprint, runs, length))
     header = replace(plan.header, stages=[stage], drawn={})
@@ -29,7 +29,7 @@ def selected(plan: PlanExamples, positions: Any) -> PlanExamples:
 
 
 def in_key_order(plan: PlanExamples) -> PlanExamples:
-    """A plan that asks for no order, with an order that no edit of its cache changes. Other plans stay as they are."""
+    """Give a plan that asks for no order the order of its keys, which no edit changes. Other plans stay as they are."""
     table = plan.table
     if not (isinstance(table, Selection) and table.order == "storage"):
         return plan
@@ -42,7 +42,7 @@ def in_key_order(plan: PlanExamples) -> PlanExamples:
 
 
 def in_storage_order(plan: PlanExamples) -> PlanExamples:
-    """A plan in the order of a cached dataset, in the order of its files. Other plans stay as they are."""
+    """Put a plan that has a cached dataset's order into the order of its files. Other plans stay as they are."""
     table = plan.table
     if not (isinstance(table, Selection) and table.order == "dataset"):
         return plan

@@ -16,14 +16,16 @@ RUNS = pa.schema([("position", pa.int64()), ("address", pa.int64())])
 
 def runs_from(pieces: Iterable[Ints]) -> tuple[MappedTable, int]:
     """The runs of some numbers, and how many numbers there are. Neither depends on how the pieces are cut."""
-    length, last = 0, -2
+    length = 0
+    last = -2
 
     def runs() -> Iterator[pa.Table]:
         nonlocal length, last
         for piece in filter(len, pieces):
             starts = np.flatnonzero(np.diff(piece, prepend=last) != 1)
             yield pa.table([starts + length, piece[starts]], schema=RUNS)
-            length, last = length + len(piece), int(piece[-1])
+            length = length + len(piece)
+            last = int(piece[-1])
 
     return MappedTable.of(RUNS, runs()), length
 
@@ -35,7 +37,8 @@ def one_run(first: int, length: int) -> tuple[MappedTable, int]:
 
 
 def numbers_at(runs: MappedTable, index: Ints) -> Ints:
-    positions, addresses = runs.ints("position"), runs.ints("address")
+    positions = runs.ints("position")
+    addresses = runs.ints("address")
     run = 0 if len(positions) == 1 else np.searchsorted(positions, index, "right") - 1
     numbers: Ints = index + (addresses[run] - positions[run])
     return numbers

@@ -29,7 +29,10 @@ class Selection:
         length: int,
         order: RowOrder = "asked",
     ) -> None:
-        self.source, self.schema, self.runs, self._length = source, schema, runs, length
+        self.source = source
+        self.schema = schema
+        self.runs = runs
+        self._length = length
         self.order = order
         self._scalars = [name for name in schema.names if not name.startswith("_row:")]
 
@@ -43,7 +46,7 @@ class Selection:
     def of(
         source: SnapshotReader, schema: pa.Schema, addresses: Iterable[Ints], order: RowOrder = "asked"
     ) -> Selection:
-        """From addresses, in pieces."""
+        """The selection of the rows at some addresses, which come in pieces."""
         return Selection(source, schema, *runs_from(addresses), order)
 
     def showing(self, names: Sequence[str]) -> Selection:
@@ -76,7 +79,10 @@ class Picked:
     """A `Table` of the examples of `base` whose positions are in `runs`."""
 
     def __init__(self, base: Table, runs: MappedTable, length: int) -> None:
-        self.base, self.schema, self.runs, self._length = base, base.schema, runs, length
+        self.base = base
+        self.schema = base.schema
+        self.runs = runs
+        self._length = length
 
     def __len__(self) -> int:
         return self._length

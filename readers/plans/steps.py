@@ -22,7 +22,9 @@ class Steps:
     """A `Table` in which each of `rows` stands for `_steps` examples: itself, and then the steps that follow it."""
 
     def __init__(self, header: PlanHeader, sources: Sequence[SnapshotReader], rows: Table) -> None:
-        self.rows, self.schema, self._sources = rows, header.stored, sources
+        self.rows = rows
+        self.schema = header.stored
+        self._sources = sources
         self._length = sum(stage.rows for stage in header.stages)
         self._singles = {name: spec for name, spec in header.fetches.items() if spec.single}
         self._shift = max(0, (self._length // max(1, len(rows))).bit_length() - 1)
@@ -32,12 +34,14 @@ class Steps:
 
     def take(self, index: Ints) -> pa.Table:
         bounds, guide = (table.ints("values") for table in self._directory)
-        # A binary search misses the processor's cache at each step. The guide is right, or one short, for most.
+        # A binary search misses the processor's cache at each step.
+        # The guide gives most examples their row, or the one before.
         row = guide[index >> self._shift]
         row += bounds[1:][row] <= index
         further = np.flatnonzero(bounds[1:][row] <= index)
         row[further] = np.searchsorted(bounds, index[further], "right") - 1
-        table, step = self.rows.take(row), index - bounds[row]
+        table = self.rows.take(row)
+        step = index - bounds[row]
         columns = {name: table[name] for name in self.schema.names} | {INDEX: ints_of(table[INDEX]) + step}
         for name, spec in self._singles.items():
             skipped = step * strides_of(spec, self._sources, ints_of(table[f"_row:{name}"], null=-1))

@@ -36,7 +36,8 @@ class Union:
 
     def __init__(self, plans: Mapping[str, PlanExamples], label: str) -> None:
         """The column `label` will hold the plans' names."""
-        self.plans, self._label = plans, label
+        self.plans = plans
+        self._label = label
         self.sources: list[SnapshotReader] = []
         self.names: list[str] = []
         self._adopted: dict[tuple[str, int, str, str], int] = {}
@@ -143,7 +144,8 @@ class Union:
         if fetches[0].single:
             unlike = len({shape[1:] for shape in shapes}) > 1
         ragged = unlike or len(having) < len(self.plans) or any(r.ragged for r in fetches)
-        spanned, edge = any(r.spanned for r in fetches), edges[0] if edges else None
+        spanned = any(r.spanned for r in fetches)
+        edge = edges[0] if edges else None
         return replace(fetches[0], parts=parts, ragged=ragged, spanned=spanned, edge=edge)
 
     def _first_addresses(self, spec: FetchSpec) -> dict[FetchColumn, int]:
@@ -153,10 +155,13 @@ class Union:
 
     def _references(self, name: str, fetch: str, table: pa.Table) -> dict[str, pa.Array]:
         """One plan's hidden columns, counting rows through the union's parts."""
-        plan, spec = self.plans[name], self.header.fetches[fetch]
-        own, parts = plan.header.fetches[fetch], self._parts(name, fetch)
+        plan = self.plans[name]
+        spec = self.header.fetches[fetch]
+        own = plan.header.fetches[fetch]
+        parts = self._parts(name, fetch)
         addresses, _, bounds = references(fetch, own, table)
-        moved, lists = np.full(len(addresses), -1), bounds if spec.listed else None
+        moved = np.full(len(addresses), -1)
+        lists = bounds if spec.listed else None
         for part, at, local in split(own, plan.sources, addresses):
             moved[at] = local + self._firsts[fetch][parts[part]]
         flats = [moved]

@@ -85,7 +85,8 @@ def _companions(plan: PlanExamples, name: str, others: Sequence[str]) -> dict[st
     }
     first = 0
     for table in plan.table.scan() if optional else ():
-        lengths, rows = _lengths(plan, name, table), ints_of(table[f"_row:{name}"], null=-1)
+        lengths = _lengths(plan, name, table)
+        rows = ints_of(table[f"_row:{name}"], null=-1)
         for other in list(optional):
             own = _lengths(plan, other, table)
             optional[other] |= bool(((own == ABSENT) & (lengths > 0)).any())
@@ -109,7 +110,8 @@ def _share_an_axis(plan: PlanExamples, name: str, other: str) -> bool:
         parts = zip(plan.header.fetches[fetch].parts, plan.shapes(fetch), strict=True)
         return [(part.source, part.stride, shape[:1]) for part, shape in parts]
 
-    spec, named = plan.header.fetches[other], all(isinstance(shape[0], str) for shape in plan.shapes(name))
+    spec = plan.header.fetches[other]
+    named = all(isinstance(shape[0], str) for shape in plan.shapes(name))
     return named and not spec.listed and not spec.edge and axes(name) == axes(other)
 
 

@@ -51,7 +51,8 @@ class Cells:
         get = column.data.__getitem__ if isinstance(column, np.ndarray) else lambda row: column[row].as_py()
         if self._bounds is None or self._shifts is None:
             return get
-        ends, shifts = self._bounds[1:].tolist(), self._shifts.tolist()
+        ends = self._bounds[1:].tolist()
+        shifts = self._shifts.tolist()
         return lambda position: get(position - shifts[bisect(ends, position)])
 
     def take(self, positions: Ints) -> list[Any]:
@@ -107,7 +108,8 @@ class DirectRows:
             if names not in self._cut:
                 tensors = [name for name, _ in readers if name in self._source.header.schema.tensors]
                 self._cut[names] = cut_tensors(self._source, tensors)
-            cut, (start, stop) = self._cut[names], map(int, span)
+            cut = self._cut[names]
+            start, stop = map(int, span)
             return {
                 name: read(address, start, stop) if name in cut else read(address) for name, read in readers
             }

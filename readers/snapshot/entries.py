@@ -17,7 +17,9 @@ from featcache.readers.tensors.copier import Jobs
 
 def batch_entries(fetch: LocatedFetch, start: int, stop: int, packing: Packing, jobs: Jobs) -> dict[str, Array]:
     """Examples `start` to `stop`. Copies that nothing here must wait for are only started, and added to `jobs`."""
-    name, spec, varying = fetch.name, fetch.spec, fetch.varying
+    name = fetch.name
+    spec = fetch.spec
+    varying = fetch.varying
     if not (spec.ragged or spec.listed or spec.edge):
         return {name: fetch.padded(start, stop, 1, jobs)}
     if spec.listed and not spec.concat:
@@ -58,7 +60,8 @@ def example_entries(
             row[:length] if fetch.values.valid[at] else None for at, (row, length) in enumerate(rows, first)
         ]
 
-    name, spec = fetch.name, fetch.spec
+    name = fetch.name
+    spec = fetch.spec
     entries: dict[str, Callable[[int, int], list[Any]]] = {name: functools.partial(fetch.arrays, jobs=jobs)}
     if spec.edge:
         entries[f"{name}_valid"] = valid_arrays
@@ -77,9 +80,13 @@ def example_entries(
 
 def _lists(fetch: LocatedFetch, start: int, stop: int, packing: Packing) -> dict[str, Array]:
     """A batch whose examples are lists: its axes are the batch, the list, and those of an item."""
-    name, spec, (first, last) = fetch.name, fetch.spec, fetch.first_items[[start, stop]].tolist()
-    counts, shapes = np.diff(fetch.first_items[start : stop + 1]), fetch.items.shapes[first:last]
-    owners, slots = np.repeat(np.arange(stop - start), counts), counting(counts)
+    name = fetch.name
+    spec = fetch.spec
+    first, last = fetch.first_items[[start, stop]].tolist()
+    counts = np.diff(fetch.first_items[start : stop + 1])
+    shapes = fetch.items.shapes[first:last]
+    owners = np.repeat(np.arange(stop - start), counts)
+    slots = counting(counts)
 
     def listed(items: Array, pad: Any) -> Array:
         values = np.full((stop - start, counts.max(initial=0), *items.shape[1:]), pad, items.dtype)
@@ -89,7 +96,8 @@ def _lists(fetch: LocatedFetch, start: int, stop: int, packing: Packing) -> dict
     sizes = np.zeros((stop - start, 1 + shapes.shape[1]), np.int64)
     sizes[:, 0] = counts
     np.maximum.at(sizes[:, 1:], owners, shapes)
-    items, present = fetch.padded(first, last, 1, None), fetch.items.valid[first:last]
+    items = fetch.padded(first, last, 1, None)
+    present = fetch.items.valid[first:last]
     batch = packed(name, listed(items, spec.pad), sizes, fetch.varying, spec.pad, packing)
     # Each item has a shape of its own, and may be null, so the example's shape does not give the mask.
     if packing.masks and packing.flat:
@@ -107,7 +115,8 @@ def _lists(fetch: LocatedFetch, start: int, stop: int, packing: Packing) -> dict
 
 def _item_lengths(fetch: LocatedFetch, start: int, stop: int) -> Ints:
     first, last = fetch.first_items[start], fetch.first_items[stop]
-    counts, shapes = np.diff(fetch.first_items[start : stop + 1]), fetch.items.shapes[first:last]
+    counts = np.diff(fetch.first_items[start : stop + 1])
+    shapes = fetch.items.shapes[first:last]
     lengths = np.zeros((stop - start, counts.max(initial=0)), np.int64)
     used = np.arange(lengths.shape[1]) < counts[:, None]
     lengths[used] = shapes[:, 0] if shapes.shape[1] else fetch.items.valid[first:last]

@@ -35,7 +35,8 @@ def whole_fetch(source: SnapshotReader, number: int, column: str) -> FetchSpec:
 def chosen_columns(source: SnapshotReader, columns: Names) -> tuple[pa.Schema, dict[str, FetchSpec]]:
     """The scalars and tensors that `columns=` names: by default all that are declared."""
     schema = source.header.schema
-    names, known = as_names(columns) if columns is not None else schema.columns, [*schema.columns, *schema.axes]
+    names = as_names(columns) if columns is not None else schema.columns
+    known = [*schema.columns, *schema.axes]
     for name in names:
         if name not in known:
             raise SchemaError(f"{source.header.url} has no column {brief(name)}. {choices(name, known)}")

@@ -80,12 +80,15 @@ class LocatedFetch:
         access: Access,
         checksums: bool = True,
     ) -> None:
-        self.name, self.spec, self._dtype = name, spec, DTYPES[spec.dtype]
+        self.name = name
+        self.spec = spec
+        self._dtype = DTYPES[spec.dtype]
         addresses, span, self.first_items = references(name, spec, table)
         columns = [sources[part.source].column(part.column) for part in spec.parts]
         dtypes = [DTYPES[column.tensor.dtype] for column in columns]
         self._stored = dtypes[0] if len(set(dtypes)) == 1 else self._dtype
-        self._least, self.varying = _least_shape(spec, columns), varying_axes(spec, sources)
+        self._least = _least_shape(spec, columns)
+        self.varying = varying_axes(spec, sources)
         found = []
         for part, at, own in split(spec, sources, addresses):
             cut = Span(span and (span[0][at], span[1][at]), spec.parts[part].stride, spec.edge)
@@ -101,7 +104,8 @@ class LocatedFetch:
             self.items, self._least = _single_steps(name, self.items), self._least[1:]
         self.has_list = np.array(table[f"_row:{name}"].is_valid()) if spec.listed else np.empty(0, bool)
         self.values = self._concatenated() if spec.concat else self.items
-        shapes, ranges = self.values.shapes, self.values.ranges
+        shapes = self.values.shapes
+        ranges = self.values.ranges
         alike = (
             len(shapes) and self.values.valid.all() and (not shapes.strides[0] or (shapes == shapes[0]).all())
         )
@@ -125,7 +129,8 @@ class LocatedFetch:
 
     def flat(self, start: int, stop: int, jobs: Jobs | None = None) -> Array:
         """Values `start` to `stop`, end to end."""
-        ranges, lines = self.values.ranges, self.values.lines
+        ranges = self.values.ranges
+        lines = self.values.lines
         if isinstance(ranges, InFiles):
             ranges = ranges.part(self.values.bounds[start], self.values.bounds[stop])
             data = ranges.staged().read(lines) if lines else ranges.read()
@@ -139,10 +144,12 @@ class LocatedFetch:
 
     def arrays(self, start: int, stop: int, jobs: Jobs | None = None) -> list[Any]:
         """Values `start` to `stop`, each an array or None."""
-        flat, shapes = self.flat(start, stop, jobs), self.values.shapes[start:stop]
+        flat = self.flat(start, stop, jobs)
+        shapes = self.values.shapes[start:stop]
         if self._only_shape:
             return list(flat.reshape(stop - start, *self._only_shape))
-        edges, valid = bounds_of(self._elements[start:stop]).tolist(), self.values.valid[start:stop].tolist()
+        edges = bounds_of(self._elements[start:stop]).tolist()
+        valid = self.values.valid[start:stop].tolist()
         rows = zip(edges, edges[1:], shapes.tolist(), valid, strict=False)
         return [flat[a:b].reshape(shape) if there else None for a, b, shape, there in rows]
 
@@ -167,12 +174,14 @@ class LocatedFetch:
     def inside(self, start: int, stop: int) -> Flags:
         """For each step of values `start` to `stop`, end to end, whether it lies in its row."""
         shapes, inside = self._edges(start, stop)
-        (low, high), steps = np.repeat(inside, shapes[:, 0], axis=0).T, counting(shapes[:, 0])
+        low, high = np.repeat(inside, shapes[:, 0], axis=0).T
+        steps = counting(shapes[:, 0])
         return np.asarray((low <= steps) & (steps < high))
 
     def _copied(self, start: int, stop: int, shape: tuple[int, ...], slot: int, jobs: Jobs | None) -> Array:
         """An array of `shape`: the values, each padded to `slot` numbers unless that is 0, and then padding."""
-        count, width = math.prod(shape), self._dtype.itemsize
+        count = math.prod(shape)
+        width = self._dtype.itemsize
         if self._as_stored and isinstance(self.values.ranges, Ranges):
             copier = self._copier
         elif len(flat := self.flat(start, stop)) == count:
@@ -218,7 +227,8 @@ class LocatedFetch:
             steps[: inside[at, 0]] = steps[inside[at, 1] :] = self.spec.pad
 
     def _concatenated(self) -> LocatedValues:
-        items, firsts = self.items, self.first_items
+        items = self.items
+        firsts = self.first_items
         owners = np.repeat(np.arange(len(firsts) - 1), np.diff(firsts))[items.valid]
         shapes = self.has_list[:, None] * self._least
         shapes[owners] = items.shapes[items.valid]

@@ -37,7 +37,7 @@ class Lookup:
             self._all = dict(zip(self.keys(), itertools.chain.from_iterable(addresses), strict=True))
 
     def address(self, key: Any) -> int | None:
-        """That of a key as `keys` gives it, or None if there is no such key."""
+        """The address of a key in the form that `keys` gives, or None if there is no such key."""
         if self._all is not None:
             return self._all.get(key)
         try:
@@ -50,7 +50,8 @@ class Lookup:
         """The addresses of keys that have the key columns' types. All must be present."""
         addresses = self._addresses(list(zip(*(column.to_pylist() for column in keys.columns), strict=True)))
         if (addresses < 0).any():
-            absent, source = keys.filter(pa.array(addresses < 0)), self._source
+            absent = keys.filter(pa.array(addresses < 0))
+            source = self._source
             raise UnknownKey(
                 f"Version {source.snapshot.version} of {source.header.url} has no row for {count(len(absent), 'key')} "
                 f"({some_rows(absent)}). Check the keys, or build them."
@@ -67,7 +68,8 @@ class Lookup:
 
     def _addresses(self, keys: list[tuple[Any, ...]]) -> Ints:
         found = np.full(len(keys), -1)
-        groups, group = len(self._source.index.bounds) - 1, 0
+        groups = len(self._source.index.bounds) - 1
+        group = 0
         for at in sorted(range(len(keys) if groups else 0), key=keys.__getitem__):
             group = bisect.bisect_right(range(groups), keys[at], group + 1, key=self._first) - 1
             columns, addresses = self._group(group)
@@ -97,7 +99,9 @@ class Lookup:
 
 def index_addresses(source: SnapshotReader, index: pa.Table) -> Ints:
     """The addresses of some rows of the key index."""
-    files, rows, starts = ints_of(index["_file"]), ints_of(index["_row"]), source.files.starts
+    files = ints_of(index["_file"])
+    rows = ints_of(index["_row"])
+    starts = source.files.starts
     if ((files < 0) | (files >= len(source.files))).any() or (
         (rows < 0) | (rows >= np.diff(starts)[files])
     ).any():

@@ -41,7 +41,8 @@ def _empty(schema: Schema) -> pa.Table:
 
 
 def _decoded(source: SnapshotReader, group: int, field: pa.Field) -> pa.Array:
-    column, addresses = source.column(field.name), np.arange(*source.open_files.bounds[group : group + 2])
+    column = source.column(field.name)
+    addresses = np.arange(*source.open_files.bounds[group : group + 2])
     shapes, valid = column.shapes(addresses)
     flat = numbers_of(column.tensor, column.values(addresses, checked=True), shapes)
     bounds = bounds_of(shapes.prod(axis=1))
@@ -69,7 +70,8 @@ def _frame(polars: ModuleType, table: pa.Table) -> pl.DataFrame:
 
 def lazy_frame(polars: ModuleType, source: SnapshotReader) -> pl.LazyFrame:
     """All stored columns. A row group's other columns are read only if the filter keeps some of its rows."""
-    open_files, decoded = source.open_files, _decoded_fields(source.header.schema)
+    open_files = source.open_files
+    decoded = _decoded_fields(source.header.schema)
     empty = _frame(polars, _empty(source.header.schema))
 
     def read(group: int, names: Sequence[str]) -> pl.DataFrame:

@@ -53,7 +53,9 @@ class SnapshotReader:
     def __init__(
         self, header: CacheHeader, files: FileList, snapshot: SnapshotRecord | PartialView | None = None
     ) -> None:
-        self.header, self.files, self._snapshot = header, files, snapshot
+        self.header = header
+        self.files = files
+        self._snapshot = snapshot
         self.open_files = OpenFiles(header, files, _blame_rows)
         self._scalars: dict[tuple[str, ...], RowGroupTable] = {}
         self._columns: dict[str, Column] = {}
@@ -101,7 +103,8 @@ class SnapshotReader:
     @cached_property
     def index(self) -> RowGroupTable:
         """The key index, in key order."""
-        store, snapshot = self.header.store, self.snapshot
+        store = self.header.store
+        snapshot = self.snapshot
         if isinstance(snapshot, SnapshotRecord):
             return RowGroupTable.of_list(store, IndexReader(self.header, snapshot))
         return RowGroupTable.of_mapped(store, snapshot.index)
@@ -152,7 +155,8 @@ class SnapshotReader:
 
         All tensors of such a row are hashed where they lie, and not kept. A mismatch raises `CorruptError`.
         """
-        open_files, schema = self.open_files, self.header.schema
+        open_files = self.open_files
+        schema = self.header.schema
         if (open_files.covered > 0).all():
             return
         files = intervals_of(self.files.starts, addresses)
@@ -166,7 +170,8 @@ class SnapshotReader:
             tensors = {name: self.column(name).hashes(some, access, jobs) for name in schema.tensors}
             scalars = self.scalars(names).take(some)
             finish(jobs)
-            found, recorded = digests_of_hashed(schema, scalars, tensors), one_array(scalars[DIGEST.name])
+            found = digests_of_hashed(schema, scalars, tensors)
+            recorded = one_array(scalars[DIGEST.name])
             if not found.equals(recorded):
                 raise self._damaged(
                     some[~pc.equal(found, recorded).fill_null(False).to_numpy(zero_copy_only=False)]

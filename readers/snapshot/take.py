@@ -61,7 +61,7 @@ def _described(
 
 
 def cut_tensors(source: SnapshotReader, names: list[str]) -> list[str]:
-    """So that `get(key, span=...)` cuts a clip's frames and leaves its pooled vector whole."""
+    """The tensors that a span cuts: `get(key, span=...)` cuts a clip's frames, and leaves its pooled vector whole."""
     firsts = {name: shape[0] for name in names if (shape := source.header.schema.tensors[name].shape)}
     named = [name for name, axis in firsts.items() if isinstance(axis, str)]
     axes = {firsts[name] for name in named or firsts}

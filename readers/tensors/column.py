@@ -39,7 +39,8 @@ from featcache.readers.tensors.ranges import InFiles
 from featcache.readers.tensors.row_groups import RowGroupTable
 from featcache.readers.tensors.spans import Int8Steps, Span, steps_of
 
-UNKNOWN, INDIRECT = -1, -2
+UNKNOWN = -1
+INDIRECT = -2
 Access = Literal["once", "warm", "cold", "direct", "later"]
 """`once` is a look-up. The others are a stream, whose bytes are likely to be in the page cache, are not, would not
 stay there either, or are to be read by the store as a step of their own."""
@@ -112,7 +113,8 @@ class Column:
         frame = shapes[:, 1:].prod(axis=1) * DTYPES[self.tensor.dtype].itemsize
         what = f"{self.name!r} in {self.open_files.header.url}"
         steps = steps_of(span, whole.shapes[:, 0], whole.valid, frame, what)
-        shapes[:, 0], owners = steps.lengths, steps.owners
+        shapes[:, 0] = steps.lengths
+        owners = steps.owners
         int8 = Int8Steps.of(self.tensor, shapes[owners], steps.firsts, steps.counts) if decoding else None
         skips = int8.skips if int8 else steps.firsts * frame[owners]
         sizes = int8.sizes if int8 else steps.counts * frame[owners]
@@ -130,7 +132,8 @@ class Column:
         self, groups: Ints, offsets: Ints, stored: Ints, sizes: Ints, access: Access, checked: bool
     ) -> Ranges | InFiles:
         """A range for each value: in its file, or else in memory if it is compressed or only pyarrow can decode it."""
-        ends, files = self._chunk_ends(groups), self.open_files.file_of[groups]
+        ends = self._chunk_ends(groups)
+        files = self.open_files.file_of[groups]
         if checked:
             many_groups.learn_covered(self.open_files, files)
         direct = ends != INDIRECT
@@ -150,10 +153,12 @@ class Column:
         """Each value's offset from the end of its chunk, stored size (-1 if null) and shape."""
         if self.layout is not None:
             table = self.layout.take(addresses)
-            sizes, shapes = ints_of(table["_size"]), shapes_of(self.tensor, table)
+            sizes = ints_of(table["_size"])
+            shapes = shapes_of(self.tensor, table)
             shapes[sizes < 0] = 0
             return ints_of(table["_offset"]), sizes, shapes
-        size, prefix = fixed_bytes(self.tensor), prefix_bytes(self.tensor)
+        size = fixed_bytes(self.tensor)
+        prefix = prefix_bytes(self.tensor)
         following = addresses if groups is None else self.open_files.bounds[1:][groups] - addresses
         shapes = np.broadcast_to(
             np.array(self.tensor.shape, np.int64), (len(addresses), len(self.tensor.shape))
@@ -170,7 +175,8 @@ class Column:
             return np.flatnonzero(np.bincount(open_files.file_of[groups[self.ends[groups] == UNKNOWN]]))
 
         def learn(file: int) -> None:
-            reader, first = open_files.reader(file), open_files.first_group[file]
+            reader = open_files.reader(file)
+            first = open_files.first_group[file]
             found = [reader.chunk_end(at, self.name) for at in range(len(reader.file.groups))]
             self.ends[first : first + len(found)] = [INDIRECT if end is None else end for end in found]
 
@@ -211,7 +217,8 @@ def lines_of(tensor: Tensor, cut: bool) -> Lines | None:
 
 def _with_zeros(ranges: Ranges, sizes: Ints) -> Ranges:
     """Ranges that do not have their size are replaced with as many zeros."""
-    whole, sources = ranges.sizes == sizes, [*ranges.sources, np.zeros(sizes.max(), np.uint8)]
+    whole = ranges.sizes == sizes
+    sources = [*ranges.sources, np.zeros(sizes.max(), np.uint8)]
     which = np.where(whole, ranges.which, len(ranges.sources))
     return replace(ranges, sources=sources, which=which, offsets=ranges.offsets * whole, sizes=sizes)
 

@@ -46,7 +46,8 @@ class LocalFile:
 
         The file may only have been touched, or it may have been restored. Its bytes are then checked again.
         """
-        store, file = self._header.store, self._files[self._number]
+        store = self._header.store
+        file = self._files[self._number]
         if attempts < ATTEMPTS.get(error, 0):
             handle = kernel.active().File(store.location(file.path), file.size, store.mappable())
             reader = FileReader(store, self._header.schema, file)
@@ -139,7 +140,8 @@ class Copier:
         self._copier = self._for_kernel()
 
     def _for_kernel(self) -> Any:
-        ranges, (bounds, fill, lines) = self._ranges, self._settings
+        ranges = self._ranges
+        bounds, fill, lines = self._settings
         return kernel.active().Copier(
             tuple([one.handle if isinstance(one, LocalFile) else one for one in ranges.sources]),
             np.ascontiguousarray(ranges.which, np.int64),
@@ -179,7 +181,10 @@ class Copier:
         # Arrow's allocator uses freed pages again. Faulting fresh ones in would take longer than filling them.
         out = pa.allocate_buffer(size)
         job = self._copier.start(out, first, last, slot), self, "start", (out, first, last, slot)
-        finish([job]) if jobs is None else jobs.append(job)
+        if jobs is None:
+            finish([job])
+        else:
+            jobs.append(job)
         return out
 
     def hashes(self, jobs: Jobs) -> Buffer:
@@ -192,7 +197,7 @@ class Copier:
 
 @contextlib.contextmanager
 def kept_open(files: Sequence[LocalFile]) -> Iterator[None]:
-    """The compiled kernel closes a file when its last `Copier` has gone. This one does nothing but last."""
+    """Keep the files open, by means of an idle `Copier`. The kernel closes a file when its last `Copier` has gone."""
     nothing = np.zeros(0, np.int64)
     idle = Copier(Ranges(files, nothing, nothing, nothing), np.zeros(1, np.int64))
     yield

@@ -38,7 +38,8 @@ class DirectColumn:
     """
 
     def __init__(self, column: Column, check_rows: Callable[[Ints], None] | None) -> None:
-        open_files, tensor = column.open_files, column.tensor
+        open_files = column.open_files
+        tensor = column.tensor
         self._lines = lines_of(tensor, cut=False) if tensor.encoding == "int8" else None
         copied = tensor.encoding in ("list", "bytes") or self._lines
         if not (copied and isinstance(open_files.header.store, LocalStore)) or INDIRECT in column.ends:
@@ -95,7 +96,8 @@ class DirectColumn:
             offset += address * self._pitch
             size = self._size
         else:
-            cells, row = self._cells, address - shift
+            cells = self._cells
+            row = address - shift
             if (size := cells["_size"][row]) < 0:
                 return None
             offset += cells["_offset"][row]
@@ -124,7 +126,8 @@ class DirectColumn:
         if len(addresses) <= self._few and not edges:
             return self._few_values(addresses), None
         groups = kernel.intervals_of(self._open_files.bounds, addresses)
-        offsets, lengths = self._bases[groups], None
+        offsets = self._bases[groups]
+        lengths = None
         if self._pitch:
             offsets += addresses * self._pitch
             sizes = np.full(len(addresses), self._size)
@@ -155,7 +158,8 @@ class DirectColumn:
         """For so few, Python's arithmetic is quicker than NumPy's."""
         if self._check_rows:
             self._check_rows(addresses)
-        files, offsets = [], []
+        files = []
+        offsets = []
         for address in addresses.tolist():
             file, base, _ = self._groups[bisect(self._bounds, address)]
             files.append(file.handle)
@@ -166,9 +170,12 @@ class DirectColumn:
         return values
 
     def _copier(self, groups: Ints, offsets: Ints, sizes: Ints, fill: bytes) -> Copier:
-        files, which, bounds = self._files, self._numbers[groups], np.arange(len(groups) + 1)
+        files = self._files
+        which = self._numbers[groups]
+        bounds = np.arange(len(groups) + 1)
         if len(files) > len(which):
-            files, which = [files[number] for number in which.tolist()], bounds[:-1]
+            files = [files[number] for number in which.tolist()]
+            which = bounds[:-1]
         return Copier(
             Ranges(files, which, offsets, sizes, self._cold, [], self._checked), bounds, fill, self._lines
         )

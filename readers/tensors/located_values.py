@@ -42,10 +42,14 @@ class LocatedValues:
 
 def combined(parts: Sequence[tuple[Ints | slice, LocatedValues]], length: int, axes: int) -> LocatedValues:
     """`length` values, of which each of the `plain` parts gives some. The others are null."""
-    shapes, counts = np.zeros((length, axes), np.int64), np.ones(length, np.int64)
-    valid, inside = np.zeros(length, bool), np.zeros((length, 2), np.int64)
+    shapes = np.zeros((length, axes), np.int64)
+    counts = np.ones(length, np.int64)
+    valid = np.zeros(length, bool)
+    inside = np.zeros((length, 2), np.int64)
     for at, located in parts:
-        shapes[at], valid[at], counts[at] = located.shapes, located.valid, np.diff(located.bounds)
+        shapes[at] = located.shapes
+        valid[at] = located.valid
+        counts[at] = np.diff(located.bounds)
         if located.inside is not None:
             inside[at] = located.inside
     bounds = bounds_of(counts)
@@ -55,12 +59,11 @@ def combined(parts: Sequence[tuple[Ints | slice, LocatedValues]], length: int, a
     cold = 0
     checked = False
     for at, located in parts:
-        ranges, places = located.ready(), np.repeat(bounds[:-1][at], counts[at]) + counting(counts[at])
-        which[places], offsets[places], sizes[places] = (
-            ranges.which + len(sources),
-            ranges.offsets,
-            ranges.sizes,
-        )
+        ranges = located.ready()
+        places = np.repeat(bounds[:-1][at], counts[at]) + counting(counts[at])
+        which[places] = ranges.which + len(sources)
+        offsets[places] = ranges.offsets
+        sizes[places] = ranges.sizes
         sources += ranges.sources
         filling += ranges.filling
         cold = max(cold, ranges.cold)

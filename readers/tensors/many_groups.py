@@ -1,6 +1,6 @@
 """Scalars and layouts of many row groups at once, at some microseconds for each local file.
 
-It takes only sound files that featcache wrote. It leaves any others to `FileReader`, which names what is wrong.
+Only sound files that featcache wrote are read here. Others are left to `FileReader`, which names what is wrong.
 """
 
 from __future__ import annotations
@@ -27,9 +27,9 @@ from featcache.readers.tensors.ranges import InFiles
 FEWEST_GROUPS = 4
 MOST_FILES = 1024
 MOST_CHUNKS = 65_536
-"""In the footers that are read at once."""
+"""The most column chunks in the footers that are read at once."""
 MOST_BYTES, LEAST_ROW_BYTES = 32 << 20, 256
-"""Of the scalars that are decoded at once. Runs of equal values hide what a row takes."""
+"""Limits on the scalars that are decoded at once. Stored sizes alone would hide long runs of equal values."""
 TROUBLE = (CacheError, OSError, ValueError, pa.ArrowException)
 
 
@@ -82,7 +82,7 @@ def learn_covered(open_files: OpenFiles, files: Ints) -> None:
 def _completed(
     open_files: OpenFiles, groups: Ints, tables: Iterator[pa.Table], alone: Callable[[int], pa.Table]
 ) -> Iterator[pa.Table]:
-    """`tables` as far as they go, and then the remaining groups one by one."""
+    """Give `tables`, and then read one by one the row groups that `tables` did not reach."""
     done = 0
     with contextlib.suppress(*TROUBLE):
         for table in tables:
@@ -95,7 +95,8 @@ def _completed(
 def _checked_ends(open_files: OpenFiles, name: str, chunks: Array, layout: pa.Table | None) -> Ints:
     if not chunks["direct"].all():
         raise ValueError("a chunk is not direct")
-    tensor, bounds = open_files.header.schema.tensors[name], bounds_of(chunks["rows"])
+    tensor = open_files.header.schema.tensors[name]
+    bounds = bounds_of(chunks["rows"])
     check_chunks(name, tensor, layout, bounds, chunks["num_values"], chunks["size"])
     return np.asarray(chunks["start"] + chunks["size"])
 
@@ -118,11 +119,9 @@ def _pieces(
 
 
 def _chunks(open_files: OpenFiles, projection: Projection, files: Ints, groups: Ints) -> Array:
-    """Those of some `groups` of these files."""
-    listed, counts = (
-        _groups_in(open_files, files),
-        open_files.first_group[files + 1] - open_files.first_group[files],
-    )
+    """The chunks and scalars of some `groups` of these files."""
+    listed = _groups_in(open_files, files)
+    counts = open_files.first_group[files + 1] - open_files.first_group[files]
     chunks = projection.chunks(*_footers(open_files, files), counts)
     if (chunks["rows"][:, 0] != open_files.bounds[listed + 1] - open_files.bounds[listed]).any():
         raise ValueError("the row groups are not the ones recorded")
@@ -144,7 +143,8 @@ def _decoded(
     chunks = projection.of(chunks, names)
     weights = projection.most_bytes(names, chunks, MOST_BYTES) + LEAST_ROW_BYTES * values["rows"]
     for start, stop in pieces_of(weights, MOST_BYTES, len(groups)):
-        some, piece = groups[start:stop], chunks[start:stop]
+        some = groups[start:stop]
+        piece = chunks[start:stop]
         owners = np.repeat(open_files.file_of[some], piece.shape[1])
         data = _read(open_files, owners, piece["start"].ravel(), piece["size"].ravel())
         yield some, values[start:stop], projection.decode(names, piece, data)
@@ -179,5 +179,5 @@ def _footers(open_files: OpenFiles, files: Ints) -> tuple[Buffer, Ints, Ints]:
 
 
 def _read(open_files: OpenFiles, files: Ints, offsets: Ints, sizes: Ints) -> Buffer:
-    """With many reads at once, since a disk or a server may have to be waited for."""
+    """Read ranges of these files, many at once, since a disk or a server may have to be waited for."""
     return InFiles(open_files, files, offsets, sizes).local(cold=1).read()

@@ -33,7 +33,9 @@ class OpenFiles:
 
     def __init__(self, header: CacheHeader, files: FileList, blame: Blame) -> None:
         self._blame = blame
-        self.header, self.files, self.paths = header, files, files.paths
+        self.header = header
+        self.files = files
+        self.paths = files.paths
         groups = one_array(files.table["groups"])
         counts = ints_of(groups.value_lengths())
         self.bounds = bounds_of(ints_of(groups.flatten()))

@@ -31,8 +31,12 @@ def disk_reads() -> int:
 
 
 def _mostly_cached(sources: Sequence[OpenFiles]) -> bool:
-    """Judged by a few bytes. A container's files can be in pages that somebody else's memory pays for."""
-    rng, found = random.Random(), 0
+    """Whether most of these files are in the page cache, by a few sampled bytes.
+
+    A container's files can be in pages that somebody else's memory pays for.
+    """
+    rng = random.Random()
+    found = 0
     for source in rng.choices(sources, [one.files.size for one in sources], k=SAMPLES):
         file = source.files[rng.randrange(len(source.files))]
         before = disk_reads()
@@ -51,8 +55,9 @@ class PageCacheMonitor:
         self._stopped = self._bypassed = False
 
     def expect_shuffle(self, sources: Sequence[OpenFiles], epoch_bytes: float) -> None:
-        """Call it after the first run. Files that fit well are read whole, and those far too large past the cache."""
-        size, memory = sum(source.files.size for source in sources), usable_memory()
+        """After the first run, preload the files if they fit well, or bypass the cache if they are far too large."""
+        size = sum(source.files.size for source in sources)
+        memory = usable_memory()
         most_preloaded = min(MOST_PRELOADED_BYTES, PRELOADED_MEMORY_SHARE * memory, 2 * epoch_bytes)
         if min(size, epoch_bytes) > BYPASS_TIMES_MEMORY * memory:
             self._bypassed = not _mostly_cached(sources)
@@ -60,7 +65,7 @@ class PageCacheMonitor:
             self._preload([path for one in sources for path in one.header.store.locations(one.paths)])
 
     def access(self) -> Access:
-        """For the next run. Call it once after each."""
+        """How the next run is to be read. Call this once after each run."""
         if self._bypassed:
             return "direct"
         if self._threads:

@@ -39,19 +39,26 @@ class InFiles:
         return replace(self, files=self.files[cut], offsets=self.offsets[cut], sizes=self.sizes[cut])
 
     def within(self, owners: Ints | slice, skips: Ints, sizes: Ints) -> InFiles:
-        """As `Ranges.within`."""
+        """Range i of the result is `sizes[i]` bytes of range `owners[i]`, after the first `skips[i]`."""
         return replace(self, files=self.files[owners], offsets=self.offsets[owners] + skips, sizes=sizes)
 
     def read(self) -> Buffer:
         """All ranges, end to end, which the store reads straight into new memory unless they are `checked`."""
         if self.checked:
             return self.staged().read()
-        files, offsets, sizes, places = self.files, self.offsets, self.sizes, bounds_of(self.sizes)
+        files = self.files
+        offsets = self.offsets
+        sizes = self.sizes
+        places = bounds_of(self.sizes)
         data = np.empty(places[-1], np.uint8)
-        out, skipped = data.data, memoryview(bytearray(NEIGHBOURS))
+        out = data.data
+        skipped = memoryview(bytearray(NEIGHBOURS))
         order = np.lexsort((offsets, files))
         order = order[sizes[order] > 0]
-        files, offsets, sizes, places = files[order], offsets[order], sizes[order], places[order]
+        files = files[order]
+        offsets = offsets[order]
+        sizes = sizes[order]
+        places = places[order]
         # Ranges that follow each other both in the file and in the batch need one buffer.
         apart = np.ones(len(order), bool)
         apart[1:] = (np.diff(files) != 0) | (np.diff(offsets) != sizes[:-1]) | (np.diff(places) != sizes[:-1])
@@ -79,7 +86,7 @@ class InFiles:
         return data
 
     def local(self, *, cold: int) -> Ranges:
-        """For the kernel to read from a file system, as batches are cut or, in runs, from now on."""
+        """The ranges as the kernel reads them from a file system. Small neighbours are joined, and read from now on."""
         if (cold or not self.open_files.mappable) and self.sizes.mean() < SMALL_RANGE:
             joined, run, within = self._joined(NEIGHBOURS)
             if len(joined.sizes) * WORTH_JOINING <= len(run):
@@ -105,7 +112,8 @@ class InFiles:
         if not self.checked:
             return self._staged()[0]
         offsets, sizes = whole_blocks(self.offsets, self.sizes, self.open_files.covered[self.files])
-        blocks, forgotten = InFiles(self.open_files, self.files, offsets, sizes), set[int]()
+        blocks = InFiles(self.open_files, self.files, offsets, sizes)
+        forgotten = set[int]()
         while True:
             found, joined, runs = blocks._staged()
             if not (wrong := joined._wrong_files(runs)):
@@ -129,7 +137,7 @@ class InFiles:
         return Ranges(runs.sources, runs.which[run], runs.offsets[run] + within, self.sizes), joined, runs
 
     def _wrong_files(self, found: Ranges) -> list[int]:
-        """Those in which these ranges of whole blocks, as `found` holds them, do not match their checksums."""
+        """The files in which these ranges of whole blocks, as `found` holds them, do not match their checksums."""
         sizes = np.where(self.open_files.covered[self.files] > 0, self.sizes, 0)
         runs, within = blocks_in(sizes)
         stored = self._stored_sums(self.files[runs], (self.offsets[runs] + within) // BLOCK_BYTES)
@@ -137,7 +145,8 @@ class InFiles:
         return sorted(set(self.files[runs[wrong]].tolist()))
 
     def _stored_sums(self, files: Ints, blocks: Ints) -> Sums:
-        store, stored = self.open_files.header.store, np.empty(len(blocks), np.uint32)
+        store = self.open_files.header.store
+        stored = np.empty(len(blocks), np.uint32)
 
         def fetch(place: tuple[int, Ints]) -> None:
             file, at = place

@@ -66,8 +66,12 @@ class RowGroupTable:
         load: Callable[[int], pa.Table],
         load_many: Callable[[Ints], Iterator[pa.Table]] | None = None,
     ) -> None:
-        self._store, self.schema, self.bounds, self.load = store, schema, bounds, load
-        self._load_many, self._rows = load_many, np.diff(bounds)
+        self._store = store
+        self.schema = schema
+        self.bounds = bounds
+        self.load = load
+        self._load_many = load_many
+        self._rows = np.diff(bounds)
         self._recent: LruCache[pa.Table] = LruCache(HELD_BYTES)
         self._held = self._nothing()
         self._visited = np.zeros(len(bounds) - 1, bool)
@@ -135,7 +139,8 @@ class RowGroupTable:
             return held
         new = np.flatnonzero((np.bincount(groups, minlength=len(self._rows)) > 0) & ~held.groups)
         if JOINING_ROWS + len(held.table) + self._rows[new].sum() < VISIT_ROWS * len(new):
-            tables, size = [], 0
+            tables = []
+            size = 0
             for table in itertools.chain([held.table.table], self._load_many(new)):
                 tables.append(table)
                 if (size := size + table.nbytes) > HELD_BYTES:
@@ -160,7 +165,8 @@ class RowGroupTable:
 
     def mapped(self, groups: Flags | None = None) -> None:
         """Map these row groups, by default all, and those that are mapped already."""
-        held, self._waste = self._held, 0
+        held = self._held
+        self._waste = 0
         new = ~held.groups if groups is None else groups & ~held.groups
         if not new.any():
             return
@@ -177,7 +183,8 @@ class RowGroupTable:
 
     def _hold(self, table: MappedTable, added: Ints) -> None:
         """`table` has the rows that are held now, and then those of the groups `added`."""
-        groups, shifts = self._held.groups.copy(), self._held.shifts.copy()
+        groups = self._held.groups.copy()
+        shifts = self._held.shifts.copy()
         groups[added] = self._visited[added] = True
         shifts[added] = self.bounds[added] - len(self._held.table) - bounds_of(self._rows[added])[:-1]
         self._held = _Held(table, groups, shifts, len(table) == len(self) and not shifts.any())

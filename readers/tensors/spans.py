@@ -65,17 +65,22 @@ class Int8Steps:
         if len(tensor.shape) == 1:
             # A step is one number, so a run can begin inside a block. It is read from that block's scale on.
             before = firsts % BLOCK_VALUES
-            skips, unwanted = line_bytes(firsts - before), before * (steps > 0)
+            skips = line_bytes(firsts - before)
+            unwanted = before * (steps > 0)
             widths = counts = unwanted + steps
         else:
-            widths, lines, unwanted = shapes[:, -1], shapes[:, 1:-1].prod(axis=1), np.zeros_like(steps)
-            skips, counts = firsts * lines * line_bytes(widths), steps * lines * widths
+            widths = shapes[:, -1]
+            lines = shapes[:, 1:-1].prod(axis=1)
+            unwanted = np.zeros_like(steps)
+            skips = firsts * lines * line_bytes(widths)
+            counts = steps * lines * widths
         return Int8Steps(skips, run_bytes(widths, counts), tensor.dtype, widths, counts, unwanted)
 
     def decoded(self, stored: Buffer) -> tuple[Buffer, Ints, Ints]:
         """From the runs' stored bytes, end to end: bytes of the declared dtype, and each run's start and size."""
         flat = decode(stored, self._widths, self._counts, DTYPES[self._dtype])
-        starts, counts = bounds_of(self._counts)[:-1] + self._unwanted, self._counts - self._unwanted
+        starts = bounds_of(self._counts)[:-1] + self._unwanted
+        counts = self._counts - self._unwanted
         return flat.view(np.uint8), starts * flat.itemsize, counts * flat.itemsize
 
 
@@ -91,7 +96,8 @@ def steps_of(span: Span, stored: Ints, valid: Flags, step_bytes: Ints, what: str
     _check_outside(span, stored, lengths - (high - low), step_bytes, what)
     joined = np.maximum(high - low - 1, 0) * (stride == 1)
     runs = np.maximum(lengths - joined, 1)
-    owners, slots = np.repeat(np.arange(len(runs)), runs), counting(runs)
+    owners = np.repeat(np.arange(len(runs)), runs)
+    slots = counting(runs)
     steps = slots + joined[owners] * (slots > low[owners])
     firsts = np.clip(start[owners] + steps * stride, 0, np.maximum(stored - 1, 0)[owners])
     counts = (lengths > 0)[owners] + joined[owners] * (slots == low[owners])
