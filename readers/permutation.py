@@ -1,4 +1,4 @@
-"""Keyed permutations that are computed for any few positions, never stored. SPEC.md defines them."""
+"""Keyed permutations that are computed for any few indexes, never stored. SPEC.md defines them."""
 
 from __future__ import annotations
 

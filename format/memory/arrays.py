@@ -80,7 +80,7 @@ def converted(array: Array, dtype: np.dtype[Any], *, by_value: bool = False) -> 
 
 
 def first_not_finite(flat: Array) -> int | None:
-    """The position of the first NaN or infinity. Comparing bits as integers is many times faster."""
+    """The index of the first NaN or infinity. Comparing bits as integers is many times faster."""
     if not (name := _float_name(flat.dtype)):
         return None
     width = flat.dtype.itemsize

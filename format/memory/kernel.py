@@ -65,7 +65,7 @@ os.register_at_fork(after_in_child=threads.cache_clear)
 
 
 def intervals_of(bounds: Ints, values: Ints) -> Ints:
-    """For each value, the position of the last of the ascending `bounds` that is not above it, or -1."""
+    """For each value, the index of the last of the ascending `bounds` that is not above it, or -1."""
     if compiled is None:
         return np.searchsorted(bounds, values, "right") - 1
     out = np.empty(len(values), np.int64)

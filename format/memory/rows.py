@@ -42,7 +42,7 @@ def runs_of(values: Array) -> list[tuple[int, int]]:
 
 
 def places_of(values: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each distinct value, in order, with the positions that hold it."""
+    """Each distinct value, in order, with the indexes that hold it."""
     order = np.argsort(values, kind="stable")
     return ((int(values[order[start]]), order[start:stop]) for start, stop in runs_of(values[order]))
 

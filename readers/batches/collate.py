@@ -57,8 +57,8 @@ def custom_batch(
 ) -> Any:
     """A batch by way of the user's `transform` or `collate`. A transform takes one of `generators` for each example."""
     repeat = bool(marks["_repeat"][0])
-    for example, position in zip(examples, marks["_position"].tolist(), strict=True):
-        example["_position"] = position
+    for example, index in zip(examples, marks["_position"].tolist(), strict=True):
+        example["_position"] = index
         example["_repeat"] = repeat
     if (transform := options.transform) is not None:
         examples = [transform(example, rng) for example, rng in zip(examples, generators, strict=False)]

@@ -114,9 +114,9 @@ def compact(values: Array) -> Array:
 
 
 def sorted_positions(*keys: Array) -> Array:
-    """The positions, by the first key, then the next, and at last by position. No key is negative.
+    """The indexes, by the first key, then the next, and at last by index. No key is negative.
 
-    Where they fit, keys and position are sorted as one word in place, which needs a third of the memory of an argsort.
+    Where they fit, keys and index are sorted as one word in place, which needs a third of the memory of an argsort.
     """
     length = len(keys[0])
     widths = [int(key.max(initial=0)).bit_length() for key in keys]
@@ -140,19 +140,19 @@ def sorted_positions(*keys: Array) -> Array:
 
 
 def counted_positions(key: Array, given: Array | None = None) -> Array:
-    """The `given` positions, or 0, 1, 2 and so on in the smallest integers, in a stable order by `key`.
+    """The `given` indexes, or 0, 1, 2 and so on in the smallest integers, in a stable order by `key`.
 
     It works a piece at a time, and is fast for narrow or nearly sorted keys.
     """
-    positions = np.empty(len(key), np.min_scalar_type(len(key)) if given is None else given.dtype)
+    indexes = np.empty(len(key), np.min_scalar_type(len(key)) if given is None else given.dtype)
     free = bounds_of(sizes_of(key))[:-1]
     for piece in pieces_of_range(len(key), max(COUNTED_ROWS, len(free))):
         sizes = np.bincount(key[piece], minlength=len(free))
         places = np.repeat(free - bounds_of(sizes)[:-1], sizes) + np.arange(piece.stop - piece.start)
         order = np.argsort(key[piece], kind="stable")
-        positions[places] = order + piece.start if given is None else given[piece][order]
+        indexes[places] = order + piece.start if given is None else given[piece][order]
         free += sizes
-    return positions
+    return indexes
 
 
 def viewed(table: MappedTable) -> Array:

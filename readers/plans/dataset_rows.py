@@ -32,8 +32,8 @@ class DatasetRows(SnapshotReader):
     def __len__(self) -> int:
         return self._length
 
-    def addresses(self, positions: Ints) -> Ints:
-        return numbers_at(self.runs, positions)
+    def addresses(self, indexes: Ints) -> Ints:
+        return numbers_at(self.runs, indexes)
 
     @cached_property
     def kept(self) -> Ints | None:
@@ -69,12 +69,12 @@ class DatasetRows(SnapshotReader):
 
         So it changes neither with other calls' rows, nor with the order that a build happened to take.
         """
-        positions = np.zeros(self.files.rows, np.int64)
-        positions[self.addresses(np.arange(self._length))] = np.arange(self._length)
+        indexes = np.zeros(self.files.rows, np.int64)
+        indexes[self.addresses(np.arange(self._length))] = np.arange(self._length)
         order = xxhash.xxh3_128()
         for rows in self.index.scan():
-            order.update(positions[index_addresses(self, rows)].data)
-        runs, _ = runs_from(positions[numbers_at(table.runs, some)] for some in chunks(len(table)))
+            order.update(indexes[index_addresses(self, rows)].data)
+        runs, _ = runs_from(indexes[numbers_at(table.runs, some)] for some in chunks(len(table)))
         return ordered_fingerprint(self.content, order.hexdigest(), runs, table)
 
     def in_order(self, addresses: Iterable[Ints]) -> Iterator[Ints]:

@@ -24,7 +24,7 @@ class Detached:
     kind: type
     rows: pa.Table
     first: int
-    """The plan's position at which the table that `attached` gives starts."""
+    """The plan's index at which the table that `attached` gives starts."""
     stop: int
 
     @staticmethod

@@ -38,17 +38,17 @@ class Draws:
         return 1 if self.sizes is None or not self.length else float(self.sizes.mean())
 
     def pieces(self, at_once: int) -> Iterator[tuple[Ints, Array]]:
-        """Positions, and the running total of sizes before each of them and after the last."""
+        """Indexes, and the running total of sizes before each of them and after the last."""
         first = self.start.rows
         total = 0.0
         while True:
             # Each lap through a plan has an order of its own, and so has each name.
             lap, index = np.divmod(np.arange(first, first := first + at_once), self.length)
             key = key_of(self.start.seed, xxhash.xxh3_64_intdigest(self.name.encode()), lap)
-            positions = permute(index, self.length, key)
-            sizes = np.ones(at_once) if self.sizes is None else self.sizes[positions]
+            indexes = permute(index, self.length, key)
+            sizes = np.ones(at_once) if self.sizes is None else self.sizes[indexes]
             totals = np.cumsum(np.append(total, sizes))
-            yield positions, totals
+            yield indexes, totals
             total = totals[-1]
 
     def around(self, size: Fraction) -> tuple[Share, Share]:
@@ -63,11 +63,11 @@ class Draws:
         return Share(count + within, totals[within]), Share(count + within + 1, totals[within + 1])
 
     def by_interval(self, share: Share, intervals: int) -> Iterator[tuple[Ints, Array]]:
-        """For each of some equal parts of the time from 0 to 1, the positions that are due in it, and when.
+        """For each of some equal parts of the time from 0 to 1, the indexes that are due in it, and when.
 
         A draw is due when the middle of its size is reached, so the plans keep their shares all along the way.
         """
-        positions = np.empty(0, np.int64)
+        indexes = np.empty(0, np.int64)
         times = np.empty(0)
         left = share.count
         pieces = self.pieces(min(MOST_AT_ONCE, 1 + share.count // intervals))
@@ -75,12 +75,12 @@ class Draws:
             while left and not (len(times) and times[-1] >= end):
                 more, totals = next(pieces)
                 due = (totals[:-1] + totals[1:]) / 2 / (share.size or 1)
-                positions = np.append(positions, more[:left])
+                indexes = np.append(indexes, more[:left])
                 times = np.append(times, due[:left])
                 left -= min(left, len(more))
             cut = np.searchsorted(times, end)
-            yield positions[:cut], times[:cut]
-            positions = positions[cut:]
+            yield indexes[:cut], times[:cut]
+            indexes = indexes[cut:]
             times = times[cut:]
 
 

@@ -29,7 +29,7 @@ Getter = Callable[[int], Any]
 
 
 class ExampleReader:
-    """Making it prepares the plan, which workers then share. Positions are as in `PlanExamples.at`.
+    """Making it prepares the plan, which workers then share. Indexes are as in `PlanExamples.at`.
 
     The usual plans on a file system take a microsecond or two for an example. Others take the way of all batches.
     """
@@ -51,29 +51,29 @@ class ExampleReader:
         except NotDirect:
             return None
 
-    def example(self, position: int) -> Batch:
+    def example(self, index: int) -> Batch:
         """Tensors as NumPy arrays, and scalars as Python values."""
-        if (direct := self._direct) and 0 <= (row := operator.index(position)) < self._length:
+        if (direct := self._direct) and 0 <= (row := operator.index(index)) < self._length:
             try:
                 return direct.example(row)
             except NotDirect:
                 pass
-        return self._located([position])[0]
+        return self._located([index])[0]
 
-    def examples(self, positions: Sequence[int]) -> list[Batch]:
-        if (direct := self._direct) and direct.alike and len(positions) > 1:
+    def examples(self, indexes: Sequence[int]) -> list[Batch]:
+        if (direct := self._direct) and direct.alike and len(indexes) > 1:
             with contextlib.suppress(NotDirect):
-                return direct.examples(self.plan.index_of(positions))
+                return direct.examples(self.plan.index_of(indexes))
         if direct and direct.mapped:
-            return list(map(self.example, positions))
-        return self._located(positions)
+            return list(map(self.example, indexes))
+        return self._located(indexes)
 
-    def batch(self, positions: Sequence[int], masks: bool = False) -> Batch | None:
+    def batch(self, indexes: Sequence[int], masks: bool = False) -> Batch | None:
         """The padded batch that `Plan.batches` would give, without `_position` and `_repeat`.
 
-        It is None if there are no positions, if a tensor is null, or if a fetch has lists or an `edge`.
+        It is None if there are no indexes, if a tensor is null, or if a fetch has lists or an `edge`.
         """
-        index = self.plan.index_of(positions)
+        index = self.plan.index_of(indexes)
         if not len(index):
             return None
         if direct := self._direct:
@@ -86,8 +86,8 @@ class ExampleReader:
         run = self.plan.run(index, "once", checksums=self._checksums)
         return None if run.has_nulls else run.batch(0, len(index), Packing(masks=masks))
 
-    def _located(self, positions: Sequence[int]) -> list[Batch]:
-        index = self.plan.index_of(positions)
+    def _located(self, indexes: Sequence[int]) -> list[Batch]:
+        index = self.plan.index_of(indexes)
         return self.plan.run(index, "once", checksums=self._checksums).examples(0, len(index))
 
 
@@ -117,16 +117,16 @@ class _DirectPlan:
         self.alike = not any(spec.ragged for spec in plan.header.fetches.values())
         """Whether the examples' tensors are the rows of their batch."""
 
-    def example(self, position: int) -> Batch:
-        row = self._runs.number(position) if self._runs else position
+    def example(self, index: int) -> Batch:
+        row = self._runs.number(index) if self._runs else index
         example = {}
         for name, get in self._getters:
             example[name] = get(row)
         return example
 
-    def examples(self, positions: Ints) -> list[Batch]:
+    def examples(self, indexes: Ints) -> list[Batch]:
         """Examples that are `alike`, with one read for each tensor."""
-        columns = self.batch(positions, masks=False)
+        columns = self.batch(indexes, masks=False)
         for name in self._names:
             if type(columns[name]) is np.ndarray:
                 columns[name] = columns[name].tolist()
@@ -134,10 +134,10 @@ class _DirectPlan:
             # The rows of an array with one axis would be NumPy scalars.
             if columns[fetch.name].ndim == 1:
                 raise NotDirect
-        return dicts_of(columns, len(positions))
+        return dicts_of(columns, len(indexes))
 
-    def batch(self, positions: Ints, masks: bool) -> Batch:
-        rows = self._runs.numbers(positions) if self._runs else positions
+    def batch(self, indexes: Ints, masks: bool) -> Batch:
+        rows = self._runs.numbers(indexes) if self._runs else indexes
         columns = dict(zip(self._cells.names, self._cells.take(rows), strict=True)) if self._cells else {}
         batch = {name: columns[name] for name in self._names}
         for fetch in self._fetches:
@@ -160,15 +160,15 @@ class _Runs:
         elif self._all_single:
             self.number = firsts.__getitem__
         else:
-            self.number = lambda position: firsts[run := bisect(starts, position) - 1] + position - starts[run]
+            self.number = lambda index: firsts[run := bisect(starts, index) - 1] + index - starts[run]
 
-    def numbers(self, positions: Ints) -> Ints:
+    def numbers(self, indexes: Ints) -> Ints:
         if len(self._firsts) == 1:
-            return positions + int(self._firsts[0])
+            return indexes + int(self._firsts[0])
         if self._all_single:
-            return self._firsts[positions]
-        runs = intervals_of(self._starts, positions)
-        return positions + (self._firsts[runs] - self._starts[runs])
+            return self._firsts[indexes]
+        runs = intervals_of(self._starts, indexes)
+        return indexes + (self._firsts[runs] - self._starts[runs])
 
 
 class _DirectFetch:

@@ -47,26 +47,26 @@ class PlanExamples:
     def __len__(self) -> int:
         return len(self.table)
 
-    def run(self, positions: Ints, access: Access, *, checksums: bool = True) -> LocatedExamples:
+    def run(self, indexes: Ints, access: Access, *, checksums: bool = True) -> LocatedExamples:
         """These examples, located. With `checksums`, damaged bytes raise `CorruptError` now or when they are read."""
-        return LocatedExamples(self.header, self.sources, self.table.take(positions), access, checksums)
+        return LocatedExamples(self.header, self.sources, self.table.take(indexes), access, checksums)
 
-    def at(self, positions: Sequence[int]) -> list[dict[str, Any]]:
-        """Whole examples, with one read. Negative positions count from the end."""
-        index = self.index_of(positions)
+    def at(self, indexes: Sequence[int]) -> list[dict[str, Any]]:
+        """Whole examples, with one read. Negative indexes count from the end."""
+        index = self.index_of(indexes)
         examples = self.run(index, "once").examples(0, len(index))
         return [example | {"_position": at} for example, at in zip(examples, index.tolist(), strict=True)]
 
-    def index_of(self, positions: Sequence[int]) -> Ints:
-        """The positions counted from 0. One that the plan does not have raises `IndexError`."""
+    def index_of(self, indexes: Sequence[int]) -> Ints:
+        """The indexes counted from 0. One that the plan does not have raises `IndexError`."""
         length = len(self.table)
-        positions = list(positions)
+        indexes = list(indexes)
         with contextlib.suppress(OverflowError):
             # As unsigned numbers, negative ones overflow, and then take the slower way below.
-            unsigned = array.array("Q", positions)
-            if positions and max(positions) < length:
+            unsigned = array.array("Q", indexes)
+            if indexes and max(indexes) < length:
                 return np.frombuffer(unsigned, np.int64)
-        numbers = [operator.index(position) for position in positions]
+        numbers = [operator.index(index) for index in indexes]
         if outside := [number for number in numbers if not -length <= number < length]:
             raise IndexError(f"The plan has {count(length, 'example')}, so there is none at {outside[0]}.")
         return np.array([number % length for number in numbers], np.int64)
@@ -125,8 +125,8 @@ class PlanExamples:
         def pieces() -> Iterator[pa.Table]:
             start = 0
             for table in self.table.scan():
-                positions = np.arange(start, start := start + len(table))
-                yield pa.table([*table.select(schema.names[:-1]).columns, positions], schema.names)
+                indexes = np.arange(start, start := start + len(table))
+                yield pa.table([*table.select(schema.names[:-1]).columns, indexes], schema.names)
 
         return MappedTable.of(schema, pieces(), len(self)).table
 

@@ -1,4 +1,4 @@
-"""The plan of another's examples: those at some positions, as `Plan.select` gives them, or all in another order."""
+"""The plan of another's examples: those at some indexes, as `Plan.select` gives them, or all in another order."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from featcache.readers.plans.selection import Selection, picked
 from featcache.readers.snapshot.lookup import index_addresses
 
 
-def selected(plan: PlanExamples, positions: Any) -> PlanExamples:
+def selected(plan: PlanExamples, indexes: Any) -> PlanExamples:
     """The examples of `plan` at some indexes. The result has one stage and is no mixture, whatever `plan` was."""
-    runs, length = _runs(positions, len(plan))
+    runs, length = _runs(indexes, len(plan))
     stage = Stage(None, length, pick_fingerprint(plan.header.fingerprint, runs, length))
     header = replace(plan.header, stages=[stage], drawn={})
     return replace(plan, header=header, table=picked(plan.table, runs, length))
@@ -59,18 +59,19 @@ def _chosen(table: Selection) -> Flags:
     return chosen
 
 
-def _runs(positions: Any, examples: int) -> tuple[MappedTable, int]:
-    if isinstance(positions, range):
+def _runs(indexes: Any, examples: int) -> tuple[MappedTable, int]:
+    if isinstance(indexes, range):
         # A range is never spelled out whole, so that one of a billion steps costs no memory.
-        _checked([*positions[:1], *positions[-1:]], examples)
-        if positions.step == 1 or len(positions) < 2:
-            return one_run(positions.start, len(positions))
-        return runs_from(positions.start + positions.step * index for index in chunks(len(positions)))
-    given = _checked(positions, examples)
+        _checked([*indexes[:1], *indexes[-1:]], examples)
+        if indexes.step == 1 or len(indexes) < 2:
+            return one_run(indexes.start, len(indexes))
+        return runs_from(indexes.start + indexes.step * index for index in chunks(len(indexes)))
+    given = _checked(indexes, examples)
     return runs_from(given[at : at + CHUNK_ROWS].astype(np.int64) for at in range(0, len(given), CHUNK_ROWS))
 
 
 def _checked(positions: Any, examples: int) -> Array:
+    """The argument of `Plan.select`, as an array of indexes."""
     refusal = f"positions is {brief(positions)}. Give a list, range or one-dimensional array of whole numbers"
     # An iterator has no length, and may never end.
     sized = hasattr(positions, "__len__") or hasattr(positions, "__array__")

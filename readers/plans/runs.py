@@ -37,10 +37,10 @@ def one_run(first: int, length: int) -> tuple[MappedTable, int]:
 
 
 def numbers_at(runs: MappedTable, index: Ints) -> Ints:
-    positions = runs.ints("position")
+    indexes = runs.ints("position")
     addresses = runs.ints("address")
-    run = 0 if len(positions) == 1 else np.searchsorted(positions, index, "right") - 1
-    numbers: Ints = index + (addresses[run] - positions[run])
+    run = 0 if len(indexes) == 1 else np.searchsorted(indexes, index, "right") - 1
+    numbers: Ints = index + (addresses[run] - indexes[run])
     return numbers
 
 

@@ -76,7 +76,7 @@ class Selection:
 
 
 class Picked:
-    """A `Table` of the examples of `base` whose positions are in `runs`."""
+    """A `Table` of the examples of `base` whose indexes are in `runs`."""
 
     def __init__(self, base: Table, runs: MappedTable, length: int) -> None:
         self.base = base
@@ -98,7 +98,7 @@ class Picked:
 
 
 def picked(table: Table, runs: MappedTable, length: int) -> Table:
-    """The examples of `table` at some positions. Picks of picks never pile up."""
+    """The examples of `table` at some indexes. Picks of picks never pile up."""
     if not isinstance(table, Selection | Picked):
         return Picked(table, runs, length)
     if len(runs) == len(table.runs) == 1:

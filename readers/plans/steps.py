@@ -56,17 +56,17 @@ class Steps:
         return self.rows.mapped(), self._directory
 
     def rows_of(self, runs: MappedTable, length: int) -> Flags:
-        """Which rows hold the examples at some positions."""
+        """Which rows hold the examples at some indexes."""
         return touched(runs, length, self.bounds)
 
     @property
     def bounds(self) -> Ints:
-        """The position at which each row starts, and the end."""
+        """The index at which each row starts, and the end."""
         return self._directory[0].ints("values")
 
     @cached_property
     def _directory(self) -> tuple[MappedTable, MappedTable]:
-        """`bounds`, and the row of every position that is a multiple of 2 ** shift."""
+        """`bounds`, and the row of every index that is a multiple of 2 ** shift."""
         counts = np.concatenate([np.empty(0, np.int64), *(ints_of(table[STEPS]) for table in self.rows.scan())])
         bounds = bounds_of(counts)
         if bounds[-1] != len(self) or (bounds[1:] <= bounds[:-1]).any():

@@ -31,7 +31,7 @@ KEY_TYPES = frozenset([int, str, bytes, np.int64, np.int32, np.str_])
 
 
 class Cells:
-    """Some columns of a mapped table. Row group g, if there are `bounds`, lies `shifts[g]` rows before its position."""
+    """Some columns of a mapped table. Row group g, if there are `bounds`, lies `shifts[g]` rows before its index."""
 
     def __init__(self, table: MappedTable, bounds: Ints | None = None, shifts: Ints | None = None) -> None:
         self.names: list[str] = table.schema.names
@@ -39,7 +39,7 @@ class Cells:
         self._shifts = shifts if shifts is not None and shifts.any() else None
         self._columns = [_indexable(one_array(column)) for column in table.table.columns]
         self.getters: list[Callable[[int], Any]] = [self._getter(column) for column in self._columns]
-        """For each column, a function from a position to a Python value."""
+        """For each column, a function from an index to a Python value."""
 
     @staticmethod
     def of(table: RowGroupTable) -> Cells:
@@ -53,14 +53,14 @@ class Cells:
             return get
         ends = self._bounds[1:].tolist()
         shifts = self._shifts.tolist()
-        return lambda position: get(position - shifts[bisect(ends, position)])
+        return lambda index: get(index - shifts[bisect(ends, index)])
 
-    def take(self, positions: Ints) -> list[Any]:
-        """Each column at these positions, as a batch holds it."""
+    def take(self, indexes: Ints) -> list[Any]:
+        """Each column at these indexes, as a batch holds it."""
         if self._bounds is not None and self._shifts is not None:
-            positions = positions - self._shifts[intervals_of(self._bounds, positions)]
+            indexes = indexes - self._shifts[intervals_of(self._bounds, indexes)]
         return [
-            column[positions] if isinstance(column, np.ndarray) else batch_column(column.take(positions))
+            column[indexes] if isinstance(column, np.ndarray) else batch_column(column.take(indexes))
             for column in self._columns
         ]
 

@@ -26,7 +26,7 @@ JOINING_ROWS = 4 * VISIT_ROWS
 
 
 class Table(Protocol):
-    """Rows by position."""
+    """Rows by index."""
 
     schema: pa.Schema
 
@@ -42,13 +42,13 @@ class Table(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class _Held:
-    """Some row groups, mapped end to end in any order. A row of group g lies `shifts[g]` before its position."""
+    """Some row groups, mapped end to end in any order. A row of group g lies `shifts[g]` before its index."""
 
     table: MappedTable
     groups: Flags
     shifts: Ints
     whole: bool
-    """Whether it has every row, at its own position."""
+    """Whether it has every row, at its own index."""
 
 
 class RowGroupTable:
@@ -177,7 +177,7 @@ class RowGroupTable:
         self._hold(table, np.array([*recent, *unread], np.int64))
 
     def held(self) -> tuple[MappedTable, Ints]:
-        """What is mapped now, and for each row group that is, how far its rows lie before their positions."""
+        """What is mapped now, and for each row group that is, how far its rows lie before their indexes."""
         held = self._held
         return held.table, held.shifts
 

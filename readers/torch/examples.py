@@ -46,11 +46,11 @@ class TorchExamples:
         self._scalars = header.scalars.names
         self._shapes = [f"{name}_shape" for name, spec in header.fetches.items() if spec.ragged]
 
-    def example(self, position: int) -> Example:
-        return self._wrapped(self._reader.example(position))
+    def example(self, index: int) -> Example:
+        return self._wrapped(self._reader.example(index))
 
-    def examples(self, positions: Sequence[int]) -> list[Example]:
-        return list(map(self._wrapped, self._reader.examples(positions)))
+    def examples(self, indexes: Sequence[int]) -> list[Example]:
+        return list(map(self._wrapped, self._reader.examples(indexes)))
 
     def _wrapped(self, example: Example) -> Example:
         if self._plain:
@@ -66,9 +66,9 @@ class TorchExamples:
                 example[name] = PaddedTensor.of(example[name], pad)
         return example
 
-    def batch(self, positions: Sequence[int]) -> Example | None:
+    def batch(self, indexes: Sequence[int]) -> Example | None:
         """What `collate` makes of these examples, if it can be read as one batch."""
-        if (batch := self._reader.batch(positions, self._masks)) is None:
+        if (batch := self._reader.batch(indexes, self._masks)) is None:
             return None
         for name in self._shapes:
             del batch[name]
@@ -84,15 +84,15 @@ class TorchExamples:
 class Unread(list[Example]):
     """Examples that are read when they are first used. `collate` reads them as one batch, which is much faster."""
 
-    __slots__ = ("positions", "source")
+    __slots__ = ("indexes", "source")
 
-    def __init__(self, source: TorchExamples, positions: Sequence[int]) -> None:
+    def __init__(self, source: TorchExamples, indexes: Sequence[int]) -> None:
         self.source: TorchExamples | None = source
-        self.positions = list(positions)
+        self.indexes = list(indexes)
 
     def read(self) -> None:
         if self.source is not None:
-            list.extend(self, self.source.examples(self.positions))
+            list.extend(self, self.source.examples(self.indexes))
             self.source = None
 
     def __radd__(self, other: list[Any]) -> list[Any]:
@@ -126,7 +126,7 @@ def collate(examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     with -100, which torch's losses ignore. For a `Trainer` whose model takes `labels`, the last two get that name.
     Python numbers become a tensor of int64, bool or torch's default float dtype. Any other column stays a list.
     """
-    batch = examples.source.batch(examples.positions) if type(examples) is Unread and examples.source else None
+    batch = examples.source.batch(examples.indexes) if type(examples) is Unread and examples.source else None
     if batch is None:
         pads = getattr(examples, "pads", {})
         columns = columns_of(examples, "The dataset")
