@@ -12,6 +12,11 @@ BENCH_INSTALLED := $(INSTALLED:.venv/%=.venv-bench/%)
 WEED := $(or $(shell command -v weed),.venv/seaweedfs/bin/weed)
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
+# Many tests start a Python, which would otherwise compile featcache each time.
+unexport PYTHONDONTWRITEBYTECODE
+# One more process than two cores, since tests also wait for the disk and for each other's processes.
+PYTEST := -m pytest -n 3 --durations=10
+
 .PHONY: test test-all test-gpu test-oldest wheels docs demo bench
 .NOTPARALLEL:
 
@@ -20,12 +25,12 @@ test: $(INSTALLED)/dev docs
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy -p featcache
-	FEATCACHE_KERNEL=compiled $(RUN) -m pytest -n 2 -m "not full"
+	FEATCACHE_KERNEL=compiled $(RUN) $(PYTEST) -m "not full"
 
 # The Python packages that these tests need belong in the dev-full extra of pyproject.toml.
 test-all: java $(INSTALLED)/dev-full | $(WEED)
-	FEATCACHE_KERNEL=compiled $(RUN) -m pytest -m full
-	FEATCACHE_KERNEL=numpy $(RUN) -m pytest -n 2 -m "not full" tests/readers/snapshot tests/readers/tensors tests/releases
+	FEATCACHE_KERNEL=compiled $(RUN) -m pytest -n 2 --durations=10 -m full
+	FEATCACHE_KERNEL=numpy $(RUN) $(PYTEST) -m "not full" tests/readers/snapshot tests/readers/tensors tests/releases
 
 # Without a device every one of these tests is skipped, which must not look like success.
 test-gpu: $(INSTALLED)/dev
@@ -36,7 +41,7 @@ test-gpu: $(INSTALLED)/dev
 NOT_CORE := project api/test_public_api.py api/test_ray.py format/parquet/test_engines.py readers/torch/test_trainers.py
 test-oldest: $(INSTALLED:.venv/%=.venv-oldest/%)
 	PATH="$$PWD/.venv-oldest/bin:$$PATH" LD_LIBRARY_PATH="$$PWD/.venv-oldest/lib" \
-		.venv-oldest/bin/python -m pytest -n 2 -m "not full" --core $(addprefix --ignore=tests/,$(NOT_CORE))
+		.venv-oldest/bin/python $(PYTEST) -m "not full" --core $(addprefix --ignore=tests/,$(NOT_CORE))
 
 # An sdist and a manylinux wheel for this machine, in dist/. .github/workflows/release.yml builds the other wheels.
 wheels: $(INSTALLED)/dev-wheels

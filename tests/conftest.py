@@ -1,3 +1,4 @@
+import gc
 import json
 import multiprocessing
 import os
@@ -33,6 +34,11 @@ OTHERS = (
 
 def pytest_addoption(parser):
     parser.addoption("--core", action="store_true", help="skip the tests that import another program's library")
+
+
+def pytest_collection_finish():
+    """Collecting has imported large libraries, whose objects every later garbage collection would walk through."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
