@@ -125,7 +125,8 @@ def import_(source: tuple[str, ...], destination: str, as_json: bool, **given: A
 
 def _parsed(given: dict[str, Any]) -> dict[str, Any]:
     """The options that `fc.convert` takes in another form than a shell gives them."""
-    header, records = given["header"], given["records"]
+    header = given["header"]
+    records = given["records"]
     names = None if header is None else [name.strip() for name in header.split(",")]
     return {
         "identity": _json(given["identity"], "--identity"),

@@ -17,6 +17,7 @@ from featcache.format.memory.arrays import is_array, row_values, to_numpy
 from featcache.format.scalars import NAMES, PYTHON, SIMPLE, sort_of
 from featcache.format.tensor import DTYPES, Tensor, dtype_name, widens
 from featcache.writers.cached.unpad import Unpadded
+from featcache.writers.tables.casts import widen
 
 Kind: TypeAlias = pa.DataType | Tensor
 NULL = pa.null()
@@ -55,7 +56,7 @@ def _kind_of(value: Any, varies: bool) -> Kind:
 
 
 def joined(kinds: Sequence[Kind], first_decides: bool = False) -> Kind:
-    """The narrowest type that holds the most common family of `kinds`. The others are of bad items."""
+    """The narrowest type that holds the most common family of `kinds`. Kinds of other families come from bad items."""
     known = [kind for kind in kinds if isinstance(kind, Tensor) or kind not in (NULL, EMPTY)]
     others = [kind for kind in kinds if not isinstance(kind, Tensor)]
     if not known:
@@ -76,10 +77,7 @@ def _family(kind: Kind) -> Any:
 
 def _both(one: Kind, other: Kind) -> Kind:
     if not isinstance(one, Tensor):
-        with contextlib.suppress(pa.ArrowException):
-            schemas = [pa.schema([("value", kind)]) for kind in (one, other)]
-            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
-        return one
+        return widen(one, other) or one
     sizes = zip(one.shape, other.shape, strict=True)
     shape = tuple(a if a == b or isinstance(a, str) else VARIES for a, b in sizes)
     names = (one.dtype, other.dtype, "float32", "float64")
@@ -90,10 +88,11 @@ def _both(one: Kind, other: Kind) -> Kind:
 
 
 def with_names(name: str, kind: Kind, taken: Collection[str]) -> Kind:
-    """Name the axes that vary: `x_length` if the column `x` has one, and else `x_size0`, `x_size1` by position."""
+    """Name the axes that vary: `x_length` if the column `x` has one, and else `x_size0`, `x_size1` and so on."""
     if not isinstance(kind, Tensor):
         return kind
-    shape, alone = list(kind.shape), sum(isinstance(axis, str) for axis in kind.shape) == 1
+    shape = list(kind.shape)
+    alone = sum(isinstance(axis, str) for axis in kind.shape) == 1
     for at, axis in enumerate(shape):
         if axis == VARIES:
             axis = f"{name}_length" if alone else f"{name}_size{at}"
@@ -106,7 +105,8 @@ def with_names(name: str, kind: Kind, taken: Collection[str]) -> Kind:
 def as_code(name: str, kind: Kind) -> str:
     """The `columns=` that declares this column."""
     if isinstance(kind, Tensor):
-        code = f'fc.Tensor("{kind.dtype}", {json.dumps(kind.shape)}{", nullable=True" * kind.nullable})'
+        nullable = ", nullable=True" if kind.nullable else ""
+        code = f'fc.Tensor("{kind.dtype}", {json.dumps(kind.shape)}{nullable})'
     else:
         code = _scalar_code(kind)
     return f"columns={{{json.dumps(name)}: {code}}}"

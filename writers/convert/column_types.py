@@ -23,12 +23,11 @@ from featcache.format.scalars import (
     with_leaves,
 )
 from featcache.format.tensor import MOST_AXES, Tensor
-from featcache.writers.tables.casts import REFUSALS, cast, strict_array, to_array
-from featcache.writers.tables.json_lines import past_limit
-from featcache.writers.tables.limits import Nesting, PastLimit
+from featcache.writers.tables.casts import REFUSALS, cast, strict_array, to_array, widen
+from featcache.writers.tables.limits import Nesting
 
 Where = Callable[[int], str]
-"""Names the file and row of a position in a batch."""
+"""Names the file and row of an index in a batch."""
 
 
 @dataclass(slots=True)
@@ -62,7 +61,10 @@ class ColumnType:
     given_types: set[pa.DataType] = field(default_factory=set)
     as_text: bool = False
     """Whether the column is declared as text, so that lists and dicts in it are kept as JSON."""
-    nesting: Nesting = field(default_factory=Nesting)
+    nesting: Nesting = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.nesting = Nesting(self.name)
 
     def add(self, values: Any, where: Where) -> None:
         if isinstance(values, np.ndarray):
@@ -84,11 +86,9 @@ class ColumnType:
                 self.present += value is not None
             self.mixed |= self.as_text and any(isinstance(value, list | dict) for value in values)
             if not self.arrays and not self.mixed:
+                self.nesting.add(values, where(0))
                 try:
-                    self.nesting.add(values)
                     self._add_arrow(strict_array(values, self.name), where)
-                except PastLimit as past:
-                    raise past_limit(past, self.name, where(0)) from None
                 except (SchemaError, ValueError):
                     self.mixed = True
             if self.mixed:
@@ -102,7 +102,8 @@ class ColumnType:
 
     def _add_array(self, dtype: str, shape: tuple[int, ...], where: Where, row: int) -> None:
         if not self.first:
-            self.first, self.arrays = where(row), (dtype, len(shape))
+            self.first = where(row)
+            self.arrays = (dtype, len(shape))
         if self.arrays != (dtype, len(shape)):
             before = "{} of rank {}".format(*self.arrays) if self.arrays else "not an array"
             raise self._differs(where(row), f"{dtype} of rank {len(shape)}", before)
@@ -123,24 +124,25 @@ class ColumnType:
             return
         if values.null_count < len(values):
             self._add_other(where, pc.index(values.is_valid(), True).as_py())
-        known, given = self.type if self.present else pa.null(), _unsized(values.type)
-        try:
-            schemas = [pa.schema({"": side}) for side in (known, given)]
-            self.type = pa.unify_schemas(schemas, promote_options="permissive").types[0]
-            if {known, given} == {pa.string(), pa.binary()}:
-                raise pa.ArrowTypeError
-        except REFUSALS:
-            raise self._differs(where(0), str(given), str(known)) from None
+        known = self.type if self.present else pa.null()
+        given = _unsized(values.type)
+        wider = widen(known, given)
+        if wider is None or {known, given} == {pa.string(), pa.binary()}:
+            raise self._differs(where(0), str(given), str(known))
+        self.type = wider
         self._add_numbers(values, where)
         self._add_times(values, where)
         self._add_decimals(values, given, where)
-        level, owners, axis = values.drop_null(), None, 0
+        level = values.drop_null()
+        owners = None
+        axis = 0
         while self.blocks and is_list(level.type) and len(level):
             lengths = ints_of(pc.list_value_length(level))
             self._add_sizes(axis, int(lengths.min()), int(lengths.max()))
             if owners is not None:
                 self.blocks = not ((owners[1:] == owners[:-1]) & (lengths[1:] != lengths[:-1])).any()
-            level, axis = level.flatten(), axis + 1
+            level = level.flatten()
+            axis = axis + 1
             self.blocks &= not level.null_count
             if is_list(level.type):
                 owners = np.repeat(np.arange(len(lengths)) if owners is None else owners, lengths)
@@ -286,7 +288,8 @@ def _leaf(type: pa.DataType) -> tuple[pa.DataType, int]:
     """What nested lists hold, and how deep."""
     rank = 0
     while is_list(type):
-        type, rank = type.value_type, rank + 1
+        type = type.value_type
+        rank = rank + 1
     return type, rank
 
 
@@ -303,7 +306,8 @@ def _text(decimal: pa.DataType) -> pa.DataType:
 
 
 def _decimals_fit(values: pa.Array, stored: Callable[[pa.DataType], pa.DataType]) -> bool:
-    text, number = _decimals_as(values.type, _text), _decimals_as(values.type, stored)
+    text = _decimals_as(values.type, _text)
+    number = _decimals_as(values.type, stored)
     try:
         written = values.cast(text)
         back = written.cast(number).cast(text).cast(values.type).cast(text)

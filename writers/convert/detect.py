@@ -1,27 +1,30 @@
-"""Which format a source is in, which of its files hold rows, and what their paths say about those rows."""
+"""Which format a source is in and which of its files hold rows, and the signs that a detected format is wrong."""
 
 from __future__ import annotations
 
 import json
 import posixpath
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from featcache.format.errors import SHOWN, CacheError, SchemaError, brief, choices, count, some
+from featcache.writers.convert.column_types import ColumnType
 from featcache.writers.convert.names import INDEX
 from featcache.writers.convert.source_files import FORMATS, SourceFiles
 from featcache.writers.importers import hdf5
 from featcache.writers.importers.interface import (
     GO_ON,
+    NAME,
+    VALUE,
     ReadOptions,
     decoding,
 )
 from featcache.writers.importers.megatron import MAGIC, partner
 from featcache.writers.importers.npy import RAW_REMEDY
-from featcache.writers.tables.folders import hive_columns, table_format_notes
+from featcache.writers.tables.folders import hive_columns, shard_gaps, table_format_notes
 from featcache.writers.tables.inputs import Input, beside
-from featcache.writers.tables.shards import shard_gaps
 
 _ONLY_BY_NAME = ("dict", "columns", "raw")
 """The formats that are never detected."""
@@ -41,12 +44,24 @@ _FOREIGN = {
 }
 """The names of files that only their format's own library reads."""
 _SAVED_DATASET = ("state.json", "dataset_info.json", "dataset_dict.json")
+MANY_COLUMNS = 8
+FEW_ROWS = 32
+"""An HDF5 file with no more groups and datasets than this may be one slide or episode."""
+LONG = 1_000
+"""HDF5 datasets that share a length of at least this, and of at least their number, may be columns."""
+_OTHER_READINGS = {
+    "webdataset": " A sample's name ends at the first dot, so files with more dots in their names become one sample. "
+    "If they are separate samples, replace those dots and make the archive again.",
+    "tensors": ' If each entry of a file is a row, give format="dict"; if each is a column, format="columns".',
+    "hdf5": ' If each dataset is a row, give format="dict"; if each is a column, format="columns"; and if each file '
+    'is a row, format="tensors".',
+}
 
 
 def detect(
     inputs: Sequence[Input], format: str | None, options: ReadOptions, key: tuple[str, ...], earlier: Any
 ) -> SourceFiles:
-    """`earlier` is the format of the import that created the cache, which holds for all files that suit it."""
+    """`earlier` is the format of the import that created the cache. It is used again if any file suits it."""
     if format is not None and format not in list(FORMATS):
         raise CacheError(f"{brief(format)} is not a format that can be imported. {choices(format, FORMATS)}")
     notes = table_format_notes(inputs)
@@ -104,10 +119,10 @@ def _repeat_names(files: Sequence[Input]) -> bool:
 
 
 def _gap_notes(files: Sequence[Input], others: Sequence[Input], name: str, on_missing: str) -> list[str]:
-    """Raises if a shard is known to be missing. One file that is named by itself was chosen."""
+    """Raises if a shard is known to be missing. A single file that the user names is not checked."""
     if len(files) == 1 and not files[0].found:
         return []
-    gaps = shard_gaps(files, others, shards=name != "tensors")
+    gaps = shard_gaps(files, others, numbered=name != "tensors")
     if on_missing == "error" and (known := [gap.text for gap in gaps if gap.certain]):
         raise CacheError(f"The source {known[0]}. Fetch what is missing. {GO_ON}")
     notes = [f"The source {gap.text}. Importing again adds any that arrive." for gap in gaps[: 2 * SHOWN]]
@@ -165,7 +180,8 @@ def _sniff(file: Input) -> str:
 
 def _saved_datasets(inputs: Sequence[Input]) -> list[Input]:
     """The files of `save_to_disk`. Other Arrow files beside them are leftovers of `map`, `filter` or older splits."""
-    files, splits = [], {}
+    files = []
+    splits = {}
     for listing in (file for file in inputs if file.found and file.base == "dataset_dict.json"):
         with decoding(listing.location):
             splits[posixpath.dirname(listing.name)] = json.loads(listing.read())["splits"]
@@ -186,3 +202,60 @@ def _labels(files: Sequence[Input], name: str, splits: bool) -> list[dict[str, s
     if splits:
         return [{"split": posixpath.dirname(file.name)} for file in files]
     return [hive_columns(file) for file in files]
+
+
+def other_readings(format: str) -> str:
+    """A sentence to add to a message, where the files could have been meant in another way."""
+    return _OTHER_READINGS.get(format, "")
+
+
+def refuse_folded_rows(
+    source: SourceFiles, fields: Mapping[str, ColumnType], rows: int, key: tuple[str, ...]
+) -> None:
+    """Raises if some columns look like rows, or the rows like columns. Naming the format overrides these signs."""
+    format = source.name
+    named_file = len(source.files) == 1 and not source.files[0].found
+    once = [name for name, field in fields.items() if field.present == 1 and name != NAME]
+    if format == "webdataset":
+        members = {name.partition("/")[0] for name in once}
+        numbered = {name.partition("/")[0] for name in fields if re.match(r"\d[^/]*\.", name)}
+        dotted = sorted(member for member in members | numbered if "." in member)
+        suffixes = Counter(member.rpartition(".")[2] for member in dotted)
+        suspects = [member for member in dotted if suffixes[member.rpartition(".")[2]] > 1]
+    elif format == "tensors":
+        # A list of tuples or dicts of tensors is more often a list of examples than a part of one.
+        listed = [name for name in fields if re.search(r"\.[1-9]\d*\.", name)]
+        # The columns of one row seldom have one dtype and rank. The entries of a dict of features always do.
+        alike = len(once) >= MANY_COLUMNS and len({fields[name].arrays for name in once} - {None}) == 1
+        suspects = listed or (once if alike or (named_file and len(once) > 1) else [])
+    elif format == "hdf5":
+        if _rows_may_be_columns(source, fields.get(VALUE), rows, key):
+            raise _folded(format, rows, "named after groups or datasets that may be columns")
+        suspects = once if len(once) >= max(2, len(fields) - 1) else []
+    else:
+        suspects = []
+    if suspects:
+        raise _folded(format, rows, f"with columns like {some(suspects)}")
+
+
+def _rows_may_be_columns(
+    source: SourceFiles, datasets: ColumnType | None, rows: int, key: tuple[str, ...]
+) -> bool:
+    """`datasets` describes those HDF5 rows that are datasets and not groups, if there are any."""
+    in_folder = source.files[0].found
+    # Where several files must have different names for their rows, those names are keys.
+    few = rows <= FEW_ROWS * len(source.files) and (len(source.files) == 1 or key == (INDEX,))
+    if datasets is None:
+        return few and in_folder and rows == len(source.files)
+    shortest, longest = datasets.sizes.get(0, (0, 1))
+    if shortest == longest >= max(LONG, rows):
+        return True
+    parallel = shortest == longest and any(low < high for low, high in datasets.sizes.values())
+    return few and (in_folder or parallel or datasets.present < rows)
+
+
+def _folded(format: str, rows: int, how: str) -> SchemaError:
+    return SchemaError(
+        f"The source gives {count(rows, 'row')} {how}.{other_readings(format)} If that is right as it is, give "
+        f'format="{format}".'
+    )

@@ -91,7 +91,8 @@ def _list_type(tensor: Tensor) -> pa.DataType:
 
 
 def _lists(rows: Rows, name: str, tensor: Tensor) -> pa.Array:
-    valid, array = rows.tensors[name].valid, pa.array(_flat(rows, name, tensor))
+    valid = rows.tensors[name].valid
+    array = pa.array(_flat(rows, name, tensor))
     shapes = shapes_of(tensor, rows.scalars)[valid]
     return spread(nested_lists(array, shapes), valid).cast(_list_type(tensor))
 
@@ -141,7 +142,8 @@ def _names_samples(source: SnapshotReader) -> bool:
 
 
 def _webdataset(source: SnapshotReader) -> Write:
-    schema, named = source.header.schema, _names_samples(source)
+    schema = source.header.schema
+    named = _names_samples(source)
     members = _members(schema)
     fields = [
         name
@@ -181,8 +183,10 @@ def _contents(schema: Schema, rows: Rows, name: str) -> Iterator[bytes | None]:
         for value in rows.scalars[name].to_pylist():
             yield value if isinstance(value, bytes | None) else str(value).encode()
         return
-    tensor, valid = schema.tensors[name], rows.tensors[name].valid
-    shapes, flat = shapes_of(tensor, rows.scalars), _flat(rows, name, tensor)
+    tensor = schema.tensors[name]
+    valid = rows.tensors[name].valid
+    shapes = shapes_of(tensor, rows.scalars)
+    flat = _flat(rows, name, tensor)
     bounds = bounds_of(shapes.prod(axis=1) * valid)
     for row, shape in enumerate(shapes):
         if valid[row]:

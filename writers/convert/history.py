@@ -1,7 +1,7 @@
 """Which files have been imported into a cache, so that importing again reads only new ones.
 
-It is kept under `notes/`, which may be deleted and is not copied. Without it every file counts as new, and an import
-then finds that the cache holds its rows already.
+The list is kept under `notes/`, which may be deleted and is not copied. Without it every file counts as new. An import
+then finds that the cache holds the rows already, and reads in the key list which rows were deleted.
 """
 
 from __future__ import annotations
@@ -15,12 +15,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from featcache.format.errors import IdentityError, count, some
 from featcache.format.manifests.documents import typed
 from featcache.format.manifests.header import CacheHeader
-from featcache.format.manifests.versions import head_number, read_version
+from featcache.format.manifests.state import key_rows
+from featcache.format.manifests.versions import head_number, read_head, read_version
 from featcache.format.memory.rows import Ints
 from featcache.format.storage.store import Store, new_id
 from featcache.writers.convert.source_files import SourceFiles
@@ -29,6 +31,8 @@ from featcache.writers.progress import Progress
 from featcache.writers.tables.inputs import Input
 
 FOLDER = "notes/imports"
+FIRST_NOTE = f"{FOLDER}/0.json"
+"""The note of the import that created the cache. While it is there, a file that no note lists is really new."""
 READ_BYTES = 4 << 20
 INDEX_ROWS = 4_096
 OPERATION = "import"
@@ -40,7 +44,7 @@ class ImportedFile:
     name: str
     location: str
     stamp: str
-    """Of its place, size and time. While that stays, the checksum is not taken again."""
+    """A hash of the file's path, size and time. While it stays the same, the checksum is not taken again."""
     checksum: str
     first: int
     """The number of its first row, where rows are numbered."""
@@ -56,7 +60,7 @@ class ImportedFile:
 
 
 def read_history(header: CacheHeader) -> dict[str, ImportedFile]:
-    """By name. A note that a power cut has emptied is passed over."""
+    """The imported files by name. A note that a power cut has emptied is passed over."""
     found = {}
     for note in sorted(header.store.names(FOLDER)):
         with contextlib.suppress(FileNotFoundError, LookupError, TypeError, ValueError):
@@ -92,7 +96,7 @@ def checksum_of(inputs: Sequence[Input], progress: Progress) -> str:
 
 
 def index_checksums(index: Mapping[str, pa.Array], starts: Ints) -> list[str | None]:
-    """For each file, of the index's rows from its entry in `starts` to the next."""
+    """For each file, a checksum of its rows in the index. `starts` says where each file's rows start."""
     if not index:
         return [None] * (len(starts) - 1)
     batches = pa.table(index).to_batches(INDEX_ROWS)
@@ -158,10 +162,25 @@ def check_source(
                 )
 
 
-def last_build(header: CacheHeader) -> int:
-    """The newest version by which anything but an import or upkeep changed the cache, or 0.
+def is_whole(header: CacheHeader) -> bool:
+    """Whether the notes list every file that was ever imported."""
+    return header.store.has(FIRST_NOTE) and header.store.stat(FIRST_NOTE).size > 0
 
-    The rows of a file that was imported before it may have been found out of date, so they are never put back.
-    """
+
+def ended_keys(header: CacheHeader) -> pa.Table:
+    """The keys that were deleted, and those whose rows a build may have found out of date."""
+    head = read_head(header)
+    built = head.keys is not None and last_build(header) > 0
+    ended = [header.schema.key_fields.empty_table()]
+    for entries in key_rows(header, head):
+        chosen = pc.invert(entries["_wanted"])
+        if built:
+            chosen = pc.or_(chosen, pc.greater(entries["_since"], 0))
+        ended.append(entries.filter(chosen).select(header.schema.key).cast(header.schema.key_fields))
+    return pa.concat_tables(ended)
+
+
+def last_build(header: CacheHeader) -> int:
+    """The newest version by which anything but an import or upkeep changed the cache, or 0."""
     numbers = range(head_number(header), 0, -1)
     return next((number for number in numbers if read_version(header, number).operation not in _UPKEEP), 0)

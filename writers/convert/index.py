@@ -17,9 +17,9 @@ from featcache.format.errors import SchemaError, brief, choices, count, some
 from featcache.format.memory.rows import Ints
 from featcache.format.storage.locations import Options
 from featcache.writers.importers.interface import GO_ON
-from featcache.writers.tables.casts import REFUSALS, Types
+from featcache.writers.tables.casts import Types
 from featcache.writers.tables.inputs import Input, find_inputs
-from featcache.writers.tables.read import is_text_file, read_table
+from featcache.writers.tables.read import concatenated, is_text_file, read_table
 
 BY_POSITION = "position"
 
@@ -52,13 +52,9 @@ def read_index(given: Any, types: Types, storage: Options) -> Index:
             raise SchemaError(f"index is the folder {brief(given, 300)}. Name its files, or give a pattern.")
         tables = [_table_in(file, types) for file in files]
     else:
-        files, tables = [], [read_table(given, what="the index")]
-    try:
-        table = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
-    except REFUSALS as error:
-        raise SchemaError(
-            f"The files of the index do not make one table ({brief(str(error), 240)}). Give each column one type."
-        ) from None
+        files = []
+        tables = [read_table(given, what="the index")]
+    table = concatenated(tables, "the index").combine_chunks()
     digest = xxhash.xxh3_128(str(table.schema.names).encode())
     for batch in table.to_batches():
         digest.update(batch.serialize())

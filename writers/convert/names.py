@@ -12,7 +12,7 @@ KEY = "key"
 INDEX = "index"
 
 
-class Names:
+class ColumnNames:
     """Hands out names that a cache allows, and notes each field that does not get its usual one."""
 
     def __init__(self, format: Format, rename: Mapping[str, str | None], notes: list[str]) -> None:
@@ -44,7 +44,8 @@ class Names:
         self._taken |= shapes
         names = {}
         for field in sorted(wishes, key=lambda field: (wishes[field] != field, field != NAME)):
-            usual, wish = self.usual(field), wishes[field]
+            usual = self.usual(field)
+            wish = wishes[field]
             # `a.npy` and `a.txt` cannot both drop their suffix.
             whole = times[wish.lower()] > 1 and usual != field and _allowed(field)
             names[field] = self.unused(field.replace("/", ".") if whole else wish or "column")
@@ -62,7 +63,8 @@ class Names:
         return self.unused(f"{column}_dim{axis}" if axis else f"{column}_len")
 
     def unused(self, name: str) -> str:
-        free, number = name, 1
+        free = name
+        number = 1
         while free.lower() in self._taken:
             number += 1
             free = f"{name}_{number}"

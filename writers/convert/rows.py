@@ -24,7 +24,7 @@ from featcache.writers.progress import Progress
 
 
 def stream(found: SourceScan, wanted: Flags) -> Iterator[tuple[list[int], Ints, dict[str, Any]]]:
-    """The `wanted` rows, as the numbers of their files, their positions, and columns for the writer."""
+    """The `wanted` rows, as the numbers of their files, their indexes, and columns for the writer."""
     starts = found.starts
     parts = (wanted[first:last] for first, last in itertools.pairwise(starts))
     requests = (
@@ -33,14 +33,14 @@ def stream(found: SourceScan, wanted: Flags) -> Iterator[tuple[list[int], Ints, 
         if part.any()
     )
     for numbers, batch, where in found.source.batches(requests):
-        positions = starts[numbers] + (batch.start + np.arange(batch.rows) if len(numbers) == 1 else 0)
-        if not len(at := np.flatnonzero(wanted[positions])):
+        indexes = starts[numbers] + (batch.start + np.arange(batch.rows) if len(numbers) == 1 else 0)
+        if not len(at := np.flatnonzero(wanted[indexes])):
             continue
-        fields = batch.fields | {name: values.take(positions) for name, values in found.index.items()}
+        fields = batch.fields | {name: values.take(indexes) for name, values in found.index.items()}
         columns: dict[str, Any] = {}
         for name in found.schema.columns:
             if name in found.schema.key:
-                columns[name] = found.keys[name].take(positions[at])
+                columns[name] = found.keys[name].take(indexes[at])
             elif (evidence := found.fields.get(name)) is None:
                 columns[name] = [None] * len(at)
             else:
@@ -48,7 +48,7 @@ def stream(found: SourceScan, wanted: Flags) -> Iterator[tuple[list[int], Ints, 
                     fields.get(evidence.name, [None] * batch.rows), found.kinds[name], where
                 )
                 columns[name] = values if len(at) == batch.rows else _take(values, at)
-        yield numbers, positions[at], columns
+        yield numbers, indexes[at], columns
 
 
 def _take(values: Any, at: Ints) -> Any:
@@ -93,7 +93,7 @@ def check_rows(found: SourceScan, header: CacheHeader, wanted: Flags, *, alone: 
             "them together with the earlier ones, or give the cache's identity=. Otherwise import into a new folder."
         )
     with Progress("Checking the rows", int(wanted.sum())) as progress:
-        for numbers, positions, columns in stream(found, wanted):
+        for numbers, indexes, columns in stream(found, wanted):
             file = found.source.files[numbers[0]].location
             try:
                 rows = rows_of(header, columns, file)
@@ -103,12 +103,12 @@ def check_rows(found: SourceScan, header: CacheHeader, wanted: Flags, *, alone: 
                 )
                 where = "" if found.source.file_is_row else f" That is in {file}."
                 raise SchemaError(f"{error}{where}{fixed if header.uuid else ''}") from None
-            if stored is not None and (there := places[positions] >= 0).any():
-                before = one_array(stored["_digest"]).take(places[positions][there])
+            if stored is not None and (there := places[indexes] >= 0).any():
+                before = one_array(stored["_digest"]).take(places[indexes][there])
                 same = pc.equal(digests(header.schema, [rows]).filter(there), before)
-                if len(differing := positions[there][~same.to_numpy(zero_copy_only=False)]):
+                if len(differing := indexes[there][~same.to_numpy(zero_copy_only=False)]):
                     raise _conflict(header, found, differing)
-            progress.advance(len(positions))
+            progress.advance(len(indexes))
 
 
 def _stored_digests(header: CacheHeader) -> pa.Table | None:
@@ -120,9 +120,9 @@ def _stored_digests(header: CacheHeader) -> pa.Table | None:
     return pa.concat_tables(tables).combine_chunks() if tables else None
 
 
-def _conflict(header: CacheHeader, found: SourceScan, positions: Ints) -> IdentityError:
-    file = found.source.files[int(np.searchsorted(found.starts, positions[0], "right")) - 1]
+def _conflict(header: CacheHeader, found: SourceScan, indexes: Ints) -> IdentityError:
+    file = found.source.files[int(np.searchsorted(found.starts, indexes[0], "right")) - 1]
     return IdentityError(
-        f"{header.url} has other rows than {file.location} gives for the keys {some_rows(found.keys.take(positions))}. "
+        f"{header.url} has other rows than {file.location} gives for the keys {some_rows(found.keys.take(indexes))}. "
         "Nothing was changed. Leave that file out, delete those keys from the cache first, or import into a new folder."
     )

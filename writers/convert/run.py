@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from featcache.format.errors import CacheError, IdentityError, SchemaError, brief, log
+from featcache.format.errors import CacheError, IdentityError, SchemaError, brief, count, log, some_rows
 from featcache.format.manifests.header import HEADER, CacheHeader, read_header
 from featcache.format.manifests.imported import import_record
 from featcache.format.manifests.state import read_state
 from featcache.format.manifests.versions import Version, advance, head_number
 from featcache.format.memory.rows import Flags
+from featcache.format.schema import Schema
 from featcache.format.storage.locations import Location, Options, open_store
 from featcache.format.storage.store import Store
 from featcache.format.tensor import Tensor
@@ -24,12 +25,10 @@ from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.state import status
 from featcache.readers.state.open_snapshot import is_settled, open_snapshot
 from featcache.writers.convert import history
-from featcache.writers.convert.caches import convert_cache, snapshot_named
 from featcache.writers.convert.detect import detect
-from featcache.writers.convert.encodings import encoded
 from featcache.writers.convert.history import ImportedFile
 from featcache.writers.convert.index import Index, read_index
-from featcache.writers.convert.options import ImportOptions
+from featcache.writers.convert.options import ImportOptions, encoded
 from featcache.writers.convert.rows import check_rows, places_among, stream
 from featcache.writers.convert.scan import SourceScan, scan_source
 from featcache.writers.convert.source_files import SourceFiles
@@ -37,6 +36,8 @@ from featcache.writers.identity.create import open_header, plain_identity
 from featcache.writers.intake.work_list import read_work_list
 from featcache.writers.intake.writer import Writer
 from featcache.writers.progress import Progress
+from featcache.writers.share.copy import copy_as
+from featcache.writers.tables.folders import CACHE_REMEDY
 from featcache.writers.tables.inputs import Input, find_inputs
 from featcache.writers.upkeep import merge, wanted_keys
 from featcache.writers.upkeep.repair import repairing
@@ -53,11 +54,11 @@ def convert(
     storage: Options,
     announce: Callable[[SourceScan], None] = lambda found: None,
 ) -> SnapshotReader:
-    """`announce` is shown what will be stored before any of it is, unless all of it is there already."""
+    """`announce` is called with the scan before any row is stored. It is not called if there is nothing to add."""
     if options.tensor_encoding and not isinstance(given, SnapshotReader):
-        given = named if (named := snapshot_named(given, storage)) is not None else given
+        given = named if (named := _snapshot_named(given, storage)) is not None else given
     if isinstance(given, SnapshotReader):
-        return convert_cache(given, destination, options, storage)
+        return _convert_cache(given, destination, options, storage)
     store = open_store(destination, storage)
     inputs = find_inputs(given, store.url, storage)
     if options.identity is not None:
@@ -78,12 +79,38 @@ def convert(
     if header or options.columns:
         new = found.rows_of([file.name not in known for file in files])
         check_rows(found, header or _unsaved(store, found), new, alone=options.identity is None and not known)
+    note = None if header else history.FIRST_NOTE
     header = header or _created(store, found, options)
     announce(found)
-    for note in found.notes:
-        log.warning("%s", note)
-    _add(header, found, files, known)
+    for warning in found.notes:
+        log.warning("%s", warning)
+    _add(header, found, files, known, note)
     return _current(header)
+
+
+def _snapshot_named(source: Location | Sequence[Location], storage: Options) -> SnapshotReader | None:
+    """The newest snapshot of `source`, if that is one cache."""
+    match source:
+        case (str() | os.PathLike() as path) | [str() | os.PathLike() as path]:
+            if not os.path.isfile(os.path.expanduser(path)) and (store := open_store(path, storage)).has(
+                HEADER
+            ):
+                return open_snapshot(read_header(store), None, partial=False)
+    return None
+
+
+def _convert_cache(
+    source: SnapshotReader, destination: Location, options: ImportOptions, storage: Options
+) -> SnapshotReader:
+    """A copy whose tensors have other encodings. It keeps the identity and the stamps, so builds can go on in it."""
+    old = source.header.schema
+    notes = list[str]()
+    if not options.only_encode_tensors():
+        raise CacheError(f"{source.header.url} is a cache already. {CACHE_REMEDY}")
+    schema = Schema(encoded(old.columns, options.tensor_encoding, notes), old.key, old.partition_by)
+    for note in notes:
+        log.warning("%s", note)
+    return copy_as(source, destination, schema, source.kept, storage)
 
 
 def _current(header: CacheHeader) -> SnapshotReader:
@@ -92,14 +119,15 @@ def _current(header: CacheHeader) -> SnapshotReader:
 
 
 def _continuing(header: CacheHeader, options: ImportOptions) -> ImportOptions:
-    """The options for adding to a cache, once what they declare has been found to be what it has."""
+    """The options for adding to an existing cache. Raises if they declare another identity, key or column."""
     first_key = import_record(header, "key")
     if first_key is None and options.identity is None:
         raise IdentityError(
             f"{header.url} is a cache that was not made by an import. To add rows that its encoder made, give its "
             "identity=. Otherwise import into a new folder."
         )
-    schema, as_before = header.schema, list(options.key) in ([], first_key)
+    schema = header.schema
+    as_before = list(options.key) in ([], first_key)
     identity = header.identity if options.identity is None else options.identity
     open_header(
         header.store, None, None if as_before else options.key, options.partition_by or None, identity, None
@@ -126,7 +154,7 @@ def _source(
     header: CacheHeader | None,
     storage: Options,
 ) -> SourceFiles:
-    """The files that hold rows, which an index and offsets do not."""
+    """The files that hold rows. The files of the index and of the offsets are left out."""
     offsets = _offsets(options.offsets, storage)
     beside = {file.location for file in [*(index.files if index else []), offsets] if isinstance(file, Input)}
     suffix = offsets if isinstance(offsets, str) else ()
@@ -235,19 +263,32 @@ def _check_unchanged(files: Sequence[Input]) -> None:
             )
 
 
-def _add(header: CacheHeader, found: SourceScan, files: list[ImportedFile], known: _History) -> None:
-    """A finished file's keys are not declared again, since some may have been deleted on purpose."""
-    note = history.write_history(header, files)
-    if (unfinished := found.rows_of([not file.version for file in files])).any():
-        work = read_work_list(header, found.keys.filter(unfinished), None)
+def _add(
+    header: CacheHeader, found: SourceScan, files: list[ImportedFile], known: _History, note: str | None
+) -> None:
+    """Declare and store the rows of `files`, and list the files in `note` or in a new note."""
+    # A key whose row has ended gets one again only from a new file, or from a file that no build has followed.
+    whole = history.is_whole(header)
+    built = history.last_build(header) if known else 0
+    allowed = found.rows_of([whole and (file.name not in known or file.version > built) for file in files])
+    allowed |= places_among(found.keys, history.ended_keys(header)) < 0
+    unfinished = found.rows_of([not file.version for file in files])
+    note = history.write_history(header, files, note)
+    if len(left_out := found.keys.filter(unfinished & ~allowed)):
+        log.warning(
+            "%s has deleted or replaced the rows of %s (%s), so they are not imported again.",
+            header.url,
+            count(len(left_out), "key"),
+            some_rows(left_out),
+        )
+    if (unfinished & allowed).any():
+        work = read_work_list(header, found.keys.filter(unfinished & allowed), None)
 
         def declare(head: Version) -> Version:
             following = wanted_keys.declared(head, work, prune=False)
             return head if following is head else replace(following, operation=history.OPERATION)
 
         advance(header, declare)
-    built = history.last_build(header) if known else 0
-    allowed = found.rows_of([not file.version or file.version > built for file in files])
     version = repairing(header, lambda: _fill(header, found, allowed)).version
     history.write_history(header, (replace(file, version=file.version or version) for file in files), note)
 
@@ -266,14 +307,14 @@ def _fill(header: CacheHeader, found: SourceScan, allowed: Flags) -> Version:
 
     with progress, Writer(header, "import") as writer:
         committed = time.monotonic()
-        for numbers, positions, columns in stream(found, wanted):
+        for numbers, indexes, columns in stream(found, wanted):
             read.update(numbers)
             # Where a file is a row, the key names it.
             writer._name = (
                 "import" if found.source.file_is_row else f"import:{found.source.files[numbers[0]].name}"
             )
             writer.add_batch(columns)
-            progress.advance(len(positions))
+            progress.advance(len(indexes))
             if time.monotonic() - committed >= COMMIT_SECONDS:
                 commit()
                 committed = time.monotonic()

@@ -13,22 +13,20 @@ from featcache.format.errors import brief
 from featcache.format.manifests.imported import SOURCE_FILE
 from featcache.writers.convert.column_types import Where
 from featcache.writers.importers import hdf5
-from featcache.writers.importers.arrow_files import ARROW, PARQUET
 from featcache.writers.importers.interface import (
     NAME,
-    Batch,
     Format,
     ReadOptions,
     Request,
+    SourceBatch,
     batched,
     decoding,
 )
 from featcache.writers.importers.megatron import MEGATRON
-from featcache.writers.importers.npy import ARRAY, RAW
-from featcache.writers.importers.offsets import offsets_file
+from featcache.writers.importers.npy import ARRAY, RAW, offsets_file
 from featcache.writers.importers.parallel import COLUMNS
+from featcache.writers.importers.table_files import ARROW, CSV, JSON_LINES, PARQUET
 from featcache.writers.importers.tensor_files import DICT, TENSORS
-from featcache.writers.importers.text_files import CSV, JSON_LINES
 from featcache.writers.importers.webdataset import WEBDATASET
 from featcache.writers.tables.inputs import Input
 
@@ -69,7 +67,8 @@ class SourceFiles:
 
     def inputs(self, number: int) -> list[Input]:
         """All that is read for one of `files`."""
-        file, offsets = self.files[number], self.options.offsets
+        file = self.files[number]
+        offsets = self.options.offsets
         return [file, *self.format.companions(file), *([offsets_file(file, offsets)] if offsets else [])]
 
     def all_inputs(self) -> list[Input]:
@@ -86,7 +85,9 @@ class SourceFiles:
         pairs = zip(self.labels, self.files, strict=True)
         return replace(self, labels=[label | {SOURCE_FILE: file.name} for label, file in pairs])
 
-    def batches(self, requests: Iterator[tuple[int, Request]]) -> Iterator[tuple[list[int], Batch, Where]]:
+    def batches(
+        self, requests: Iterator[tuple[int, Request]]
+    ) -> Iterator[tuple[list[int], SourceBatch, Where]]:
         """Batches with the numbers of their files: one, or one for each row where a file is a row."""
         if not self.file_is_row:
             for number, request in requests:
@@ -106,7 +107,7 @@ class SourceFiles:
             del read[: batch.rows]
             yield numbers, replace(batch, start=0), functools.partial(self._place, numbers, batch)
 
-    def _read(self, number: int, request: Request) -> Iterator[Batch]:
+    def _read(self, number: int, request: Request) -> Iterator[SourceBatch]:
         """A file's batches, with the columns that its path gives unless it has its own."""
         file = self.files[number]
         with decoding(file.location):
@@ -123,7 +124,7 @@ class SourceFiles:
                         )
                 yield batch
 
-    def _place(self, numbers: list[int], batch: Batch, row: int) -> str:
+    def _place(self, numbers: list[int], batch: SourceBatch, row: int) -> str:
         if self.file_is_row:
             return self.files[numbers[row]].location
         named = self.name in ("webdataset", "hdf5", "dict")

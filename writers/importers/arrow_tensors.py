@@ -16,11 +16,9 @@ from featcache.writers.tables.casts import plain_column
 from featcache.writers.tables.parquet import periods_as_text
 
 _RAY_FIXED = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
-_RAY_RAGGED, _FIXED, _RAGGED = (
-    "ray.data.arrow_variable_shaped_tensor",
-    "arrow.fixed_shape_tensor",
-    "arrow.variable_shape_tensor",
-)
+_RAY_RAGGED = "ray.data.arrow_variable_shaped_tensor"
+_FIXED = "arrow.fixed_shape_tensor"
+_RAGGED = "arrow.variable_shape_tensor"
 
 
 class _Numbers(pickle.Unpickler):
@@ -32,14 +30,16 @@ class _Numbers(pickle.Unpickler):
 
 def plain(field: pa.Field, column: pa.Array, location: str) -> pa.Array:
     """`column` without extension types. One that holds tensors gets an axis of lists for each of theirs."""
-    place, (name, about) = f"Column {brief(field.name)} of {location}", _extension(field)
+    place = f"Column {brief(field.name)} of {location}"
+    name, about = _extension(field)
     column = periods_as_text(field, column, place)
     column = column.storage if isinstance(column, pa.ExtensionArray) else column
     if name in (_FIXED, _RAGGED) and (order := about.get("permutation")) and order != sorted(order):
         raise SchemaError(f"{place} holds tensors with permuted axes. Write them in C order.")
     if name in (_RAY_RAGGED, _RAGGED):
         present = column.drop_null()
-        data, sizes = present.field("data"), present.field("shape")
+        data = present.field("data")
+        sizes = present.field("shape")
         rank = len(sizes[0]) if len(sizes) else 1
         shapes = ints_of(sizes.flatten().cast(pa.int64())).reshape(len(sizes), rank)
         if (shapes < 0).any() or (shapes.prod(axis=1) != ints_of(data.value_lengths().cast(pa.int64()))).any():
@@ -76,7 +76,8 @@ def _with_nulls(present: pa.Array, column: pa.Array) -> pa.Array:
 
 def _extension(field: pa.Field) -> tuple[str, Any]:
     """The name and parameters of an extension type. Ray's are known to pyarrow only once Ray is imported."""
-    kind, metadata = field.type, field.metadata or {}
+    kind = field.type
+    metadata = field.metadata or {}
     if isinstance(kind, pa.BaseExtensionType):
         if kind.extension_name in _RAY_FIXED:
             return kind.extension_name, kind.shape

@@ -39,7 +39,7 @@ _DAMAGE = (
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class SourceBatch:
     """Rows `start` to `start + rows` of one file.
 
     A field is an Arrow array, a NumPy array with one entry for each row, or a list of NumPy arrays or plain
@@ -116,7 +116,7 @@ class Request:
 @dataclass(frozen=True, slots=True)
 class Format:
     suffixes: tuple[str, ...]
-    read: Callable[[Input, Request], Iterator[Batch]]
+    read: Callable[[Input, Request], Iterator[SourceBatch]]
     """A file's rows in order, in batches of bounded size. It may leave out those that the request skips."""
     column_name: Callable[[str], str] = str
     """The name that a field should get, unless another would get it too."""
@@ -136,20 +136,24 @@ def named_row(name: Any, fields: dict[str, Any], place: str) -> dict[str, Any]:
     return {NAME: name, **fields}
 
 
-def batched(samples: Iterable[dict[str, Any]]) -> Iterator[Batch]:
+def batched(samples: Iterable[dict[str, Any]]) -> Iterator[SourceBatch]:
     """Batches of rows that come one by one."""
-    start, held, size = 0, list[dict[str, Any]](), 0
+    start = 0
+    held = list[dict[str, Any]]()
+    size = 0
 
-    def batch() -> Batch:
+    def batch() -> SourceBatch:
         names = {name: None for row in held for name in row}
-        return Batch(start, len(held), {name: [row.get(name) for row in held] for name in names})
+        return SourceBatch(start, len(held), {name: [row.get(name) for row in held] for name in names})
 
     for row in samples:
         held.append(row)
         size += weight(row)
         if size >= BATCH_BYTES or len(held) >= SAMPLE_ROWS:
             yield batch()
-            start, held, size = start + len(held), [], 0
+            start = start + len(held)
+            held = []
+            size = 0
     if held:
         yield batch()
 
@@ -177,7 +181,8 @@ def decoding(place: str) -> Iterator[None]:
     except _DAMAGE as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
         cause = cause if cause.isprintable() and len(cause) < 300 else brief(cause, 300)
-        problem, facts = f"{place} cannot be read: {cause.rstrip('.')}.", {"path": place, "cause": cause}
+        problem = f"{place} cannot be read: {cause.rstrip('.')}."
+        facts = {"path": place, "cause": cause}
         if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in SYSTEM_ERRORS:
             raise StorageError(
                 f"{problem} Check the machine and its storage, then try again.", **facts

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from featcache.format.errors import CacheError, SchemaError
 from featcache.format.memory.rows import Array, bounds_of
-from featcache.writers.importers.interface import BATCH_BYTES, BATCH_ROWS, Batch, Format, Request
+from featcache.writers.importers.interface import BATCH_BYTES, BATCH_ROWS, Format, Request, SourceBatch
 from featcache.writers.importers.npy import RAW_REMEDY, check_size, fill
 from featcache.writers.tables.inputs import Input, beside
 
@@ -36,7 +36,7 @@ def _part(file: IO[bytes], offset: int, dtype: Any, start: int, stop: int) -> Ar
     return fill(file, np.empty(stop - start, dtype))
 
 
-def _read(source: Input, request: Request) -> Iterator[Batch]:
+def _read(source: Input, request: Request) -> Iterator[SourceBatch]:
     tokens = partner(source)
     with source.open() as index, tokens.open() as data:
         magic, version, code, rows, marks = _HEADER.unpack(index.read(_HEADER.size).ljust(_HEADER.size))
@@ -46,7 +46,8 @@ def _read(source: Input, request: Request) -> Iterator[Batch]:
                 f'{tokens.base} with its dtype and those offsets: dtype="uint16", offsets=".idx". {RAW_REMEDY}'
             )
         dtype = np.dtype(_DTYPES[code])
-        at_offsets, at_documents = _HEADER.size + 4 * rows, _HEADER.size + 12 * rows
+        at_offsets = _HEADER.size + 4 * rows
+        at_documents = _HEADER.size + 12 * rows
         at_modes = at_documents + 8 * marks
         if source.size not in (at_modes, at_modes + rows):
             raise ValueError(f"it has {source.size:,} bytes, but its header describes {at_modes:,}")
@@ -58,7 +59,8 @@ def _read(source: Input, request: Request) -> Iterator[Batch]:
             lengths = _part(index, _HEADER.size, "<i4", start, min(rows, start + BATCH_ROWS))
             bounds = bounds_of(lengths)
             taken = max(1, int(np.searchsorted(bounds[1:], BATCH_BYTES // dtype.itemsize)))
-            stop, bounds = start + taken, bounds[: taken + 1]
+            stop = start + taken
+            bounds = bounds[: taken + 1]
             offsets = _part(index, at_offsets, "<i8", start, stop)
             if (lengths < 0).any() or (offsets != end + bounds[:-1] * dtype.itemsize).any():
                 raise ValueError("its sequences do not follow one another")
@@ -75,8 +77,9 @@ def _read(source: Input, request: Request) -> Iterator[Batch]:
                 }
                 if source.size > at_modes:
                     fields["mode"] = _part(index, at_modes, "i1", start, stop)
-                yield Batch(start, taken, fields)
-            start, end = stop, end + size
+                yield SourceBatch(start, taken, fields)
+            start = stop
+            end = end + size
         if end != tokens.size:
             raise ValueError(f"it describes {end:,} of the {tokens.size:,} bytes of {tokens.base}")
 

@@ -1,21 +1,24 @@
-"""NumPy's .npy and .npz, read without pickle; and one large .npy or raw array, with a row for each index."""
+"""NumPy's .npy and .npz, read without pickle; and one large .npy or raw array, cut into rows by index or by offsets."""
 
 from __future__ import annotations
 
+import io
 import math
+import os
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
 
-from featcache.format.errors import SchemaError, brief
-from featcache.format.memory.rows import Array
+from featcache.format.errors import CacheError, SchemaError, brief
+from featcache.format.memory.rows import Array, Ints
 from featcache.format.tensor import DTYPES, MOST_VALUE_BYTES
-from featcache.writers.importers.interface import VALUE, Batch, Format, Request, decoding, rows_per_batch
-from featcache.writers.importers.offsets import offsets_file, ragged_rows, read_offsets
+from featcache.writers.importers import interface
+from featcache.writers.importers.interface import VALUE, Format, Request, SourceBatch, decoding, rows_per_batch
 from featcache.writers.tables.casts import to_array
-from featcache.writers.tables.inputs import Input
+from featcache.writers.tables.inputs import Input, beside
 
 PIECE = 16 << 20
 RAW_REMEDY = (
@@ -117,7 +120,7 @@ def native(array: Array) -> Array:
     return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
 
 
-def _read(source: Input, request: Request) -> Iterator[Batch]:
+def _read(source: Input, request: Request) -> Iterator[SourceBatch]:
     with source.open() as file:
         shape, fortran, dtype = read_header(file, source.size, source.location)
         if not shape:
@@ -127,7 +130,7 @@ def _read(source: Input, request: Request) -> Iterator[Batch]:
         yield from _rows(file, source, request, shape, dtype, fortran)
 
 
-def _read_raw(source: Input, request: Request) -> Iterator[Batch]:
+def _read_raw(source: Input, request: Request) -> Iterator[SourceBatch]:
     shape = request.options.shape or ((-1,) if request.options.offsets else None)
     if request.options.dtype is None or shape is None:
         raise SchemaError(f"{source.location} does not say what it holds. {RAW_REMEDY}")
@@ -136,7 +139,8 @@ def _read_raw(source: Input, request: Request) -> Iterator[Batch]:
             f"{source.location} is a .npy file, whose header is not data. Leave out dtype and shape, and reshape "
             "the array before you save it."
         )
-    dtype, (rows, *row) = DTYPES[request.options.dtype], shape
+    dtype = DTYPES[request.options.dtype]
+    rows, *row = shape
     whole, left = divmod(source.size, math.prod(row) * dtype.itemsize)
     # A stream of tokens seldom fills its last row. Any other array that does not has another shape, or is cut short.
     short = left and rows < 0 and len(row) == 1 and dtype.kind in "iu" and not left % dtype.itemsize
@@ -153,7 +157,7 @@ def _read_raw(source: Input, request: Request) -> Iterator[Batch]:
             request.notes.append(
                 f"The last row of {source.location} has only {last.size:,} of {row[0]:,} values."
             )
-            yield Batch(whole, 1, {VALUE: last})
+            yield SourceBatch(whole, 1, {VALUE: last})
 
 
 def _rows(
@@ -163,7 +167,7 @@ def _rows(
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
     fortran: bool,
-) -> Iterator[Batch]:
+) -> Iterator[SourceBatch]:
     """The array that starts at the file's position."""
     places = {name: f"Column {brief(name)} of {source.location}" for name in dtype.names or [VALUE]}
     for name, place in places.items():
@@ -172,15 +176,15 @@ def _rows(
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     if request.options.offsets:
         check_dtype(dtype, source.location, "")
-        bounds = read_offsets(offsets_file(source, request.options.offsets), source, shape[0])
+        bounds = _read_offsets(offsets_file(source, request.options.offsets), source, shape[0])
         check_size(int(np.diff(bounds).max(initial=0)) * row_bytes, f"A row of {source.location}")
-        yield from ragged_rows(bounds, row_bytes, lambda start, rows: native(read(start, rows)), request)
+        yield from _ragged_rows(bounds, row_bytes, lambda start, rows: native(read(start, rows)), request)
         return
     step = rows_per_batch(row_bytes)
     for start in range(0, shape[0], step):
         if not request.skips(start, rows := min(step, shape[0] - start)):
             block = read(start, rows)
-            yield Batch(
+            yield SourceBatch(
                 start, rows, {n: as_field(block[n] if dtype.names else block, places[n]) for n in places}
             )
 
@@ -194,7 +198,8 @@ def row_reader(
     fortran: bool = False,
 ) -> RowReader:
     """A function from a first row and a count to those rows of the array that starts at the file's position."""
-    first, values = file.tell(), math.prod(shape[1:])
+    first = file.tell()
+    values = math.prod(shape[1:])
     check_size(values * dtype.itemsize, f"A row of {place}")
     is_tensor = dtype.name in DTYPES and (len(shape) > 1 or bool(request.options.offsets))
 
@@ -217,6 +222,56 @@ def as_field(block: Array, place: str) -> Any:
     """Numbers stay an array. Text and times become Arrow's."""
     block = native(block)
     return block if block.dtype.name in DTYPES else to_array(block, place)
+
+
+def offsets_file(source: Input, offsets: Input | str) -> Input:
+    """`offsets` is the file itself, or the suffix that it has in place of the source's."""
+    if isinstance(offsets, Input):
+        return offsets
+    base = os.path.splitext(source.base)[0] + offsets
+    try:
+        return beside(source, base)
+    except FileNotFoundError:
+        raise CacheError(f"{source.location} needs {base} beside it. Put both files in one folder.") from None
+
+
+def _read_offsets(file: Input, source: Input, length: int) -> Ints:
+    """Where each row starts, and then `length`. Only a reading that fits the source from end to end is accepted."""
+    content = file.read()
+    if content.startswith(np.lib.format.MAGIC_PREFIX):
+        with decoding(file.location):
+            readings = [np.load(io.BytesIO(content), allow_pickle=False)]
+    else:
+        readings = [np.frombuffer(content, f"<u{size}") for size in (8, 4) if not len(content) % size]
+    for found in readings:
+        if found.ndim == 1 and len(found) and found.dtype.kind in "iu":
+            bounds: Ints = found.astype(np.int64)
+            if bounds[0] == 0 and bounds[-1] == length and (np.diff(bounds) >= 0).all():
+                return bounds
+    ends = f"go from {readings[0].flat[0]} to {readings[0].flat[-1]}" if readings and readings[0].size else ""
+    raise SchemaError(
+        f"The offsets in {file.location} {ends or 'cannot be read'}, but must rise from 0 to {length:,}, the length of "
+        f"{source.base}. They count items, not bytes, and include the end of the last row. Check the dtype, and that "
+        "neither file is cut short."
+    )
+
+
+def _ragged_rows(bounds: Ints, step_bytes: int, read: RowReader, request: Request) -> Iterator[SourceBatch]:
+    """The array that `read` gives, cut at `bounds`. Each index of its first axis takes `step_bytes`."""
+    start = 0
+    rows = len(bounds) - 1
+    while start < rows:
+        room = bounds[start] + interface.BATCH_BYTES // max(step_bytes, 1)
+        stop = int(np.searchsorted(bounds, room, "right")) - 1
+        stop = min(max(stop, start + 1), start + interface.BATCH_ROWS)
+        if not request.skips(start, stop - start):
+            cuts = bounds[start : stop + 1] - bounds[start]
+            steps = read(int(bounds[start]), int(cuts[-1]))
+            # Arrow's lists cost no Python object for each row, but do not have every dtype.
+            tokens = steps.ndim == 1 and steps.dtype.kind in "iu"
+            values = pa.LargeListArray.from_arrays(cuts, steps) if tokens else np.split(steps, cuts[1:-1])
+            yield SourceBatch(start, stop - start, {VALUE: values})
+        start = stop
 
 
 ARRAY = Format((".npy",), _read, options=("offsets",))

@@ -17,10 +17,10 @@ from featcache.format.memory.rows import Flags
 from featcache.writers.importers import hdf5, npy, tensor_files
 from featcache.writers.importers.interface import (
     VALUE,
-    Batch,
     Format,
     Parallel,
     Request,
+    SourceBatch,
     rows_per_batch,
     weight,
 )
@@ -29,7 +29,7 @@ from featcache.writers.tables.inputs import Input
 _Columns = dict[str, Parallel]
 
 
-def _read(source: Input, request: Request) -> Iterator[Batch]:
+def _read(source: Input, request: Request) -> Iterator[SourceBatch]:
     with contextlib.ExitStack() as stack:
         columns, constants = _opened(source, request, stack)
         if len({column.rows for column in columns.values()}) != 1:
@@ -46,7 +46,7 @@ def _read(source: Input, request: Request) -> Iterator[Batch]:
                     fields = {name: [value] * rows for name, value in constants.items()}
                     for name, column in columns.items():
                         fields |= column.read(name, start, rows)
-                    yield Batch(done, rows, fields)
+                    yield SourceBatch(done, rows, fields)
                 done += rows
 
 
@@ -94,7 +94,8 @@ def _npz_arrays(archive: zipfile.ZipFile, source: Input, request: Request) -> It
     for name, entry in npy.npz_members(archive, source.location):
         if request.options.drops(name):
             continue
-        place, member = f"Column {brief(name)} of {source.location}", archive.open(entry)
+        place = f"Column {brief(name)} of {source.location}"
+        member = archive.open(entry)
         shape, fortran, dtype = npy.read_header(member, entry.file_size, place)
         npy.check_dtype(dtype, place, "USM" if shape else "US")
         if shape and not fortran:

@@ -18,7 +18,7 @@ from featcache.format.memory.arrays import to_numpy
 from featcache.format.memory.rows import Array
 from featcache.format.tensor import DTYPES
 from featcache.writers.importers import hdf5
-from featcache.writers.importers.interface import NAME, VALUE, Batch, Format, Request, batched, named_row
+from featcache.writers.importers.interface import NAME, VALUE, Format, Request, SourceBatch, batched, named_row
 from featcache.writers.importers.npy import check_size, fill, npz_entries, read_npy
 from featcache.writers.tables.inputs import Input
 
@@ -39,7 +39,8 @@ _SAFETENSORS = {
 
 def kind_of(source: Input, file: IO[bytes]) -> str:
     """The suffix that such a file usually has."""
-    suffix, head = os.path.splitext(source.name)[1].lower(), file.read(9)
+    suffix = os.path.splitext(source.name)[1].lower()
+    head = file.read(9)
     file.seek(0)
     if suffix in hdf5.SUFFIXES or head.startswith(b"\x89HDF"):
         return ".h5"
@@ -48,7 +49,7 @@ def kind_of(source: Input, file: IO[bytes]) -> str:
     return suffix if suffix in (".npz", ".safetensors") else ".safetensors" if head[8:] == b"{" else ".pt"
 
 
-def _read_file(source: Input, request: Request) -> Iterator[Batch]:
+def _read_file(source: Input, request: Request) -> Iterator[SourceBatch]:
     with source.open() as file:
         match kind_of(source, file):
             case ".h5":
@@ -68,7 +69,7 @@ def _read_file(source: Input, request: Request) -> Iterator[Batch]:
             case _:
                 row = flattened(_load(file, source.location), source.location)
     row = named_row(os.path.splitext(source.name)[0], row, source.location)
-    yield Batch(0, 1, {name: [value] for name, value in row.items()})
+    yield SourceBatch(0, 1, {name: [value] for name, value in row.items()})
 
 
 def _entries(source: Input, request: Request) -> Iterator[dict[str, Any]]:
@@ -123,7 +124,8 @@ def safetensors_header(
                 raise _unfit(
                     f"Column {brief(name)} of {source.location}", f"has the dtype {brief(entry['dtype'])}"
                 )
-            shape, dtype = tuple(map(int, entry["shape"])), DTYPES[_SAFETENSORS[entry["dtype"]]]
+            shape = tuple(map(int, entry["shape"]))
+            dtype = DTYPES[_SAFETENSORS[entry["dtype"]]]
             size = math.prod(shape) * dtype.itemsize
             if entry["data_offsets"] != [end, end + size] or 8 + length + end + size > source.size:
                 raise ValueError(f"the bytes of {brief(name)} are not where its header puts them")

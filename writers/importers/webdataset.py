@@ -14,7 +14,15 @@ from typing import Any
 import zstandard
 
 from featcache.format.errors import SchemaError, brief
-from featcache.writers.importers.interface import NAME, Batch, Format, Request, batched, decoding
+from featcache.writers.importers.interface import (
+    NAME,
+    Format,
+    ReadOptions,
+    Request,
+    SourceBatch,
+    batched,
+    decoding,
+)
 from featcache.writers.importers.npy import check_size, npz_entries, read_npy
 from featcache.writers.tables import limits
 from featcache.writers.tables.inputs import Input
@@ -82,7 +90,8 @@ def _members(source: Input) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
 
 def _samples(source: Input, request: Request) -> Iterator[dict[str, Any]]:
     row: dict[str, Any] = {}
-    seen, number = set[str](), 0
+    seen = set[str]()
+    number = 0
     for member, content in _members(source):
         match = _MEMBER.fullmatch(member.name.removeprefix("./"))
         if not match or re.match(r"__[^/]*__/", match[1]):
@@ -91,13 +100,15 @@ def _samples(source: Input, request: Request) -> Iterator[dict[str, Any]]:
         name, field = match.groups()
         if row and name != row[NAME]:
             yield row
-            row, seen, number = {}, set(), number + 1
+            row = {}
+            seen = set()
+            number = number + 1
         row[NAME] = name
         if request.skips(number, 1):
             continue
         place = f"{brief(member.name, 200)} in {source.location}"
         with decoding(place):
-            values = _decode(field, content, place, request.options.text.encoding)
+            values = _decode(field, content, place, request.options)
         if field in seen or row.keys() & values.keys():
             raise SchemaError(f"{place} occurs twice. Make the archive again with one of them.")
         seen.add(field)
@@ -106,16 +117,17 @@ def _samples(source: Input, request: Request) -> Iterator[dict[str, Any]]:
         yield row
 
 
-def _decode(field: str, content: bytes, place: str, encoding: str | None) -> dict[str, Any]:
+def _decode(field: str, content: bytes, place: str, options: ReadOptions) -> dict[str, Any]:
     """The values in one member. Those inside a container are called `<field>/<name>`."""
     suffix = field.rpartition(".")[2].lower()
+    encoding = options.text.encoding
     value: Any = content
     if suffix == "npy":
         value = read_npy(io.BytesIO(content), len(content), place)
     elif suffix == "npz":
         value = dict(npz_entries(io.BytesIO(content), place))
     elif suffix == "json":
-        value = _json_value(_text(content, encoding or "utf-8-sig", place), place)
+        value = _json_value(_text(content, encoding or "utf-8-sig", place), _column_name(field), place, options)
     elif suffix == "cls" and re.fullmatch(rb"\s*-?[0-9]{1,18}\s*", content):
         value = int(content)
     elif suffix in (*TEXT, "cls"):
@@ -132,14 +144,18 @@ def _text(content: bytes, encoding: str, place: str) -> str:
         raise SchemaError(f"{place} is not text in {encoding}. Give encoding= (--encoding).") from None
 
 
-def _json_value(text: str, place: str) -> Any:
+def _json_value(text: str, column: str, place: str, options: ReadOptions) -> Any:
+    if len(text) > limits.LONG_JSON:
+        flat = options.text.flat_columns() | {name.lower() for name in options.dropped}
+        if column.lower() not in flat:
+            limits.check_long_json(text, place, {name.removeprefix(f"{column.lower()}.") for name in flat})
     try:
         value = STRICT.decode(text)
-        # The fields are counted later, over all samples. Until then the value must be safe to walk.
-        if text.count("{") + text.count("[") > limits.MOST_DEPTH:
-            limits.check_depth(value)
-    except (RecursionError, limits.PastLimit):
-        raise SchemaError(f"{place} {limits.TOO_DEEP}, which is past the limit. Flatten it.") from None
+    except RecursionError:
+        raise limits.too_deep(place) from None
+    # The fields are counted later, over all samples. Until then the value must be safe to walk.
+    if text.count("{") + text.count("[") > limits.MOST_DEPTH:
+        limits.check_depth(value, place)
     return value
 
 
@@ -151,7 +167,7 @@ def _column_name(field: str) -> str:
     return (f"{stem}.{name}" if stem else name) if inside else stem or suffix
 
 
-def _read(source: Input, request: Request) -> Iterator[Batch]:
+def _read(source: Input, request: Request) -> Iterator[SourceBatch]:
     return batched(_samples(source, request))
 
 

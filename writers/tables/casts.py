@@ -19,7 +19,7 @@ REFUSALS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, Ove
 
 
 def spelled(types: Types, names: Collection[str]) -> Types:
-    """`types` under the `names` that a file has for them. As in SQL, a column ID stands for a key id."""
+    """`types`, with each name spelled as in `names`. As in SQL, a column ID stands for a key id."""
     folded = {name.lower(): type for name, type in types.items() if name not in names}
     return {name: type for name in names if (type := types.get(name) or folded.get(name.lower()))}
 
@@ -70,8 +70,9 @@ def to_array(values: Any, where: str, type: pa.DataType | None = None) -> pa.Arr
 
 
 def strict_array(values: list[Any], name: str) -> pa.Array:
-    """As `to_array`, but what Arrow would change deep inside lists and dicts raises `ValueError`."""
-    array, level = to_array(values, name), values
+    """As `to_array`, but raises `ValueError` if Arrow would change a value deep inside lists and dicts."""
+    array = to_array(values, name)
+    level = values
     while level:
         classes = {value.__class__ for value in level} - {None.__class__}
         if len(classes) > 1 and classes not in ({int, float}, {list, tuple}):
@@ -81,6 +82,15 @@ def strict_array(values: list[Any], name: str) -> pa.Array:
                 strict_array([value.get(inner) for value in level if value], name)
         level = [item for value in level if value for item in value] if classes & {list, tuple} else []
     return array
+
+
+def widen(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    """The narrowest type that both types are promoted to, or None. Stored schemas rest on these promotions."""
+    try:
+        schemas = [pa.schema({"": side}) for side in (one, other)]
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return None
 
 
 def _in_nanoseconds(type: pa.DataType) -> pa.DataType:

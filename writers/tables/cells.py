@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from featcache.format.errors import SchemaError, brief
 from featcache.format.scalars import sort_of
 from featcache.writers.tables.casts import REFUSALS, first_failure
-from featcache.writers.tables.text_file import give, give_text_type
+from featcache.writers.tables.limits import give_text_type
+from featcache.writers.tables.text_file import give
 
 _COMMAS = give('decimal=","')
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N"]
@@ -44,21 +45,31 @@ def _values(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(cells, pa.array(_MISSING)), None, cells)
 
 
+def _first(cells: pa.Array, chosen: pa.Array, where: Callable[[int], str]) -> str:
+    """The start of a message about the first chosen cell, or nothing."""
+    row = pc.index(chosen, True).as_py()
+    return f"{where(row)} holds {brief(cells[row].as_py())}" if row >= 0 else ""
+
+
 @dataclass(slots=True)
 class CellTypes:
     """What the cells seen so far say about one column."""
 
     forms: list[str] = field(default_factory=lambda: list(_FORMS))
+    """The forms that every cell fits."""
     has_value: bool = False
-    # The marks, "." or ",", that some cell shows to be decimal.
     decimal: set[str] = field(default_factory=set)
-    # By mark, the first cell like 1,234, in which it may as well separate thousands.
+    """The marks, "." or ",", that some cell shows to be decimal."""
     doubtful: dict[str, str] = field(default_factory=dict)
+    """For each mark, the place and text of the first cell like 1,234, in which it may as well separate thousands."""
     displayed: str = ""
-    # The first cell like 1,5, and of all those, how many digits follow the comma and whether some end in a zero.
+    """The place and text of the first number that is written as a spreadsheet displays it."""
     with_comma: str = ""
+    """The place and text of the first cell like 1,5."""
     comma_digits: set[int] = field(default_factory=set)
+    """How many digits follow the comma in such cells."""
     trailing_zero: bool = False
+    """Whether such a cell ends in a zero."""
 
     def add(self, cells: pa.Array, declared: bool, where: Callable[[int], str]) -> None:
         if not self.forms and not declared:
@@ -68,14 +79,14 @@ class CellTypes:
             return
         forms = [form for form in self.forms if _fits(cells[:64], form)]
         if "int" in forms and _fits(cells, "int") and pc.max(pc.binary_length(cells)).as_py() <= 15:
-            self.forms, self.has_value = [form for form in forms if form != "bool"], True
+            self.forms = [form for form in forms if form != "bool"]
+            self.has_value = True
             return
         self.forms = [form for form in forms if _fits(cells, form)]
         if not self.forms and not declared:
             return
-        if "displayed" in self.forms and not self.displayed:
-            row = pc.index(_matches(cells, _DISPLAYED), True).as_py()
-            self.displayed = f"{where(row)} holds {brief(cells[row].as_py())}" if row >= 0 else ""
+        if "displayed" in self.forms:
+            self.displayed = self.displayed or _first(cells, _matches(cells, _DISPLAYED), where)
         self.has_value = self.has_value or not pc.all(_matches(cells, _SPECIAL)).as_py()
         if "comma" in self.forms:
             self._add_commas(cells, where)
@@ -86,16 +97,15 @@ class CellTypes:
                 if pc.any(pc.and_not(marked, grouped)).as_py():
                     self.decimal.add(mark)
                 elif mark not in self.doubtful:
-                    row = pc.index(grouped, True).as_py()
-                    self.doubtful[mark] = f"{where(row)} holds {brief(cells[row].as_py())}"
+                    self.doubtful[mark] = _first(cells, grouped, where)
 
     def _add_commas(self, cells: pa.Array, where: Callable[[int], str]) -> None:
-        if (row := pc.index(marked := _matches(cells, r"-?\d*,\d+"), True).as_py()) < 0:
-            return
-        self.with_comma = self.with_comma or f"{where(row)} holds {brief(cells[row].as_py())}"
-        fractions = pc.replace_substring_regex(cells.filter(marked), "^.*,", "")
-        self.comma_digits.update(pc.unique(pc.binary_length(fractions)).to_pylist())
-        self.trailing_zero |= pc.any(_matches(fractions, r"\d+0")).as_py()
+        marked = _matches(cells, r"-?\d*,\d+")
+        if pc.any(marked).as_py():
+            self.with_comma = self.with_comma or _first(cells, marked, where)
+            fractions = pc.replace_substring_regex(cells.filter(marked), "^.*,", "")
+            self.comma_digits.update(pc.unique(pc.binary_length(fractions)).to_pylist())
+            self.trailing_zero |= pc.any(_matches(fractions, r"\d+0")).as_py()
 
     def type(self, name: str, separator: str, decimal: str | None) -> pa.DataType:
         """The narrowest type that misreads no cell of the column `name`."""
@@ -120,7 +130,7 @@ class CellTypes:
 
 
 def unit_among(columns: Mapping[str, pa.Array], declared: Container[str]) -> str | None:
-    """A column of numbers that a first row with no number in it would turn into text, to be sorted as text."""
+    """The name of a column that holds only numbers below a first row without any, which may be a row of units."""
     values = {name: _values(cells) for name, cells in columns.items()}
     if any(pc.any(pc.match_substring_regex(cells[:1], r"^[-+.,]*\d")).as_py() for cells in values.values()):
         return None

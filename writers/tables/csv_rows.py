@@ -20,13 +20,13 @@ from featcache.format.scalars import sort_of
 from featcache.writers.tables import limits
 from featcache.writers.tables.casts import spelled
 from featcache.writers.tables.cells import CellTypes, parse, unit_among
-from featcache.writers.tables.csv_dialect import Dialect, find_dialect, unguarded
-from featcache.writers.tables.text_file import TextFile, give, give_text_type
+from featcache.writers.tables.csv_dialect import Dialect, find_dialect
+from featcache.writers.tables.limits import give_text_type
+from featcache.writers.tables.text_file import TextFile, give
 
 BLOCK = 1 << 22
 _TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
 _BREAK = re.compile(r"\r\n?|\n")
-_GUARD = re.compile(r"""(?<![^,\r\n])(?:"(?:[^"]++|"")*+"|('[-=+@][^,\r\n]*))""")
 _A_ROW = f"If it is a row like the others, {give('header=True')}."
 _AS_TEXT = give('quote=""')
 
@@ -46,7 +46,8 @@ class _Block:
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """The offset and raw cells of each row that is not blank. Slow: it serves messages only."""
         separator = re.escape(self.dialect.separator)
-        start, cells = 0, []
+        start = 0
+        cells = []
         for cell in re.finditer(
             rf"({self.dialect.quoted}|[^{separator}\r\n]*+)({separator}|\r\n?|\n)", self.text
         ):
@@ -54,7 +55,8 @@ class _Block:
             if cell[2] != self.dialect.separator or len(cells) > limits.MOST_FIELDS:
                 if len(cells) > limits.MOST_FIELDS or any(value.strip() not in ("", '""') for value in cells):
                     yield start, cells
-                start, cells = cell.end(), []
+                start = cell.end()
+                cells = []
 
     def where(self, name: str, row: int) -> str:
         offset = next((offset for number, (offset, _) in enumerate(self.rows()) if number == row), 0)
@@ -63,11 +65,11 @@ class _Block:
 
 def stream_delimited(text: TextFile) -> Iterator[pa.RecordBatch]:
     """One or more batches with one schema. An empty cell is null."""
-    dialect = (
-        _settle_quotes(text) if text.options.quote is None else find_dialect(text, text.options.quote or "")
-    )
+    quote = text.options.quote
+    dialect = _settle_quotes(text) if quote is None else find_dialect(text, quote or "")
     types = spelled(text.types, dialect.names)
-    guessing, decimal = text.options.header is None, text.options.decimal
+    guessing = text.options.header is None
+    decimal = text.options.decimal
     evidence = {name: CellTypes() for name in dialect.names if name}
     for number, block in enumerate(_blocks(text, dialect)):
         columns = _cells(block)
@@ -102,43 +104,51 @@ def stream_delimited(text: TextFile) -> Iterator[pa.RecordBatch]:
 
 
 def _settle_quotes(text: TextFile) -> Dialect:
-    """Quotes enclose values, unless a file with tabs or bars makes sense only, or as well, with them as text."""
-
-    def holds(value: str) -> tuple[int, bool]:
-        return (dialect.separator in value) + ("\n" in value or "\r" in value), '"' in value[1:-1]
-
+    """Double quotes enclose values, unless they can only be text. A file in which they can be either is refused."""
     try:
         dialect = find_dialect(text, '"')
-        below = itertools.islice(text.lines(), dialect.skip, None)
-        lines = (line for line in below if line.strip() and line[0] != dialect.comment)
-        even = all(line.count(dialect.separator) == len(dialect.names) - 1 for line in lines)
-        if not even and not dialect.bare:
-            return dialect
-        cell = re.compile(rf'"(?<![^{re.escape(dialect.separator)}\r\n]")(?:[^"]++|"")*+"')
-        values = ((block, value) for block in _blocks(text, dialect) for value in cell.finditer(block.text))
-        if not (widest := max(values, key=lambda found: holds(found[1][0]), default=None)):
-            return dialect
+        may_be_text = not dialect.quoted_header and _lines_are_rows(text, dialect)
+        doubt = _doubtful_value(text, dialect) if may_be_text or dialect.bare else ""
+    except limits.PastLimit:
+        raise
     except SchemaError:
         with contextlib.suppress(SchemaError):
-            if (dialect := find_dialect(text, "")).bare:
-                return dialect
+            if (plain := find_dialect(text, "")).bare:
+                return plain
         raise
-    block, value = widest
-    borders, doubled = holds(value[0])
-    even = even and borders > 0  # Whether every line is a whole row, although quotes seem to join cells.
-    doubt = f"{block.place(value.start())} has {brief(value[0], 40)}, and its quotes may be text or enclose a value."
-    remedy = f"""To settle that, {_AS_TEXT} for text, or quote='"'."""
-    if dialect.bare and not (borders or doubled):
-        # No value needs its quotes, and a program that quotes all values quotes the header too.
-        raise SchemaError(f"{doubt} {remedy}")
-    if even or (dialect.bare and borders == 2):
-        taken = "as text" if dialect.bare and even else "to enclose it"
-        text.notes.append(f"{doubt} They were taken {taken}. {remedy}")
-    return find_dialect(text, "") if dialect.bare and even else dialect
+    if may_be_text and doubt:
+        raise SchemaError(
+            f"{doubt}, and its quotes may be text or enclose a value. To settle that, {_AS_TEXT} for text, "
+            """or quote='"'."""
+        )
+    return dialect
+
+
+def _lines_are_rows(text: TextFile, dialect: Dialect) -> bool:
+    """Whether every line would be a whole row if quotes were text."""
+    below = itertools.islice(text.lines(), dialect.skip, None)
+    lines = (line for line in below if line.strip() and line[0] != dialect.comment)
+    return all(line.count(dialect.separator) == len(dialect.names) - 1 for line in lines)
+
+
+def _doubtful_value(text: TextFile, dialect: Dialect) -> str:
+    """The place and text of a value whose quotes may be text, or nothing. Raises if the quotes do not pair up."""
+    cell = re.compile(rf'"(?<![^{re.escape(dialect.separator)}\r\n]")(?:[^"]++|"")*+"')
+    joining = ""
+    needless = ""
+    escaped = False
+    for block in _blocks(text, dialect):
+        for value in cell.finditer(block.text):
+            escaped |= '"' in value[0][1:-1]
+            if not joining and (dialect.separator in value[0] or _BREAK.search(value[0])):
+                joining = f"{block.place(value.start())} has {brief(value[0], 40)}"
+            needless = needless or f"{block.place(value.start())} has {brief(value[0], 40)}"
+    # If no value needs its quotes, a program that quotes all values would have quoted the header too.
+    return joining or (needless if dialect.bare and not escaped else "")
 
 
 def _refuse_total(batch: pa.RecordBatch, sums: dict[str, float], block: _Block) -> None:
-    """A spreadsheet's closing row would pass for one more key. `sums` include that row."""
+    """A spreadsheet's row of totals would pass for one more row. `sums` include the batch's last row."""
     if not len(batch) or not pa.types.is_string(batch.schema.types[0]):
         return
     if _TOTAL.fullmatch(batch[0][-1].as_py() or ""):
@@ -171,51 +181,80 @@ def _breaks(text: str) -> int:
     return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
 
 
+class _RowFinder:
+    """Finds where the rows of a dialect end. Its patterns never go back, so they take linear time."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        separator = re.escape(dialect.separator)
+        self._quote = quote = dialect.quote
+        inside = rf"(?<=[^{separator}\r\n])" + (rf"(?<![{separator}] )" if dialect.spaced else "")
+        piece = rf"[^{quote}\r\n]++|{inside}{quote or dialect.quoted}|{dialect.quoted}(?=[{separator}\r\n])"
+        if dialect.comment:
+            piece = f"{dialect.comment_line}|{piece}"
+        cell = rf" ?{dialect.quoted}|(?! ?{quote or dialect.quoted})[^{separator}\r\n]*+"
+        self._pieces = re.compile(f"(?:{piece})*+")
+        self._rows = re.compile(rf"(?:(?:{piece})*+[\r\n])*+")
+        self.quoted = re.compile(dialect.quoted)
+        self.too_wide = re.compile(rf"(?:(?>{cell}){separator}){{{limits.MOST_FIELDS}}}")
+
+    def end_of_rows(self, text: str) -> int:
+        return _end(self._rows, text, 0) if self._quote and self._quote in text else _end_of_lines(text)
+
+    def end_of_cells(self, text: str, start: int) -> int:
+        """Where the row that begins at `start` has a quote that does not close properly, or else where it ends."""
+        return _end(self._pieces, text, start)
+
+
 def _blocks(source: TextFile, dialect: Dialect) -> Iterator[_Block]:
     """At least one block. Quotes are checked here: pyarrow lets a stray one swallow the rows after it."""
-    separator, quote, quoted, path = re.escape(dialect.separator), dialect.quote, dialect.quoted, source.path
-    inside = rf"(?<=[^{separator}\r\n])" + (rf"(?<![{separator}] )" if dialect.spaced else "")
-    piece = rf"[^{quote}\r\n]++|{inside}{quote or quoted}|{quoted}(?=[{separator}\r\n])"
-    comment = rf"(?<![^\r\n]){re.escape(dialect.comment)}[^\r\n]*+" if dialect.comment else ""
-    piece = f"{comment}|{piece}" if comment else piece
-    pieces, rows = re.compile(f"(?:{piece})*+"), re.compile(rf"(?:(?:{piece})*+[\r\n])*+")
+
+    def place(offset: int) -> str:
+        return _Block(text, line, source.path, dialect).place(offset)
+
+    finder = _RowFinder(dialect)
     file = source.rewound()
     for _ in itertools.islice(source.lines(), dialect.skip):
         pass
-    line, text, last = dialect.skip + 1, "", False
+    line = dialect.skip + 1
+    text = ""
+    size = 0
+    last = False
     while not last:
         # A value in quotes that spans blocks is matched again each time, so the blocks double.
-        more = file.read(max(BLOCK, min(len(text), limits.LONGEST_ROW - len(text))))
-        text += more
-        if len(rest := file.readline(limits.LONGEST_ROW)) == limits.LONGEST_ROW:
-            raise limits.too_long(_Block(text, line, path, dialect).place(len(text)))
-        text += rest
+        more = file.read(max(BLOCK, min(len(text), limits.LONGEST_ROW - size)))
         last = len(more) < BLOCK
+        begun = limits.size_of(more[_end_of_lines(more) :])
+        rest = source.rest_of_line(line + _breaks(text) + _breaks(more), begun)
+        text += more + rest
+        if len(rest) > BLOCK:
+            # pyarrow would take seconds to refuse a row of millions of values.
+            start = finder.end_of_rows(text[: -len(rest)])
+            if finder.too_wide.match(text, start):
+                raise limits.PastLimit(
+                    f"{place(start)} has more than {limits.MOST_FIELDS:,} values, which is the limit. Correct it."
+                )
         if last:
             text = text.removesuffix("\x1a") + "\n"
-        end = _end(rows, text, 0) if quote and quote in text else max(text.rfind("\n"), text.rfind("\r")) + 1
-        stop = _end(pieces, text, end)
-        if len(text) - end > limits.LONGEST_ROW:
-            long = limits.too_long(_Block(text, line, path, dialect).place(end))
-            raise SchemaError(f"{long} If a quote there is just text, {_AS_TEXT}.")
-        if stop < len(text) and (last or re.match(quoted, text[stop:])):
+        end = finder.end_of_rows(text)
+        size = limits.size_of(text[end:]) if end else size + limits.size_of(more) + limits.size_of(rest)
+        if size > limits.LONGEST_ROW:
+            # This is no `PastLimit`, since the file may be sound with its quotes read as text.
+            raise SchemaError(f"{limits.too_long(place(end))} If a quote there is just text, {_AS_TEXT}.")
+        stop = finder.end_of_cells(text, end)
+        if stop < len(text) and (last or finder.quoted.match(text, stop)):
             raise SchemaError(
-                f"{_Block(text, line, path, dialect).place(stop)} has a quote that does not close at the end "
-                f"of its value: {brief(_BREAK.split(text[stop : stop + 80])[0])}. "
+                f"{place(stop)} has a quote that does not close at the end of its value: "
+                f"{brief(_BREAK.split(text[stop : stop + 80])[0])}. "
                 f"If quotes are just text, {_AS_TEXT}. Otherwise write each quote inside a value twice."
             )
-        whole, text = text[:end], text[end:]
-        if comment:
-            whole = re.sub(rf"((?<![^{separator} \r\n]){quoted})|{comment}", r"\1", whole)
-        if dialect.spaced:
-            whole = re.sub(rf"((?<![^{separator} \r\n]){quoted})|(?<={separator}) +", r"\1", whole)
-        if "'" in whole and (guard := next((found for found in _GUARD.finditer(whole) if found[1]), None)):
-            source.notes.append(
-                f"{path} holds {brief(guard[1])}. The apostrophe was kept. Delete it if it only hides a formula."
-            )
-        if whole:
-            yield _Block(unguarded(whole, quote), line, path, dialect)
+        if whole := dialect.plain(text[:end]):
+            yield _Block(whole, line, source.path, dialect)
         line += _breaks(whole)
+        text = text[end:]
+
+
+def _end_of_lines(text: str) -> int:
+    return max(text.rfind("\n"), text.rfind("\r")) + 1
 
 
 def _end(pattern: re.Pattern[str], text: str, start: int) -> int:
@@ -224,7 +263,8 @@ def _end(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 def _cells(block: _Block) -> dict[str, pa.Array]:
     """The named columns of a block, as text, without its blank rows."""
-    names, separator = block.dialect.names, block.dialect.separator
+    names = block.dialect.names
+    separator = block.dialect.separator
     numbers = [str(number) for number in range(len(names))]
     data = block.text.encode()
 

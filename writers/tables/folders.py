@@ -1,18 +1,20 @@
-"""Folders of Parquet files: which files make the table, what their paths say, and folders that are no plain table."""
+"""Folders of data files: which files make a table, which are missing, and what their paths say about the rows."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from urllib.parse import unquote
 
-from featcache.format.errors import SchemaError, some
+from featcache.format.errors import SHOWN, SchemaError, count, some
 from featcache.format.storage.locations import is_url
 from featcache.format.storage.store import Store
 from featcache.writers.tables.inputs import Input, find_inputs, is_pattern
-from featcache.writers.tables.shards import shard_gaps
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 CACHE_REMEDY = (
@@ -20,7 +22,7 @@ CACHE_REMEDY = (
     "with tensor_encoding= (--tensor-encoding) and no other option."
 )
 _AS_PARQUET = 'pyarrow.parquet.write_table({}, "table.parquet")'
-# A file that marks such a table, from its folder; and the code that writes its current rows.
+# For each format: the path of a file that marks its folder, and the code that writes its current rows.
 _TABLES = {
     "Lance": (r"_versions/[^/]*\.manifest", _AS_PARQUET.format("lance.dataset(folder).to_table()")),
     "Delta": (r"_delta_log/.*", _AS_PARQUET.format("deltalake.DeltaTable(folder).to_pyarrow_table()")),
@@ -32,6 +34,17 @@ _TABLES = {
     "Paimon": (r"snapshot/snapshot-\d+", 'spark.read.format("paimon").load(folder).write.parquet("table")'),
 }
 _MARKED_IN = ("_versions", "_delta_log", "metadata", ".hoodie", "snapshot")
+_OF = re.compile(r"(.*?)(?<!\d)(\d{1,9})([-_.]of[-_.](\d{1,9}))(?!\d)[^/]*")
+_NUMBERED = re.compile(r"(.*?)(?<![\d=])(\d{1,9})((?:[-_/][A-Za-z]+)*)(?:\.[A-Za-z]\w*)*")
+_DATED = re.compile(r"(?<!\d)(19|20)\d\d([-_/]?\d\d){,2}$")
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    text: str
+    """It continues a sentence about the source, as in "lacks 1 shard of 4: ..."."""
+    certain: bool
+    """Whether the files' names state their total. Other numbers may be ids."""
 
 
 def names_several(path: str) -> bool:
@@ -57,12 +70,52 @@ def parquet_files(path: str, near: Sequence[Store]) -> list[Input]:
         raise SchemaError(
             f"{path} has no Parquet files, only {some([file.name for file in found])}. Name one file of another kind."
         )
-    if gaps := [gap.text for gap in shard_gaps(files, [], shards=False)]:
+    if gaps := [gap.text for gap in shard_gaps(files, [], numbered=False)]:
         raise SchemaError(
             f"{path} {gaps[0]}. Fetch what is missing, or read the files one by one and join them with "
             "pyarrow.concat_tables."
         )
     return files
+
+
+def shard_gaps(files: Sequence[Input], others: Sequence[Input], numbered: bool) -> list[Gap]:
+    """The series of `files` that lack a number. A series that states no total counts only if `numbered`.
+
+    Such a series is taken to reach as far as the files like it among `others`, such as the index beside each tar.
+    """
+    series: dict[tuple[str, str, int | None], dict[int, str]] = defaultdict(dict)
+    whole_folder = all(file.found for file in files)
+    for file in files:
+        if match := _OF.fullmatch(file.name):
+            series[match[1], match[3], int(match[4])][int(match[2])] = match[2]
+        elif numbered and (match := _NUMBERED.fullmatch(file.name)) and not _DATED.search(match[1] + match[2]):
+            series[match[1], match[3], None][int(match[2])] = match[2]
+    beside = defaultdict(list)
+    for match in filter(None, (_NUMBERED.fullmatch(file.name) for file in others)):
+        beside[match[1]].append(int(match[2]))
+    gaps = []
+    for (before, after, total), present in series.items():
+        width = min(map(len, present.values()))
+        if total is not None:
+            first = int(0 not in present and total in present)
+            numbers = range(first, first + total)
+        else:
+            known = [*present, *beside[before]]
+            # Numbers like 00002 count from the start. Others may be ids, unless they are close together.
+            padded = width > 2 and any(text.startswith("0") for text in present.values())
+            numbers = range(
+                min(*known, 1) if padded and whole_folder and len(present) > 1 else min(known), max(known) + 1
+            )
+            if not padded and len(numbers) > 4 * len(present):
+                continue
+        if missing := len(numbers) - sum(number in numbers for number in present):
+            absent = itertools.islice((number for number in numbers if number not in present), SHOWN)
+            names = [f"{before}{number:0{width}}{after}" for number in absent]
+            text = f"lacks {count(missing, 'shard')} of {len(numbers):,}: {some(names, missing)}"
+            if total is not None and not present.keys() & {0, total}:
+                text += f" (if they count from 1, the last, {total:0{width}}, in place of the first)"
+            gaps.append(Gap(text, total is not None))
+    return gaps
 
 
 def hive_columns(file: Input) -> dict[str, str | None]:
@@ -72,7 +125,7 @@ def hive_columns(file: Input) -> dict[str, str | None]:
 
 
 def table_format_notes(inputs: Sequence[Input]) -> list[str]:
-    """A table's or a cache's folder also holds replaced and deleted rows. Its files may be named, but not found."""
+    """Refuses the folder of a cache or a table format, which holds replaced rows too. Named files only get a note."""
     notes = []
     for folder, format in dict(_tables_around(inputs)).items():
         if format == "featcache":
@@ -89,7 +142,7 @@ def table_format_notes(inputs: Sequence[Input]) -> list[str]:
 
 
 def _tables_around(inputs: Sequence[Input]) -> Iterator[tuple[str, str]]:
-    """Folders and their formats, from the source's own files and, on a disk, from the folders above them."""
+    """The folders of caches and table formats, with the format. On a disk, the folders above the files count too."""
     paths = [file.location for file in inputs if file.found]
     for file in inputs:
         if file.found and file.base == "cache.json" and re.search(rb'"format": ?"featcache"', file.read(4096)):

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from featcache.format.errors import SchemaError, brief
 from featcache.format.scalars import sort_of
-from featcache.writers.tables.casts import REFUSALS, cast, first_failure, spelled, strict_array, to_array
+from featcache.writers.tables.casts import cast, first_failure, spelled, strict_array, to_array, widen
 from featcache.writers.tables.cells import parse
 from featcache.writers.tables.json_rows import json_rows
-from featcache.writers.tables.limits import TOO_DEEP, Nesting, PastLimit
-from featcache.writers.tables.text_file import TextFile, give_text_type
+from featcache.writers.tables.limits import Nesting, give_text_type, too_deep
+from featcache.writers.tables.text_file import TextFile
 
 BLOCK = 1 << 22
 AS_JSON = b"as_json"
@@ -37,35 +37,23 @@ def stream_json(text: TextFile) -> Iterator[pa.RecordBatch]:
 def _column_types(text: TextFile) -> dict[str, pa.DataType | None]:
     """None stands for a column that is kept as JSON text."""
     found: dict[str, pa.DataType | None] = {}
-    nesting = Nesting()
+    flat = text.options.flat_columns()
+    nesting = Nesting(flat=flat)
     for lines in _blocks(text):
         rows = [_row(number, line, text.path) for number, line in lines]
         names = {name: None for row in rows for name in row}
-        types, chosen = spelled(text.types, names), spelled(text.options.types, names)
-        # A column that is read as text or as a map gets no cell for each field inside it.
-        flat = [name for name, type in chosen.items() if sort_of(type) == "text" or pa.types.is_map(type)]
-        try:
-            nesting.add([row | dict.fromkeys(flat) for row in rows] if flat else rows)
-        except PastLimit as past:
-            raise past_limit(past, past.field, text.path) from None
+        types = spelled(text.types, names)
+        nesting.add(rows, text.path)
         for name in names:
             if (known := found.get(name, pa.null())) is None:
                 continue
             values = [row.get(name) for row in rows]
-            if name in flat and sort_of(types[name]) == "text" and {*map(type, values)} & {list, dict}:
+            as_text = name in types and name.lower() in flat and sort_of(types[name]) == "text"
+            if as_text and {*map(type, values)} & {list, dict}:
                 found[name] = None
             else:
-                found[name] = types.get(name) or _widen(known, values, name, lines, text)
+                found[name] = types.get(name) or _holding(known, values, name, lines, text)
     return found
-
-
-def past_limit(past: PastLimit, column: str | None, place: str) -> SchemaError:
-    if column is None:
-        return SchemaError(f"{place} {past}, which is past the limit. Give all rows the same few fields.")
-    return SchemaError(
-        f"Column {brief(column)} of {place} {past}, which is past the limit. To keep it as JSON text, "
-        f"{give_text_type(column)}."
-    )
 
 
 def _blocks(text: TextFile) -> Iterator[_Lines]:
@@ -101,7 +89,7 @@ def _row(number: int, line: str, path: str) -> dict[str, Any]:
             return row
         problem = "it is a bare value"
     except RecursionError:
-        raise SchemaError(f"Line {number:,} of {path} {TOO_DEEP}. Flatten it.") from None
+        raise too_deep(f"Line {number:,} of {path}") from None
     except ValueError as error:
         problem = (
             f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
@@ -112,16 +100,15 @@ def _row(number: int, line: str, path: str) -> dict[str, Any]:
     )
 
 
-def _widen(
+def _holding(
     type: pa.DataType, values: list[Any], name: str, lines: _Lines, text: TextFile
 ) -> pa.DataType | None:
     """A type that holds both `type` and `values`, or None for lists and objects that vary in shape."""
 
     def joined(part: list[Any]) -> pa.DataType | None:
         try:
-            schemas = [pa.schema({name: side}) for side in (type, strict_array(part, name).type)]
-            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
-        except (SchemaError, ValueError, *REFUSALS):
+            return widen(type, strict_array(part, name).type)
+        except (SchemaError, ValueError):
             return None
 
     if (wider := joined(values)) is not None:

@@ -14,7 +14,7 @@ from featcache.format.errors import SchemaError, brief, choices
 from featcache.writers.tables import limits
 from featcache.writers.tables.text_file import TextFile, give
 
-Rows = Iterator[tuple[int, str]]
+RowTexts = Iterator[tuple[int, str]]
 """The line on which each row starts, and the row's text."""
 READ_AHEAD = 1 << 20
 _GAP = re.compile(r"[\s,\ufeff]*")
@@ -22,12 +22,14 @@ _TOKEN_LENGTH = 3
 """A parser that stops this near to the end of what has been read may have met half a number, such as 1e-."""
 _SKIPPING = json.JSONDecoder(parse_int=len, parse_float=len)
 _NO_MARKS = bytes(set(range(256)) - set(b'"[]{}'))
-_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")
+"""What each mark adds to the depth, as an int8."""
 
 
-def json_rows(text: TextFile) -> Rows:
+def json_rows(text: TextFile) -> RowTexts:
     """Only one row at a time is in memory."""
-    scanner, records = _Scanner(text), text.options.records
+    scanner = _Scanner(text)
+    records = text.options.records
     if isinstance(records, str):
         yield from _field_items(scanner, records)
     elif scanner.peek() == "[":
@@ -42,21 +44,24 @@ def json_rows(text: TextFile) -> Rows:
         yield from itertools.chain(first, rows)
 
 
-def _lines(text: TextFile) -> Rows:
+def _lines(text: TextFile) -> RowTexts:
+    flat = text.options.flat_columns()
     for number, line in enumerate(text.lines(), 1):
         # Files joined with `cat` have byte-order marks in the middle.
         if row := line.lstrip("\ufeff").strip():
+            limits.check_long_json(row, text.path, flat)
             yield number, row
 
 
-def _values(scanner: _Scanner) -> Rows:
+def _values(scanner: _Scanner) -> RowTexts:
     while scanner.peek():
         yield scanner.value()
 
 
-def _field_items(scanner: _Scanner, field: str) -> Rows:
+def _field_items(scanner: _Scanner, field: str) -> RowTexts:
     """The items of the array in one field of the file's object."""
-    names, arrays = set(), []
+    names = set()
+    arrays = []
     scanner.expect("{")
     while scanner.peek() == '"':
         name = json.loads(scanner.value()[1])
@@ -66,9 +71,9 @@ def _field_items(scanner: _Scanner, field: str) -> Rows:
         scanner.expect(":")
         if scanner.peek() == "[":
             arrays.append(name)
-            yield from (row for row in scanner.items() if name == field)
+            yield from (row for row in scanner.items(are_rows=name == field) if name == field)
         else:
-            scanner.value()
+            scanner.value(is_row=False)
     scanner.expect("}")
     scanner.expect("")
     if field not in arrays:
@@ -108,6 +113,7 @@ class _Scanner:
     def __init__(self, text: TextFile) -> None:
         self.path = text.path
         self._file = text.rewound()
+        self._flat = text.options.flat_columns()
         self._text = ""
         self._at = 0
         self._line = 1
@@ -133,13 +139,14 @@ class _Scanner:
             )
         self._advance(self._at + len(character))
 
-    def items(self) -> Rows:
+    def items(self, are_rows: bool = True) -> RowTexts:
         self.expect("[")
         while self.peek() not in ("]", ""):
-            yield self.value()
+            yield self.value(are_rows)
         self.expect("]")
 
-    def value(self) -> tuple[int, str]:
+    def value(self, is_row: bool = True) -> tuple[int, str]:
+        """The next value's line and text. Only rows are held to the limits on nesting and fields."""
         try:
             end = self._end_of_value()
             whole = end < len(self._text) - _TOKEN_LENGTH
@@ -147,6 +154,8 @@ class _Scanner:
             whole = False
         if not whole:
             self._read_rest_of_value()
+            if is_row and len(self._text) > 2 * READ_AHEAD:
+                limits.check_long_json(self._text, self.path, self._flat)
             try:
                 end = self._end_of_value()
             except json.JSONDecodeError as error:
@@ -160,29 +169,31 @@ class _Scanner:
         try:
             return _SKIPPING.raw_decode(self._text, self._at)[1]
         except RecursionError:
-            raise SchemaError(f"Line {self._line:,} of {self.path} {limits.TOO_DEEP}. Flatten it.") from None
+            raise limits.too_deep(self._place()) from None
 
     def _read_rest_of_value(self) -> None:
         """Only brackets and quotes are looked at, since parsing a value that is past the limit could exhaust memory."""
         pieces = [self._text[self._at :]]
-        size = len(pieces[0])
+        size = 0
         depth = 0
         in_string = False
         escape = b""
         while pieces[-1]:
-            plain = (escape + pieces[-1].encode(errors="replace")).replace(b"\\\\", b"").replace(b'\\"', b"")
+            plain = pieces[-1].encode(errors="replace")
+            size += len(plain)
+            plain = (escape + plain).replace(b"\\\\", b"").replace(b'\\"', b"")
             escape = b"\\" if plain.endswith(b"\\") else b""
-            if len(marks := np.frombuffer(plain.translate(None, _NO_MARKS), np.uint8)):
-                quoted = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
-                depths = depth + np.where(quoted, 0, _STEPS[marks]).cumsum()
-                if ((depths <= 0) & ~quoted).any():
+            if len(steps := np.frombuffer(plain.translate(_STEPS, _NO_MARKS), np.int8)):
+                quotes = steps == 0
+                quoted = (np.logical_xor.accumulate(quotes) if quotes.any() else quotes) ^ in_string
+                depths = (steps * ~quoted).cumsum(dtype=np.int32)
+                if ((depths <= -depth) & ~quoted).any():
                     break
-                depth = int(depths[-1])
+                depth += int(depths[-1])
                 in_string = bool(quoted[-1])
             if size > limits.LONGEST_ROW:
-                raise limits.too_long(f"Line {self._line:,} of {self.path}")
+                raise limits.too_long(self._place())
             pieces.append(self._file.read(READ_AHEAD))
-            size += len(pieces[-1])
         self._text = "".join(pieces)
         self._at = 0
 
@@ -196,5 +207,8 @@ class _Scanner:
         self._line += self._text.count("\n", self._at, to)
         self._at = to
 
+    def _place(self) -> str:
+        return f"Line {self._line:,} of {self.path}"
+
     def _malformed(self, problem: str) -> SchemaError:
-        return SchemaError(f"Line {self._line:,} of {self.path} is not valid JSON ({problem}). Correct it.")
+        return SchemaError(f"{self._place()} is not valid JSON ({problem}). Correct it.")

@@ -41,7 +41,8 @@ def range_index(file: pq.ParquetFile) -> dict[str, range]:
     """A named index that pandas has stored not as a column, but as a range in the metadata."""
     with contextlib.suppress(LookupError, TypeError, ValueError):
         [index] = json.loads(file.metadata.metadata[b"pandas"])["index_columns"]
-        name, whole = index["name"], range(index["start"], index["stop"], index["step"])
+        name = index["name"]
+        whole = range(index["start"], index["stop"], index["step"])
         if (
             isinstance(name, str)
             and name not in file.schema_arrow.names

@@ -37,7 +37,7 @@ def read_table(
     """All of `source`, in memory, with plain column types. Messages call it `what`.
 
     A column named in `types` gets that type: text files are parsed as it, and other tables are cast if no
-    value changes. A name in `types` that the table lacks is ignored. A URL is reached as the stores `near` it are.
+    value changes. A name in `types` that the table lacks is ignored. A URL gets the settings of a store in `near`.
     """
     options = options or TextOptions()
     types = {**(types or {}), **options.types}
@@ -103,7 +103,6 @@ def _from_parquet(path: str, name: str) -> pa.Table:
 
 
 def _from_folder(path: str, near: Sequence[Store]) -> pa.Table:
-    """The rows of all files in turn. A column that a file lacks is null in its rows."""
     tables = []
     for file in parquet_files(path, near):
         with file.on_disk() as local:
@@ -112,11 +111,16 @@ def _from_folder(path: str, near: Sequence[Store]) -> pa.Table:
             if name not in table.column_names:
                 table = table.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(table)))
         tables.append(table)
+    return concatenated(tables, path)
+
+
+def concatenated(tables: Sequence[pa.Table], what: str) -> pa.Table:
+    """The rows of all tables in turn. A column that a table lacks is null in its rows."""
     try:
         return pa.concat_tables(tables, promote_options="permissive")
     except REFUSALS as error:
         raise SchemaError(
-            f"The files of {path} do not make one table ({brief(str(error), 240)}). Give each column one type."
+            f"The files of {what} do not make one table ({brief(str(error), 240)}). Give each column one type."
         ) from None
 
 
@@ -130,7 +134,8 @@ def _from_text(path: str, types: Types, options: TextOptions, name: str) -> pa.T
 
 
 def _from_object(source: Any, types: Types, what: str) -> pa.Table:
-    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
+    pandas = sys.modules.get("pandas")
+    polars = sys.modules.get("polars")
     if isinstance(source, pa.Table):
         return source
     if polars and isinstance(source, polars.LazyFrame):

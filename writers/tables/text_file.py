@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TextIO
 
+import pyarrow as pa
+
 from featcache.format.errors import SchemaError, brief
+from featcache.format.scalars import sort_of
 from featcache.writers.tables import limits
 from featcache.writers.tables.casts import Types
+
+PIECE = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class TextOptions:
-    """The options of `fc.read_table`. What is None is found from the file."""
+    """The options of `fc.read_table`. An option that is None is found from the file."""
 
     delimiter: str | None = None
     quote: str | Literal[False] | None = None
@@ -47,13 +53,17 @@ class TextOptions:
         if not isinstance(self.records, str | None) and self.records is not False:
             raise refuse("records", "the field that holds the list of rows, or False if the object is one row")
 
+    def flat_columns(self) -> set[str]:
+        """The columns that are declared as text or as maps, in lower case. Any JSON may lie inside them."""
+        return {n.lower() for n, type in self.types.items() if sort_of(type) == "text" or pa.types.is_map(type)}
+
 
 @dataclass(frozen=True, slots=True)
 class TextFile:
     file: TextIO
     path: str
     types: Types
-    """Those of the options, and those that a cache declares."""
+    """The types in the options, and those that a cache declares."""
     options: TextOptions
     notes: list[str]
     """Where the reader says what it has guessed."""
@@ -63,21 +73,29 @@ class TextFile:
         return self.file
 
     def lines(self) -> Iterator[str]:
-        """All lines from the start. One that is over the limit is refused before the rest of it is read."""
-        file, number = self.rewound(), 1
-        while line := file.readline(limits.LONGEST_ROW + 1):
-            if len(line) > limits.LONGEST_ROW:
-                raise limits.too_long(f"Line {number:,} of {self.path}")
+        """All lines from the start. A line that is past the limit is refused before the rest of it is read."""
+        file = self.rewound()
+        for number in itertools.count(1):
+            line = file.readline(PIECE)
+            if not line:
+                return
+            if len(line) == PIECE and line[-1] not in "\r\n":
+                line += self.rest_of_line(number, limits.size_of(line))
             yield line
-            number += 1
+
+    def rest_of_line(self, number: int, size: int) -> str:
+        """Read to the end of the line `number`, of which `size` bytes have been read."""
+        pieces = []
+        while piece := self.file.readline(PIECE):
+            size += limits.size_of(piece)
+            if size > limits.LONGEST_ROW:
+                raise limits.too_long(f"Line {number:,} of {self.path}")
+            pieces.append(piece)
+            if piece[-1] in "\r\n":
+                break
+        return "".join(pieces)
 
 
 def give(option: str) -> str:
-    """How a message names the option that settles a doubt. Work lists and side tables take no options."""
+    """The words in which a message names an option. Work lists and side tables take no options themselves."""
     return f"give {option} to fc.read_table or fc.convert (--{option.partition('=')[0]} to featcache import)"
-
-
-def give_text_type(column: str) -> str:
-    """How a message says that a column can be read as text."""
-    declared = f"{{{brief(column)}: str}}"
-    return f"give types={declared} to fc.read_table, or columns={declared} to fc.convert (--columns)"

@@ -119,17 +119,33 @@ def test_new_files_alone_need_the_identity_and_never_replace_a_row():
     assert fc.open("out").version == version
 
 
-def test_importing_again_never_brings_back_a_row_that_was_deleted_or_found_out_of_date():
+@pytest.mark.parametrize("notes", ["kept", "lost"])
+def test_importing_again_never_brings_back_a_row_that_was_deleted_or_found_out_of_date(notes):
+    def imported(source, **options):
+        if notes == "lost":
+            shutil.rmtree("out/notes")
+        return sorted(fc.convert(source, "out", **options).keys())
+
     shard(0, range(4))
-    fc.convert("in", "out")
+    fc.convert("in", "out", identity=MODEL)
     cache = fc.Cache("out")
     cache.delete(["k0"])
-    assert len(fc.convert("in", "out")) == 3
+    assert imported("in") == ["k1", "k2", "k3"]
     with pytest.raises(ZeroDivisionError):
         cache.build(items(2)[1:], lambda batch: 1 / 0, force=True)
-    shard(1, [4])
-    assert sorted(fc.convert("in", "out").keys()) == ["k2", "k3", "k4"]
+    assert imported(shard(1, [4]), identity=MODEL) == ["k2", "k3", "k4"]
+    for _ in range(2):
+        assert sorted(fc.convert("in", "out").keys()) == ["k2", "k3", "k4"]
     assert cache.missing()["key"].to_pylist() == ["k1"]
+
+
+def test_a_new_file_may_give_a_deleted_key_another_row():
+    fc.convert(shard(0, range(2)), "out")
+    fc.Cache("out").delete(["k0", "k1"])
+    shard(1, [1], shift=5)
+    snapshot = fc.convert("in", "out")
+    assert list(snapshot.keys()) == ["k1"]
+    same(snapshot.get("k1")["x"], features(1, shift=5))
 
 
 def test_without_its_notes_an_import_knows_its_source_by_the_rows():

@@ -19,8 +19,8 @@ from test_import import column, here, npy, parquet, same, tar, write  # noqa: F4
 
 import featcache as fc
 from featcache.writers.importers.arrow_tensors import plain
+from featcache.writers.tables.folders import shard_gaps
 from featcache.writers.tables.inputs import Input
-from featcache.writers.tables.shards import shard_gaps
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ from featcache.writers.tables.shards import shard_gaps
 def test_a_gap_among_numbered_shards_is_named(names, missing):
     files = [Input(name, 0, 0, name, found=True) for name in names]
     data = [file for file in files if not file.name.endswith(".json")]
-    notes = [gap.text for gap in shard_gaps(data, [file for file in files if file not in data], shards=True)]
+    notes = [gap.text for gap in shard_gaps(data, [file for file in files if file not in data], numbered=True)]
     assert len(notes) == bool(missing)
     assert not missing or re.search(missing, notes[0])
 
@@ -227,10 +227,10 @@ def test_text_options_reach_the_files_and_belong_to_the_identity(caplog):
         fc.convert(write("in/a.parquet", parquet(x=[1])), "other", header=False)
 
 
-def test_a_guess_about_a_file_is_reported_once_and_recorded(caplog):
-    snapshot = fc.convert(write("in/a.tsv", 'id\ttext\n1.10\t"Come in\n1.1\tand sit."\n'), "out", key="id")
-    assert len(snapshot) == 2 and caplog.text.count("may be text") == 1
-    assert len(snapshot.metadata["import"]["notes"]) == 1
+def test_a_note_about_a_file_is_reported_once_and_recorded(caplog):
+    snapshot = fc.convert(write("in/a.jsonl", '{"id": 1.10, "v": [1]}\n{"id": 1.1, "v": 2}\n'), "out", key="id")
+    assert len(snapshot) == 2 and caplog.text.count("a.jsonl has no one type") == 1
+    assert sum("a.jsonl" in note for note in snapshot.metadata["import"]["notes"]) == 1
 
 
 def test_the_command_takes_the_options_for_text_and_raw_arrays():

@@ -200,6 +200,41 @@ def test_one_hdf5_file_for_each_slide_gives_a_row_for_each_file_or_keeps_the_fil
     assert len(fc.convert("slide_3.h5", "slides", identity={})) == 3
 
 
+SLIDE = {"features": np.ones((3, 8), "f4"), "coords": np.ones((3, 2), "f4")}
+
+
+@pytest.mark.parametrize(
+    ("source", "datasets"),
+    [
+        ("in", SLIDE),
+        ("in/a.h5", SLIDE),
+        ("in", {"features": SLIDE["features"]}),
+        ("in", {"image": np.ones((3, 8)), "text": np.ones((5, 8))}),
+        ("in", {"slide/features": SLIDE["features"]}),
+        ("in/a.h5", {"action": np.ones((3, 2)), "state": np.ones((3, 2)), "seen/image": np.ones((3, 4))}),
+    ],
+)
+def test_a_single_slide_or_episode_is_not_cut_into_rows_unasked(source, datasets):
+    hdf5(**datasets)
+    with pytest.raises(fc.SchemaError, match='format="tensors".*format="hdf5"'):
+        fc.convert(source, "out")
+    row = fc.convert(source, "out", format="tensors").get("a")
+    for name, values in datasets.items():
+        same(row[name.replace("/", ".")], values)
+
+
+def test_slides_that_are_numbered_are_not_cut_into_rows_unasked():
+    hdf5("in/a.h5", **SLIDE), hdf5("in/b.h5", **SLIDE)
+    with pytest.raises(fc.SchemaError, match='format="tensors"'):
+        fc.convert("in", "out", key="index")
+    assert len(fc.convert("in", "out", key="index", format="hdf5")) == 4
+
+
+def test_a_folder_with_one_hdf5_file_of_many_datasets_gives_a_row_for_each():
+    hdf5(**{f"clip{n}": np.ones((2, 1 + n)) for n in range(33)})
+    assert len(fc.convert("in", "out")) == 33
+
+
 @pytest.mark.parametrize(("chunks", "runs"), [((4, 2), [(0, 6), (12, 16)]), (None, [(0, 7)])])
 def test_hdf5_rows_that_were_never_written_stop_the_import_and_others_keep_their_numbers(chunks, runs):
     with pytest.importorskip("h5py").File("in/a.h5", "w") as file:

@@ -67,7 +67,7 @@ def test_a_comment_is_no_row_of_a_file_without_a_header():
         read("# a,b\nx,y\n", header=False)
     assert read("# a,b\nx,y\n", header=False, comment="")["column0"] == ["# a", "x"]
     assert read('#,t\n1,"one\n# two"\n')["#"] == [1]
-    assert read('n,t\n1,"one\n# two"\n#3,x\n', comment="#")["t"] == ["one\n# two"]
+    assert read('n,t\n1,"one\n# two"\n#3,x\n', comment="#", quote='"')["t"] == ["one\n# two"]
 
 
 @pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])

@@ -9,7 +9,7 @@ import tracemalloc
 import pytest
 
 import featcache as fc
-from featcache.writers.tables import csv_rows, json_rows, limits
+from featcache.writers.tables import csv_rows, json_rows, limits, text_file
 
 LONG = {
     "t.csv": ("id,text\n1,a\n2,", "\n", 3),
@@ -35,6 +35,7 @@ def test_a_row_past_the_limit_is_refused_before_it_is_read_whole(tmp_path, monke
     monkeypatch.setattr(limits, "LONGEST_ROW", 600_000)
     monkeypatch.setattr(csv_rows, "BLOCK", 1000)
     monkeypatch.setattr(json_rows, "READ_AHEAD", 1000)
+    monkeypatch.setattr(text_file, "PIECE", 1000)
     before, after, line = LONG[name]
     pieces = [
         gzip.compress(before.encode()),
@@ -45,11 +46,61 @@ def test_a_row_past_the_limit_is_refused_before_it_is_read_whole(tmp_path, monke
     fc.read_table(saved(tmp_path, "warm.csv", "a\n1\n"))
     tracemalloc.start()
     try:
-        with pytest.raises(fc.SchemaError, match=f"Line {line} .* over 600,000 characters"):
+        with pytest.raises(fc.SchemaError, match=f"Line {line} .* over 600,000 bytes"):
             fc.read_table(path)
         assert tracemalloc.get_traced_memory()[1] < 20_000_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", [name for name in LONG if name != "first.csv"])
+def test_the_length_of_a_row_is_counted_in_bytes(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(limits, "LONGEST_ROW", 4000)
+    monkeypatch.setattr(csv_rows, "BLOCK", 100)
+    monkeypatch.setattr(json_rows, "READ_AHEAD", 100)
+    monkeypatch.setattr(text_file, "PIECE", 100)
+    before, after, line = LONG[name]
+    assert fc.read_table(saved(tmp_path, name, before + "😊" * 990 + after))[-1][-1].as_py() == "😊" * 990
+    with pytest.raises(fc.SchemaError, match=f"Line {line} .* over 4,000 bytes"):
+        fc.read_table(saved(tmp_path, name, before + "😊" * 1200 + after))
+
+
+def in_a_tar(folder, text):
+    with tarfile.open(folder / "a.tar", "w") as archive:
+        member = tarfile.TarInfo("k.json")
+        member.size = len(text)
+        archive.addfile(member, io.BytesIO(text.encode()))
+    return folder / "a.tar"
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({f'"{n}],': [{"a": "{"}] for n in range(100_000)}, "more than 10,000 distinct"),
+        (["x" * 200_000, *[json.loads("[" * 40 + "]" * 40)] * 30_000], "nested more than 32 deep"),
+    ],
+    ids=["wide", "deep"],
+)
+def test_a_long_json_row_is_refused_before_all_of_it_is_parsed(tmp_path, value, message):
+    """The rows are not valid at their ends, which a parser of whole rows would report first."""
+    row = json.dumps({"id": 1, "v": value})
+    broken = row[:-1] + ", oops}"
+    for path in (
+        saved(tmp_path, "t.jsonl", broken),
+        saved(tmp_path, "t.json", f"[{broken}]"),
+        in_a_tar(tmp_path, broken),
+    ):
+        with pytest.raises(fc.SchemaError, match=f"'v' .*{message}"):
+            fc.convert(path, tmp_path / "out")
+    assert fc.read_table(saved(tmp_path, "t.json", f"[{row}]"), types={"v": str})["v"][0].as_py() == json.dumps(
+        value
+    )
+
+
+def test_a_long_json_file_in_a_tar_can_be_kept_as_text(tmp_path):
+    value = {f"word{n}": n for n in range(40_000)}
+    snapshot = fc.convert(in_a_tar(tmp_path, json.dumps({"v": value})), tmp_path / "out", columns={"v": str})
+    assert json.loads(snapshot.get("k")["v"]) == value
 
 
 def test_an_array_on_one_line_may_be_longer_than_a_row(tmp_path, monkeypatch):
@@ -71,12 +122,8 @@ def test_deep_json_is_refused_in_a_table_and_in_a_tar(tmp_path, depth):
     for name, text in ("t.jsonl", nested(depth)), ("t.json", f"[{nested(depth)}]"):
         with pytest.raises(fc.SchemaError, match="nested more than 32 deep"):
             fc.read_table(saved(tmp_path, name, text))
-    with tarfile.open(tmp_path / "a.tar", "w") as archive:
-        member = tarfile.TarInfo("k.json")
-        member.size = len(nested(depth))
-        archive.addfile(member, io.BytesIO(nested(depth).encode()))
     with pytest.raises(fc.SchemaError, match="nested more than 32 deep"):
-        fc.convert(tmp_path / "a.tar", tmp_path / "out")
+        fc.convert(in_a_tar(tmp_path, nested(depth)), tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -93,9 +140,14 @@ def test_objects_that_are_used_as_maps_are_refused_or_kept_as_text(tmp_path, row
         fc.read_table(saved(tmp_path, "t.jsonl", "\n".join(f'{{"word{n}": 1}}' for n in range(rows))))
 
 
-def test_too_many_values_in_a_line_are_refused(tmp_path):
+def test_too_many_values_in_a_line_are_refused(tmp_path, monkeypatch):
     wide = ",".join(f"c{n}" for n in range(10_001))
     with pytest.raises(fc.SchemaError, match="more than 10,000 columns"):
         fc.read_table(saved(tmp_path, "t.csv", wide))
     with pytest.raises(fc.SchemaError, match="Line 3 .* 10,001 values or more"):
         fc.read_table(saved(tmp_path, "t.csv", f"a,b\nx,y\n{wide},{wide}\nx,y\nx,y\n"))
+    monkeypatch.setattr(csv_rows, "BLOCK", 1000)
+    with pytest.raises(fc.SchemaError, match="Line 3 .* more than 10,000 values"):
+        fc.read_table(saved(tmp_path, "t.csv", f"a,b\nx,y\n{wide}\nx,y\nx,y\n"))
+    for value in wide, f"{wide}\n{wide}":
+        assert fc.read_table(saved(tmp_path, "t.csv", f'a,b\nx,y\nx,"{value}"\nx,y\n'))["b"][1].as_py() == value

@@ -1,4 +1,4 @@
-"""Files that can be read in two ways: the likelier reading, a warning, and the option that settles it."""
+"""Files that can be read in two ways: the reading that the file settles, or an error and the option that does."""
 
 import csv
 import datetime
@@ -33,8 +33,11 @@ def test_two_stray_quotes_swallow_no_row_however_far_apart(read, caplog, monkeyp
     monkeypatch.setattr(csv_rows, "BLOCK", 64)
     monkeypatch.setattr(limits, "LONGEST_ROW", 1000)
     rows = [("a", '"Come in'), *((f"k{n}", "plain") for n in range(between)), ("z", 'and sit."')]
-    assert read(tsv(rows), "t.tsv") == rows
-    assert between == 500 or ("Line 2" in caplog.text and 'quote=""' in caplog.text)
+    if between == 500:  # The value in quotes would be past the limit.
+        assert read(tsv(rows), "t.tsv") == rows
+    else:
+        with pytest.raises(fc.SchemaError, match='Line 2 .*quote=""'):
+            read(tsv(rows), "t.tsv")
     assert read(tsv(rows), "t.tsv", quote="") == rows and not caplog.text
     assert between == 500 or len(read(tsv(rows), "t.tsv", quote='"')) == 1
 
@@ -68,12 +71,25 @@ def test_a_spreadsheets_line_breaks_stay_in_their_cell(read, caplog):
     assert read("a,b\nx,'one, ''two'''\n", quote="'") == [("x", "one, 'two'")]
 
 
-def test_quotes_that_may_be_either_are_pointed_out(read, caplog):
-    with pytest.raises(fc.SchemaError, match='may be text.*quote=""'):
-        read(tsv([("a", '"Go."')]), "t.tsv")
-    assert read(tsv([("a", '"Go."')]), "t.tsv", quote='"') == [("a", "Go.")]
-    assert read('a,b\nx,"one\ny,two"\n') == [("x", "one\ny,two")] and 'quote=""' in caplog.text
-    assert read('a\n"one\ntwo"\n', "t.txt") == [("one\ntwo",)] and 'quote=""' in caplog.text
+@pytest.mark.parametrize(
+    ("content", "as_text", "enclosing"),
+    [
+        (tsv([("a", '"Go."')]), [("a", '"Go."')], [("a", "Go.")]),
+        ('a,b\nx,"one\ny,two"\n', [("x", '"one'), ("y", 'two"')], [("x", "one\ny,two")]),
+        ('a\n"one\ntwo"\n', [('"one',), ('two"',)], [("one\ntwo",)]),
+    ],
+)
+def test_quotes_that_may_be_either_are_refused(read, content, as_text, enclosing):
+    with pytest.raises(fc.SchemaError, match='Line 2 .*may be text.*quote=""'):
+        read(content)
+    assert read(content, quote="") == as_text
+    assert read(content, quote='"') == enclosing
+
+
+def test_quotes_that_span_lines_enclose_a_value_if_the_lines_are_no_rows_or_the_header_has_quotes(read, caplog):
+    assert read('a\tb\nx\t"one\ttwo\nthree"\n') == [("x", "one\ttwo\nthree")] and not caplog.text
+    assert read('"a"\n"one\ntwo"\n') == [("one\ntwo",)] and not caplog.text
+    assert read('"a\tb\nc\td\n', header=False) == [('"a', "b"), ("c", "d")] and not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -187,7 +203,7 @@ def test_our_own_output_reads_back_and_is_no_formula(tmp_path, caplog, format):
 
 def test_other_peoples_apostrophes_stay(read, caplog):
     assert read("a,b\nk,'tis\nm,\"'so, then\"\n") == [("k", "'tis"), ("m", "'so, then")] and not caplog.text
-    assert read("a,b\nk,'-x\n") == [("k", "'-x")] and "apostrophe was kept" in caplog.text
+    assert read("a,b\nk,'-x\n") == [("k", "'-x")] and not caplog.text
 
 
 @pytest.mark.parametrize(("key", "loss"), [(b"ab", "hexadecimal"), ("", "empty text")])

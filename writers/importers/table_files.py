@@ -1,8 +1,10 @@
-"""Parquet and Arrow files, which is also how Hugging Face datasets are stored."""
+"""Tables: Parquet and Arrow files, in which Hugging Face datasets are stored too, and CSV and JSON files."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -13,10 +15,14 @@ import pyarrow as pa
 from featcache.format.errors import SchemaError, brief, some
 from featcache.format.schema import check_width
 from featcache.writers.importers.arrow_tensors import plain
-from featcache.writers.importers.interface import Batch, Format, Request, rows_per_batch
+from featcache.writers.importers.interface import Format, Request, SourceBatch, rows_per_batch
+from featcache.writers.tables.casts import Types
 from featcache.writers.tables.folders import PARQUET_SUFFIXES
 from featcache.writers.tables.inputs import Input
+from featcache.writers.tables.json_lines import AS_JSON
+from featcache.writers.tables.limits import PastLimit
 from featcache.writers.tables.parquet import open_parquet, range_index
+from featcache.writers.tables.text import stream_text
 
 READ_BUFFER = 1 << 20
 PROBE_ROWS = 4
@@ -28,11 +34,13 @@ def _open(source: Input) -> Any:
     return pa.OSFile(source.location) if source.store is None else source.open()
 
 
-def _read_parquet(source: Input, request: Request) -> Iterator[Batch]:
+def _read_parquet(source: Input, request: Request) -> Iterator[SourceBatch]:
     options = {"pre_buffer": False, "buffer_size": READ_BUFFER, "page_checksum_verification": True}
     with _open(source) as stream, open_parquet(stream, source.location, **options) as file:
         _describe(file.schema_arrow, source, request)
-        start, decoded, index = 0, 0.0, range_index(file)
+        start = 0
+        decoded = 0.0
+        index = range_index(file)
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
             if group.num_rows and not request.skips(start, group.num_rows):
@@ -52,7 +60,7 @@ def _read_parquet(source: Input, request: Request) -> Iterator[Batch]:
             start += group.num_rows
 
 
-def _read_arrow(source: Input, request: Request) -> Iterator[Batch]:
+def _read_arrow(source: Input, request: Request) -> Iterator[SourceBatch]:
     indexed = source.read(6) == b"ARROW1"
     with _open(source) as stream:
         reader = pa.ipc.open_file(stream) if indexed else pa.ipc.open_stream(stream)
@@ -95,14 +103,14 @@ def _class_names(feature: Any, path: tuple[str, ...]) -> Iterator[tuple[str, lis
         yield from _class_names(feature["feature"], path)
 
 
-def _batches(batches: Any, start: int, source: Input) -> Iterator[Batch]:
+def _batches(batches: Any, start: int, source: Input) -> Iterator[SourceBatch]:
     for batch in batches:
         batch.validate(full=True)
         step = rows_per_batch(batch.nbytes / max(1, len(batch)))
         for at in range(0, len(batch), step):
             part = batch.slice(at, step)
             columns = zip(part.schema, part.columns, strict=True)
-            yield Batch(
+            yield SourceBatch(
                 start + at, len(part), {f.name: plain(f, column, source.location) for f, column in columns}
             )
         start += len(batch)
@@ -110,3 +118,47 @@ def _batches(batches: Any, start: int, source: Input) -> Iterator[Batch]:
 
 PARQUET = Format(PARQUET_SUFFIXES, _read_parquet)
 ARROW = Format((".arrow", ".feather", ".ipc", ".arrows"), _read_arrow)
+
+
+def _text_batches(path: str, name: str, request: Request, stored: Types) -> Iterator[pa.RecordBatch]:
+    """A key that is not a whole number is text, whatever it looks like: 1.10, 1,234 or 2024-01-31."""
+    stream = functools.partial(stream_text, path, options=request.options.text, notes=request.notes, name=name)
+    before = len(request.notes)
+    batches = stream(stored)
+    try:
+        first = next(batches)
+    except PastLimit:
+        raise
+    except SchemaError:
+        types = dict.fromkeys(request.key, pa.string())
+    else:
+        keys = [field for field in first.schema if request.names(field.name)]
+        types = {f.name: pa.string() for f in keys if not pa.types.is_integer(f.type) and f.type != pa.string()}
+        if not types:
+            return itertools.chain([first], batches)
+    del request.notes[before:]
+    return stream({**types, **stored})
+
+
+def _read_text(source: Input, request: Request, stored: Types) -> Iterator[SourceBatch]:
+    start = 0
+    with source.on_disk() as path:
+        for batch in filter(len, _text_batches(path, source.location, request, stored)):
+            fields = dict(zip(batch.column_names, batch.columns, strict=True))
+            # As values again, so that the other files' values of the column become JSON text too.
+            for name in json.loads((batch.schema.metadata or {}).get(AS_JSON, "[]")):
+                fields[name] = [text and json.loads(text) for text in fields[name].to_pylist()]
+            yield SourceBatch(start, len(batch), fields)
+            start += len(batch)
+
+
+CSV = Format(
+    (".csv", ".tsv", ".csv.gz", ".tsv.gz"),
+    lambda source, request: _read_text(source, request, request.options.stored_types),
+    options=("delimiter", "quote", "header", "encoding", "decimal", "comment"),
+)
+JSON_LINES = Format(
+    (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz"),
+    lambda source, request: _read_text(source, request, {}),
+    options=("encoding", "records"),
+)
