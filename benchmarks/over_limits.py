@@ -1,11 +1,17 @@
 """How long featcache takes to refuse input that is far past a stated limit. The target is a second.
 
+Each text file is gzipped, and is read in a process of its own whose memory is capped at 1 GB.
+
 python benchmarks/over_limits.py
 """
 
 import functools
+import gzip
 import logging
 import os
+import resource
+import subprocess
+import sys
 import tempfile
 import time
 
@@ -14,6 +20,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import featcache as fc
+
+MEMORY_CAP = 10**9
 
 
 def cases(folder):
@@ -57,19 +65,53 @@ def cases(folder):
     }
 
 
-def seconds_to_refuse(call):
+def texts():
+    """What is given, the file's suffix, and its text as a start, a middle, how often the middle repeats, and an end."""
+    emoji = "😊" * 1_000_000
+    keys = ",".join(f'"k{n}":1' for n in range(1_000_000))
+    words = "".join(f'{{"counts":{{"word{n}":1}}}}\n' for n in range(100_000))
+    return {
+        "a CSV row of 5 GB": ("csv", "id,text\n1,", "word " * 200_000, 5_000, "\n"),
+        "a TSV row of 80 million emoji": ("tsv", "id\ttext\n1\t", emoji, 80, "\n"),
+        "a CSV quote that stays open for 1 GB": ("csv", 'id,text\n1,"', "2,some words\n" * 80_000, 1_000, ""),
+        "a CSV row of 60 million commas": ("csv", "a,b\n1,2\n", "," * 1_000_000, 60, "x\n"),
+        "a JSON line of 80 million emoji": ("jsonl", '{"a":"', emoji, 80, '"}\n'),
+        "an item of a JSON array with 27 million lists": ("json", '[{"a":[', "[]," * 1_000_000, 27, "[]]}]"),
+        "JSON 230 levels deep": ("jsonl", "", '{"a":', 230, "1" + "}" * 230),
+        "JSON 60 million levels deep": ("jsonl", '{"a":', "[" * 1_000_000, 60, "\n"),
+        "a JSON object with a million keys": ("jsonl", '{"id":1,"v":{', keys, 1, "}}\n"),
+        "100,000 JSON lines, each with a key of its own": ("jsonl", "", words, 1, ""),
+    }
+
+
+def refuse_texts(folder):
+    for what, (suffix, start, middle, times, end) in texts().items():
+        path = f"{folder}/table.{suffix}.gz"
+        with open(path, "wb") as file:
+            file.write(gzip.compress(start.encode()))
+            file.write(gzip.compress(middle.encode(), 1) * times)
+            file.write(gzip.compress(end.encode()))
+        subprocess.run([sys.executable, __file__, what, path], check=True)
+
+
+def report(what, call):
     began = time.perf_counter()
     try:
         call()
-    except fc.CacheError as error:
-        return time.perf_counter() - began, error
-    raise AssertionError("It was not refused.")
+    except fc.CacheError:
+        print(f"{time.perf_counter() - began:5.2f} s  {what}", flush=True)
+    else:
+        raise AssertionError(f"{what} was not refused.")
 
 
 if __name__ == "__main__":
     os.environ["FEATCACHE_PROGRESS"] = "0"
     logging.disable()
-    with tempfile.TemporaryDirectory() as scratch:
-        for what, call in cases(scratch).items():
-            seconds, error = seconds_to_refuse(call)
-            print(f"{seconds:5.2f} s  {what}: {type(error).__name__}")
+    if len(sys.argv) == 3:
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+        report(sys.argv[1], functools.partial(fc.read_table, sys.argv[2]))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            for what, call in cases(scratch).items():
+                report(what, call)
+            refuse_texts(scratch)

@@ -11,11 +11,11 @@ from typing import Any
 
 from featcache.format.errors import SHOWN, CacheError, SchemaError, brief, choices, count, some
 from featcache.writers.convert.column_types import ColumnType
-from featcache.writers.convert.names import INDEX
 from featcache.writers.convert.source_files import FORMATS, SourceFiles
 from featcache.writers.importers import hdf5
 from featcache.writers.importers.interface import (
     GO_ON,
+    INDEX,
     NAME,
     VALUE,
     ReadOptions,
@@ -93,7 +93,7 @@ def detect(
     read = {each.location for file in files for each in (file, *FORMATS[name].companions(file))}
     others = [f for f in inputs if f.location not in read and not (saved and f.base in _SAVED_DATASET)]
     splits = bool(saved) and any(file.base == "dataset_dict.json" for file in inputs)
-    notes += _gap_notes(files, others, name, options.on_missing)
+    notes += _gap_notes(files, name, options.on_missing)
     left_out = [file.name for file in others if not _is_litter(file)]
     return SourceFiles(name, files, _labels(files, name, splits), left_out, options, notes)
 
@@ -118,11 +118,11 @@ def _repeat_names(files: Sequence[Input]) -> bool:
     return not names[0].isdisjoint(names[1])
 
 
-def _gap_notes(files: Sequence[Input], others: Sequence[Input], name: str, on_missing: str) -> list[str]:
+def _gap_notes(files: Sequence[Input], name: str, on_missing: str) -> list[str]:
     """Raises if a shard is known to be missing. A single file that the user names is not checked."""
     if len(files) == 1 and not files[0].found:
         return []
-    gaps = shard_gaps(files, others, numbered=name != "tensors")
+    gaps = shard_gaps(files, numbered=name != "tensors")
     if on_missing == "error" and (known := [gap.text for gap in gaps if gap.certain]):
         raise CacheError(f"The source {known[0]}. Fetch what is missing. {GO_ON}")
     notes = [f"The source {gap.text}. Importing again adds any that arrive." for gap in gaps[: 2 * SHOWN]]

@@ -24,8 +24,8 @@ from featcache.format.schema import Schema
 from featcache.format.storage.store import Store
 from featcache.format.tensor import DTYPES, EXTENDED_DTYPES, Tensor, is_regular
 from featcache.readers.snapshot.reader import SnapshotReader
-from featcache.writers.convert.names import KEY
 from featcache.writers.importers.arrow_tensors import nested_lists, spread
+from featcache.writers.importers.interface import KEY
 from featcache.writers.importers.webdataset import DECODED
 from featcache.writers.progress import Progress
 

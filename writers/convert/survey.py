@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,9 @@ from featcache.format.tensor import Tensor, named_axes
 from featcache.writers.convert.column_types import ColumnType, Where
 from featcache.writers.convert.detect import other_readings
 from featcache.writers.convert.index import SourceRows, aligned
-from featcache.writers.convert.names import INDEX, KEY, ColumnNames
 from featcache.writers.convert.options import ImportOptions
 from featcache.writers.convert.source_files import SourceFiles
-from featcache.writers.importers.interface import NAME, VALUE, Request
+from featcache.writers.importers.interface import INDEX, KEY, NAME, VALUE, Format, Request
 from featcache.writers.tables.casts import cast
 from featcache.writers.tables.cells import parse
 from featcache.writers.tables.inputs import Input
@@ -39,7 +39,7 @@ class Survey:
         self._is_new = header is None
         self._json_columns = (header and import_record(header, "json_columns")) or []
         self._notes = [*source.notes]
-        self._names = ColumnNames(source.format, options.rename, self._notes)
+        self._names = _ColumnNames(source.format, options.rename, self._notes)
         self._key = options.key or (INDEX,)
         source_key = tuple(options.source_names().get(name, name) for name in self._key)
         self.request = Request(source_key, source.options, left_out=[*source.left_out])
@@ -298,7 +298,7 @@ class _KeyColumn:
 def _keys_as_declared(
     keys: pa.ChunkedArray, kind: pa.DataType | Tensor, name: str, place: Where
 ) -> pa.ChunkedArray:
-    """ColumnNames such as those of `17.pt` can be declared as numbers, and numbers as text."""
+    """_ColumnNames such as those of `17.pt` can be declared as numbers, and numbers as text."""
 
     def where(row: int) -> str:
         return f"The key {brief(name)} of {place(row)}"
@@ -320,3 +320,67 @@ def _first_repeat(keys: pa.Table) -> list[int]:
     same = functools.reduce(pc.and_, [pc.equal(column[1:], column[:-1]) for column in keys.take(order).columns])
     at = pc.index(same, True).as_py()
     return [] if at < 0 else list(order[at : at + 2].to_pylist())
+
+
+class _ColumnNames:
+    """Hands out names that a cache allows, and notes each field that does not get its usual one."""
+
+    def __init__(self, format: Format, rename: Mapping[str, str | None], notes: list[str]) -> None:
+        self._format = format
+        self._notes = notes
+        self._taken = set[str]()
+        self.rename = dict(rename)
+
+    def original(self, field: str) -> str:
+        """The name that `rename` knows a field by."""
+        usual = KEY if field == NAME else self._format.column_name(field)
+        return field if field in self.rename else usual
+
+    def usual(self, field: str) -> str:
+        return self.rename.get(original := self.original(field)) or original
+
+    def wish(self, field: str) -> str:
+        usual = self.usual(field)
+        return usual if _allowed(usual) else "".join(c if c.isprintable() else " " for c in usual).strip("_ ")
+
+    def columns(self, fields: Iterable[str], padded: Iterable[str]) -> dict[str, str]:
+        """Each field's column. A field whose own name is allowed keeps it before another can take it.
+
+        `padded` are the tensors for which a batch holds `<name>_shape`.
+        """
+        wishes = {field: self.wish(field) for field in fields}
+        times = Counter(wish.lower() for wish in wishes.values())
+        shapes = {f"{wishes[field]}_shape".lower() for field in padded}
+        self._taken |= shapes
+        names = {}
+        for field in sorted(wishes, key=lambda field: (wishes[field] != field, field != NAME)):
+            usual = self.usual(field)
+            wish = wishes[field]
+            # `a.npy` and `a.txt` cannot both drop their suffix.
+            whole = times[wish.lower()] > 1 and usual != field and _allowed(field)
+            names[field] = self.unused(field.replace("/", ".") if whole else wish or "column")
+            if names[field] != usual and not whole:
+                reason = "another column has that name, and SQL ignores case"
+                if not _allowed(usual):
+                    reason = "a name is printable text that does not start with an underscore"
+                elif wish.lower() in shapes:
+                    reason = "batches use that name for a tensor's shapes"
+                what = "The rows' names are in" if field == NAME else f"Column {brief(usual)} is called"
+                self._notes.append(f"{what} {brief(names[field])}, since {reason}.")
+        return {field: names[field] for field in wishes}
+
+    def axis(self, column: str, axis: int) -> str:
+        return self.unused(f"{column}_dim{axis}" if axis else f"{column}_len")
+
+    def unused(self, name: str) -> str:
+        free = name
+        number = 1
+        while free.lower() in self._taken:
+            number += 1
+            free = f"{name}_{number}"
+        self._taken.add(free.lower())
+        return free
+
+
+def _allowed(name: str) -> bool:
+    return bool(name) and name.isprintable() and not name.startswith("_")

@@ -27,6 +27,10 @@ BATCH_ROWS = 65_536
 SAMPLE_ROWS = 1_024
 NAME = "__key__"
 """The field that holds a row's name, in the formats whose rows have one."""
+KEY = "key"
+"""The column that holds the rows' names."""
+INDEX = "index"
+"""The column that numbers the rows."""
 VALUE = "value"
 """The field of an array that has no name."""
 ON_MISSING = ("error", "skip", "fill")

@@ -22,7 +22,7 @@ from featcache.writers.tables.inputs import Input
 from featcache.writers.tables.json_lines import AS_JSON
 from featcache.writers.tables.limits import PastLimit
 from featcache.writers.tables.parquet import open_parquet, range_index
-from featcache.writers.tables.text import stream_text
+from featcache.writers.tables.read import stream_text
 
 READ_BUFFER = 1 << 20
 PROBE_ROWS = 4

@@ -123,8 +123,8 @@ class CellTypes:
         # Decimal commas go with semicolons. Between tabs or bars, 4,2 is as often a pair of labels.
         if forms[:1] == ["comma"] and self.with_comma and not decimal and separator != ";":
             raise SchemaError(
-                f"{self.with_comma}, which may be a number or a list. For a number, {_COMMAS}. "
-                f"For text, {give_text_type(name)}."
+                f"{self.with_comma}, which may be a number or a list. Remove thousands separators. For decimals, "
+                f"{_COMMAS}. For text, {give_text_type(name)}."
             )
         return _TYPES.get(forms[0], pa.string()) if forms and self.has_value else pa.string()
 

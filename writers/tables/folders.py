@@ -70,7 +70,7 @@ def parquet_files(path: str, near: Sequence[Store]) -> list[Input]:
         raise SchemaError(
             f"{path} has no Parquet files, only {some([file.name for file in found])}. Name one file of another kind."
         )
-    if gaps := [gap.text for gap in shard_gaps(files, [], numbered=False)]:
+    if gaps := [gap.text for gap in shard_gaps(files, numbered=False)]:
         raise SchemaError(
             f"{path} {gaps[0]}. Fetch what is missing, or read the files one by one and join them with "
             "pyarrow.concat_tables."
@@ -78,21 +78,14 @@ def parquet_files(path: str, near: Sequence[Store]) -> list[Input]:
     return files
 
 
-def shard_gaps(files: Sequence[Input], others: Sequence[Input], numbered: bool) -> list[Gap]:
-    """The series of `files` that lack a number. A series that states no total counts only if `numbered`.
-
-    Such a series is taken to reach as far as the files like it among `others`, such as the index beside each tar.
-    """
+def shard_gaps(files: Sequence[Input], numbered: bool) -> list[Gap]:
+    """The series of `files` that lack a number. A series that states no total counts only if `numbered`."""
     series: dict[tuple[str, str, int | None], dict[int, str]] = defaultdict(dict)
-    whole_folder = all(file.found for file in files)
     for file in files:
         if match := _OF.fullmatch(file.name):
             series[match[1], match[3], int(match[4])][int(match[2])] = match[2]
         elif numbered and (match := _NUMBERED.fullmatch(file.name)) and not _DATED.search(match[1] + match[2]):
             series[match[1], match[3], None][int(match[2])] = match[2]
-    beside = defaultdict(list)
-    for match in filter(None, (_NUMBERED.fullmatch(file.name) for file in others)):
-        beside[match[1]].append(int(match[2]))
     gaps = []
     for (before, after, total), present in series.items():
         width = min(map(len, present.values()))
@@ -100,12 +93,9 @@ def shard_gaps(files: Sequence[Input], others: Sequence[Input], numbered: bool) 
             first = int(0 not in present and total in present)
             numbers = range(first, first + total)
         else:
-            known = [*present, *beside[before]]
-            # Numbers like 00002 count from the start. Others may be ids, unless they are close together.
+            numbers = range(min(present), max(present) + 1)
+            # Numbers that lie far apart are ids, unless they are padded like 00002.
             padded = width > 2 and any(text.startswith("0") for text in present.values())
-            numbers = range(
-                min(*known, 1) if padded and whole_folder and len(present) > 1 else min(known), max(known) + 1
-            )
             if not padded and len(numbers) > 4 * len(present):
                 continue
         if missing := len(numbers) - sum(number in numbers for number in present):

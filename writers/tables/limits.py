@@ -22,8 +22,8 @@ MOST_FIELDS = 10_000
 FREE_CELLS = 1_000_000
 MOST_CELLS_FOR_A_VALUE = 200
 """A table has a cell for every field in every row. Beyond `FREE_CELLS`, one cell in so many must be filled."""
-LONG_JSON = 1 << 17
-"""The number of characters from which a JSON value is checked before all of it is parsed."""
+LONG_JSON = 1 << 19
+"""A JSON value of more characters than this is checked before all of it is parsed."""
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _UP_TO_LAST_COMMA = re.compile(rf'(?:(?:[^",]++|{_STRING.pattern})*+,)*+')
 _Path = tuple[str | None, ...]
@@ -64,7 +64,7 @@ def check_depth(value: Any, place: str) -> None:
 
 
 def check_long_json(text: str, place: str, flat: Collection[str]) -> None:
-    """Check ever longer beginnings of one JSON value, since parsing all of it could take seconds and gigabytes.
+    """Check beginnings of one JSON value, up to a quarter of it. Parsing all could take seconds and gigabytes.
 
     `flat` is as in `Nesting`. JSON that is not valid passes, and is left to the parser of the whole value.
     """
@@ -72,7 +72,7 @@ def check_long_json(text: str, place: str, flat: Collection[str]) -> None:
     while size < len(text):
         beginning = None
         with contextlib.suppress(ValueError, RecursionError):
-            beginning = json.loads(_closed(text[:size]))
+            beginning = json.loads(_closed(text[: size // 4]))
         Nesting(flat=flat).add([beginning], place)
         size *= 4
 
@@ -85,7 +85,7 @@ def _closed(beginning: str) -> str:
     opens = np.isin(brackets, list(b"[{"))
     depths = np.where(opens, 1, -1).cumsum()
     unclosed = brackets[opens & (depths == np.minimum.accumulate(depths[::-1])[::-1])]
-    return kept + unclosed[::-1].tobytes().decode().replace("[", "]").replace("{", "}")
+    return kept + bytes(unclosed[::-1]).decode().replace("[", "]").replace("{", "}")
 
 
 class Nesting:

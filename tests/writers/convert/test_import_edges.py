@@ -35,11 +35,10 @@ from featcache.writers.tables.inputs import Input
         ),
         (["a/0-of-2.tar", "a/1-of-2.tar", "b/0-of-2.tar"], "'b/1-of-2'"),
         (["00000.tar", "00001.tar", "00003.tar"], "'00002'"),
-        (["00002.tar.gz", "00003.tar.gz"], "'00001'"),
+        (["00002.tar.gz", "00099.tar.gz"], "96 shards"),
         (["rank0/data.parquet", "rank2/data.parquet"], "'rank1/data'"),
         (["label=0/data.parquet", "label=2/data.parquet"], None),
         (["s-9.tar", "s-11.tar"], "'s-10'"),
-        (["00000.tar", "00000_stats.json", "00001_stats.json"], "'00001'"),
         (["0-of-999999999.tar"], "999,999,998 shards"),
         ([f"m-0000{n}-of-00003.pt" for n in (1, 2, 3)], None),
         (["2024-01-05.csv", "2024-01-08.csv", "20240131.csv", "20240201.csv", "2019.csv", "2021.csv"], None),
@@ -48,8 +47,7 @@ from featcache.writers.tables.inputs import Input
 )
 def test_a_gap_among_numbered_shards_is_named(names, missing):
     files = [Input(name, 0, 0, name, found=True) for name in names]
-    data = [file for file in files if not file.name.endswith(".json")]
-    notes = [gap.text for gap in shard_gaps(data, [file for file in files if file not in data], numbered=True)]
+    notes = [gap.text for gap in shard_gaps(files, numbered=True)]
     assert len(notes) == bool(missing)
     assert not missing or re.search(missing, notes[0])
 

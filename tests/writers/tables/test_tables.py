@@ -17,8 +17,7 @@ import pytest
 
 from featcache.format.errors import SchemaError
 from featcache.writers.tables import csv_rows, json_lines
-from featcache.writers.tables.read import read_table
-from featcache.writers.tables.text import stream_text
+from featcache.writers.tables.read import read_table, stream_text
 from featcache.writers.tables.text_file import TextOptions
 
 TABLE = pa.table({"id": ["007", "1.10"], "n": [1, None], "x": [0.5, 12.25], "note": ["café", "NA"]})
@@ -168,6 +167,7 @@ def test_inference_never_changes_an_identifier(saved, cells, values):
         ("Labels\na;b\nx;1\n", "Line 1 .*'Labels'.* title"),
         ("x,1\ny,2\n", "Line 1 .* names the columns"),
         ("a;b\nx;1,234\n", "Line 2 .*'1,234'.* decimals or thousands"),
+        ("a\tb\nx\t1,200\n", "Line 2 .*'1,200'.* thousands separators. For decimals"),
         ("a;b\nx;1.200\ny;3\n", "Line 2 .*'1.200'.* decimals or thousands"),
         ('a,b\nx,3\ny,"1,200"\n', "Line 3 .*'1,200' among numbers"),
         ("a;b\nx;0,5\ny;1.234,25\n", "Line 3 .*'1.234,25' among numbers"),

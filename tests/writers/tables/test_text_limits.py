@@ -98,7 +98,7 @@ def test_a_long_json_row_is_refused_before_all_of_it_is_parsed(tmp_path, value, 
 
 
 def test_a_long_json_file_in_a_tar_can_be_kept_as_text(tmp_path):
-    value = {f"word{n}": n for n in range(40_000)}
+    value = {f"{n}": 0 for n in range(50_000)}
     snapshot = fc.convert(in_a_tar(tmp_path, json.dumps({"v": value})), tmp_path / "out", columns={"v": str})
     assert json.loads(snapshot.get("k")["v"]) == value
 
