@@ -22,7 +22,7 @@ from featcache.format.errors import IdentityError, count, some
 from featcache.format.manifests.documents import typed
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.state import key_rows
-from featcache.format.manifests.versions import head_number, read_head, read_version
+from featcache.format.manifests.versions import Version, head_number, read_head, read_version
 from featcache.format.memory.rows import Ints
 from featcache.format.storage.store import Store, new_id
 from featcache.writers.convert.source_files import SourceFiles
@@ -170,7 +170,8 @@ def is_whole(header: CacheHeader) -> bool:
 def ended_keys(header: CacheHeader) -> pa.Table:
     """The keys that were deleted, and those whose rows a build may have found out of date."""
     head = read_head(header)
-    built = head.keys is not None and last_build(header) > 0
+    versions = (read_version(header, number) for number in range(head.version, 0, -1))
+    built = any(map(_may_outdate_rows, versions))
     ended = [header.schema.key_fields.empty_table()]
     for entries in key_rows(header, head):
         chosen = pc.invert(entries["_wanted"])
@@ -178,6 +179,12 @@ def ended_keys(header: CacheHeader) -> pa.Table:
             chosen = pc.or_(chosen, pc.greater(entries["_since"], 0))
         ended.append(entries.filter(chosen).select(header.schema.key).cast(header.schema.key_fields))
     return pa.concat_tables(ended)
+
+
+def _may_outdate_rows(version: Version) -> bool:
+    if version.operation == "expect":
+        return version.invalidated == version.version
+    return version.operation not in _UPKEEP
 
 
 def last_build(header: CacheHeader) -> int:

@@ -139,6 +139,16 @@ def test_importing_again_never_brings_back_a_row_that_was_deleted_or_found_out_o
     assert cache.missing()["key"].to_pylist() == ["k1"]
 
 
+def test_without_its_notes_an_import_restores_lost_rows_that_no_build_found_out_of_date():
+    fc.convert(shard(0, range(2)), "out", identity=MODEL)
+    lost = fc.open("out").files[0]
+    fc.Cache("out").build(items(3), Encoder())
+    shutil.rmtree("out/notes")
+    os.remove(lost)
+    fc.Cache("out").repair()
+    same(fc.convert("in", "out", identity=MODEL).get("k1")["x"], features(1))
+
+
 def test_a_new_file_may_give_a_deleted_key_another_row():
     fc.convert(shard(0, range(2)), "out")
     fc.Cache("out").delete(["k0", "k1"])

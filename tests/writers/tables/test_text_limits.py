@@ -76,13 +76,16 @@ def in_a_tar(folder, text):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ({f'"{n}],': [{"a": "{"}] for n in range(100_000)}, "more than 10,000 distinct"),
-        (["x" * 200_000, *[json.loads("[" * 40 + "]" * 40)] * 30_000], "nested more than 32 deep"),
+        ({f'"{n}],': [{"a": "{"}] for n in range(1000)}, "more than 50 distinct"),
+        (["x" * 500, *[json.loads("[" * 40 + "]" * 40)] * 300], "nested more than 32 deep"),
     ],
     ids=["wide", "deep"],
 )
-def test_a_long_json_row_is_refused_before_all_of_it_is_parsed(tmp_path, value, message):
+def test_a_long_json_row_is_refused_before_all_of_it_is_parsed(tmp_path, monkeypatch, value, message):
     """The rows are not valid at their ends, which a parser of whole rows would report first."""
+    monkeypatch.setattr(limits, "LONG_JSON", 1000)
+    monkeypatch.setattr(limits, "MOST_FIELDS", 50)
+    monkeypatch.setattr(json_rows, "READ_AHEAD", 1000)
     row = json.dumps({"id": 1, "v": value})
     broken = row[:-1] + ", oops}"
     for path in (
