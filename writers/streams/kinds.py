@@ -181,6 +181,9 @@ def _lists_tars(stream: Any) -> bool:
 
 def _tar_shards(stream: Any) -> ShardedStream:
     stages = [stage for stage in stream.pipeline[1:] if _stage_name(stage) not in SPLITTERS]
+    # A first shuffle only orders the tar files. Its seed differs in each process, and would count as changed code.
+    if stages and _stage_name(stages[0]) == "_shuffle":
+        del stages[0]
     shards = Shards(stream.pipeline[0].urls, functools.partial(_tar_shard, stream, stages))
     return replace(ShardedStream.of(shards), code=stages, items_name_shard=True)
 

@@ -74,5 +74,9 @@ def test_a_webdataset_is_split_by_tar_and_an_edit_costs_one_item(tmp_path, forki
     for number, letters in enumerate(["abc", "", "defghijk"]):
         tar(number, letters)
     assert texts() == "abcdefghijk"
+    # A shard that is read again and found unchanged gets a new seal.
+    seals = set((tmp_path / "cache" / "seals").iterdir())
+    assert texts() == "abcdefghijk"
+    assert set((tmp_path / "cache" / "seals").iterdir()) == seals
     tar(2, "deXghijk")
     assert (texts(), seen) == ("abcdeXghijk", ["X"])
