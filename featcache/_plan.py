@@ -161,7 +161,7 @@ class Plan:
             masks: Add `<name>_mask`, which is false in the padding.
             pad_to: Round each padded length up to a multiple of this. With `flat`, the joined length is rounded.
             transform: A function `(example, rng)` that returns the example to use. `rng` is a NumPy generator that
-                depends only on the seed, the epoch and the example's position.
+                depends only on the seed, the epoch and the example's index in the plan.
             collate: A function that makes a batch from a list of examples, in place of the usual batch.
             checksums: Check the bytes of tensors when this process first takes them from a file, and whenever they
                 come from a bucket or a web server.

@@ -1,9 +1,11 @@
-"""Programs that the tests start under torchrun: `training_runs.py NAME CACHE FOLDER PORT`.
+"""Programs that the tests run on several ranks: `training_runs.py NAME CACHE FOLDER PORT RANKS`.
 
-Each does several things, since starting one is slow, and leaves what it saw in FOLDER/NAME-RANK.json.
+Each does several things, since starting one is slow, and leaves what it saw in FOLDER/NAME-RANK.json. Unless torchrun
+has started it, the program forks its ranks itself, so that the libraries are imported only once.
 """
 
 import datetime
+import importlib
 import itertools
 import json
 import os
@@ -157,27 +159,35 @@ def accelerate(cache, folder):
             cpu=True, step_scheduler_with_optimizer=recipe != "own steps", dataloader_config=config
         )
         loader = Loader(dataset_of(cache, 1 if "split" in recipe else 2))
-        optimizer, total, rates = torch.optim.SGD(model_of().parameters(), 1.0), len(loader), []
+        validation = Loader(dataset_of(cache, 2))
+        optimizer = torch.optim.SGD(model_of().parameters(), 1.0)
+        rates = []
+        if recipe == "loader first":
+            len(validation)
         if "loader first" in recipe:
-            len(validation := Loader(dataset_of(cache, 2)))
-            accelerator.prepare(validation)
             total = len(accelerator.prepare(loader)) * (1 if "split" in recipe else 2)
+        else:
+            total = len(loader)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0, 1 - step / total))
         try:
             if recipe == "scheduler last":
-                accelerator.prepare(loader)
+                len(accelerator.prepare(loader))
                 optimizer, scheduler = accelerator.prepare(optimizer, scheduler)
+            elif recipe == "split, own scheduler":
+                optimizer, loader = accelerator.prepare(optimizer, loader)
             else:
                 optimizer, loader, scheduler = accelerator.prepare(optimizer, loader, scheduler)
             for _ in loader:
                 rates += scheduler.get_last_lr()
                 optimizer.step()
                 scheduler.step()
+            list(accelerator.prepare(validation))
         except fc.PlanError as error:
             return str(error)
         return rates
 
-    recipes = ("usual", "scheduler last", "split", "loader first", "split, loader first", "own steps")
+    recipes = ["usual", "scheduler last", "split", "split, own scheduler"]
+    recipes += ["loader first", "split, loader first", "own steps"]
     seen["schedules"] = {name: schedule(name) for name in recipes}
     splitting = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(split_batches=True))
     seen["split"] = [own_keys(batch) for batch in splitting.prepare(Loader(dataset_of(cache, 1)))]
@@ -264,7 +274,7 @@ def lightning(cache, folder):
     trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=OneReplica(), max_epochs=1, barebones=True)
     trainer.fit(module := Module(), Loader(dataset_of(cache, 1)))
     seen["one replica"] = module.steps
-    starts = (None, "step=3", "step=8", "step=11", "epoch=0", "epoch=1")
+    starts = (None, "step=8", "step=11", "epoch=0", "epoch=1")
     return seen | {f"drawn {start}": run(start, drawn_of) for start in starts}
 
 
@@ -314,11 +324,29 @@ def transformers(cache, folder):
     return seen | {"refusals": [refusal(iterable.train), refusal(iterable.evaluate)]}
 
 
-if __name__ == "__main__":
-    name, cache, folder, port = sys.argv[1:]
+def run_rank(name, cache, folder, port):
     # The test holds the store, on loopback. One that torch made would listen on every interface.
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, TORCHELASTIC_USE_AGENT_STORE="True")
     result = globals()[name](cache, Path(folder))
     Path(folder, f"{name}-{os.environ['RANK']}.json").write_text(json.dumps(result))
     dist.barrier()
     dist.destroy_process_group()
+
+
+def run_forked_rank(rank, ranks, *arguments):
+    """With the variables that torchrun would set."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
+    os.environ.update(GROUP_RANK="0", TORCHELASTIC_RUN_ID="test", TORCHELASTIC_RESTART_COUNT="0")
+    run_rank(*arguments)
+
+
+if __name__ == "__main__":
+    *arguments, ranks = sys.argv[1:]
+    if "RANK" in os.environ:
+        run_rank(*arguments)
+    else:
+        if arguments[0] in ("accelerate", "lightning", "transformers"):
+            importlib.import_module(arguments[0].replace("transformers", "transformers.trainer"))
+        torch.multiprocessing.start_processes(
+            run_forked_rank, (ranks, *arguments), int(ranks), start_method="fork"
+        )

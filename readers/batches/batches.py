@@ -11,7 +11,7 @@ import pyarrow as pa
 from featcache.format.errors import count
 from featcache.readers.batches.cursor import Cursor, read
 from featcache.readers.batches.epochs import Epochs, PlanOfEpoch, announced
-from featcache.readers.batches.options import check_names, checked_options
+from featcache.readers.batches.options import StreamOptions, check_names
 from featcache.readers.batches.order import Order
 from featcache.readers.batches.stream import Stream
 from featcache.readers.plans.examples import PlanExamples
@@ -79,7 +79,7 @@ class Batches:
         return self._cursor.state()
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> list[str]:
-        """Have the next iteration continue from `state`, with any world size at the same global batch.
+        """Have the next loop continue from `state`, with any world size at the same global batch.
 
         `strict=False` also accepts corrected values and another global batch, and returns what it accepted.
         """
@@ -89,7 +89,7 @@ class Batches:
 def batches_of(examples: PlanExamples, **options: Any) -> Batches:
     """`options` are those of `Plan.batches`, not yet checked."""
     check_names(options)
-    return Batches(announced(Stream.of(examples, checked_options(**options))))
+    return Batches(announced(Stream.of(examples, StreamOptions(**options))))
 
 
 def stream_of(examples: PlanExamples, options: Mapping[str, Any], rank: int, world_size: int) -> Stream:

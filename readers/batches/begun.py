@@ -28,11 +28,11 @@ class Begun(NamedTuple):
     stages: int
     """How many stages have begun. The first always counts."""
     fingerprint: str
-    """Of the plan up to the end of the last of them."""
+    """The fingerprint of the plan up to the end of the last stage that has begun."""
     keys: str | None
-    """Of their examples' keys and spans, in order. None if the examples have no keys."""
+    """A digest of the keys and spans in those stages, in order. None if the examples have no keys."""
     layout: str
-    """Of all that decides which of their examples the epoch has still to give, and when."""
+    """A digest of all that decides which examples of those stages the epoch has still to give, and when."""
 
 
 class BegunDigests:
@@ -48,7 +48,8 @@ class BegunDigests:
         under_way = step < order.steps_through(last)
         if self._last and self._last[0] is order and self._last[1:3] == (last, under_way):
             return self._last[3]
-        start, digests = 0, []
+        start = 0
+        digests = []
         for stage in stages[: last + 1]:
             if stage.fingerprint not in self._keys:
                 self._keys[stage.fingerprint] = _keys_digest(examples, start, stage.rows)
@@ -76,13 +77,13 @@ def _keys_digest(examples: PlanExamples, start: int, rows: int) -> str | None:
     return digest.hexdigest()
 
 
-def _keys(examples: PlanExamples, positions: Ints) -> Iterator[pa.Array]:
+def _keys(examples: PlanExamples, indexes: Ints) -> Iterator[pa.Array]:
     """Columns that say which rows these examples are, whatever their values and wherever they are stored."""
     if isinstance(examples.table, Selection):
         key = examples.table.source.header.schema.key
-        yield from map(one_array, examples.table.showing(key).take(positions).columns)
+        yield from map(one_array, examples.table.showing(key).take(indexes).columns)
         return
-    table = examples.table.take(positions)
+    table = examples.table.take(indexes)
     for name, spec in sorted(examples.header.fetches.items()):
         addresses, span, bounds = references(name, spec, table)
         if (addresses >= 0).any():
@@ -95,7 +96,7 @@ def _keys(examples: PlanExamples, positions: Ints) -> Iterator[pa.Array]:
 
 
 def _layout_digest(order: Order, stage: int, under_way: bool) -> str:
-    """Of finished stages, only the numbers of their segments and steps matter."""
+    """A stage that is finished adds only how many segments and steps it had."""
     layout = order.layout
     first, stop = np.searchsorted(layout.stage, [stage, stage + 1]).tolist()
     digest = xxhash.xxh3_64(repr((stop, order.steps_through(stage))).encode())
@@ -106,10 +107,10 @@ def _layout_digest(order: Order, stage: int, under_way: bool) -> str:
     )
     start, end = layout.bounds[[first, stop]].tolist()
     for piece in pieces_of_range(end - start, RUN_ROWS) if layout.members or layout.lengths else ():
-        index = start + np.arange(piece.start, piece.stop)
+        slots = start + np.arange(piece.start, piece.stop)
         # The same examples can be listed in `members` in one plan, and need no list in another.
-        if (positions := layout.positions(index)).tobytes() != index.tobytes():
-            digest.update(positions.astype("<i8").data)
+        if (indexes := layout.indexes(slots)).tobytes() != slots.tobytes():
+            digest.update(indexes.astype("<i8").data)
         if layout.lengths:
-            digest.update(viewed(layout.lengths)[index].astype("<i8").data)
+            digest.update(viewed(layout.lengths)[slots].astype("<i8").data)
     return digest.hexdigest()

@@ -39,8 +39,10 @@ def bins_of(lengths: Array, room: int, most: int, window: int) -> Array:
     sums[1:] = lengths
     np.cumsum(sums, dtype=sums.dtype, out=sums)
     # Single items of a memoryview are Python's own integers, and come several times faster than NumPy's.
-    bin_of, size, ends = found.data, lengths.data, sums.data
-    # An example waits as `length * count + index`, so that one list is sorted by length and knows who is who.
+    bin_of = found.data
+    size = lengths.data
+    ends = sums.data
+    # An example waits as `length * count + index`, so that one list is sorted by length and still names each example.
     waiting: list[int] = []
     arrived: deque[int] = deque()
     at = number = 0
@@ -62,7 +64,8 @@ def bins_of(lengths: Array, room: int, most: int, window: int) -> Array:
         while len(waiting) < window and at < count:
             wait(at)
             at += 1
-        gap, members = room, list[int]()
+        gap = room
+        members: list[int] = []
         # Once the line has ended, the order of arrival stands in for it.
         while arrived and len(members) < (1 if at < count else most):
             if bin_of[oldest := arrived[0]] < 0:
@@ -76,13 +79,15 @@ def bins_of(lengths: Array, room: int, most: int, window: int) -> Array:
             bisect_right(ends, ends[at] + max(0, gap - spare), at, min(count, at + most - len(members)) + 1) - 1
         )
         found[at:stop] = number
-        places, gap = most - len(members) - (stop - at), gap - (ends[stop] - ends[at])
+        places = most - len(members) - (stop - at)
+        gap -= ends[stop] - ends[at]
         members += range(max(at, stop - SWAPS), stop)
         at = stop
 
         while places and gap * SLACK > room and (place := longest_within(gap)) >= 0:
             members.append(take(place))
-            places, gap = places - 1, gap - size[members[-1]]
+            places -= 1
+            gap -= size[members[-1]]
         if places and gap * SLACK > room and waiting:
             traded = members[:0:-1][:SWAPS]
             # Trading only for longer examples would soon leave none of those waiting.

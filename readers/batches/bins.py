@@ -22,13 +22,13 @@ LINE_ROWS = 16_384
 
 @dataclass(frozen=True, slots=True)
 class Bins:
-    """Bin i has the positions from `start[i]` to `start[i + 1]`. Segment s has the bins from `firsts[s]` on."""
+    """Bin i has the `members` from `starts[i]` to `starts[i + 1]`. Segment s has the bins from `firsts[s]` on."""
 
     members: MappedTable
     starts: MappedTable
     firsts: Ints
     steps: Ints
-    """By segment."""
+    """How many steps each segment has."""
     ranks: int
     """How many bins make a step."""
     capped: bool
@@ -42,14 +42,17 @@ class Bins:
         line = np.empty(total, np.min_scalar_type(total))
         for piece in pieces_of_range(total, LINE_ROWS):
             line[piece] = order.line(np.arange(piece.start, piece.stop))
-        lengths, window = _lengths(order)[line], WINDOW * (order.shuffle != "none")
-        sizes, steps = [], []
+        lengths = _lengths(order)[line]
+        window = 0 if order.shuffle == "none" else WINDOW
+        sizes = []
+        steps = []
         for start, stop in itertools.pairwise(layout.bounds.tolist()):
             found = bins_of(lengths[start:stop], layout.room, most, window)
             bins = int(found.max()) + 1
             last = lengths[start:stop][found == bins - 1]
             full = len(last) == most or last.sum() >= FULL_SHARE * layout.room
-            steps.append(-(-bins // ranks) if order.keep else (bins - (not full)) // ranks)
+            full_bins = bins if full else bins - 1
+            steps.append(-(-bins // ranks) if order.keep else full_bins // ranks)
             if order.shuffle == "blocks":
                 found = _a_stretch_for_each_rank(bins, ranks)[found]
             sizes.append(sizes_of(found))
@@ -57,11 +60,11 @@ class Bins:
             del found
         starts = MappedTable.of_arrays(start=bounds_of(np.concatenate(sizes)))
         firsts = bounds_of([len(own) for own in sizes])
-        members = MappedTable.of_arrays(position=line)
+        members = MappedTable.of_arrays(index=line)
         return Bins(members, starts, firsts, np.array(steps), ranks, global_batch is not None)
 
-    def positions(self, index: Ints) -> Ints:
-        return viewed(self.members)[index].astype(np.int64)
+    def indexes(self, slots: Ints) -> Ints:
+        return viewed(self.members)[slots].astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,8 @@ class BinOrder(Order):
         return bounds_of(self.bins.steps)
 
     def dropped(self) -> int:
-        bins, starts = self.bins, viewed(self.bins.starts)
+        bins = self.bins
+        starts = viewed(bins.starts)
         used = np.minimum(bins.firsts[:-1] + bins.steps * bins.ranks, bins.firsts[1:])
         return int((starts[bins.firsts[1:]] - starts[used]).sum())
 
@@ -90,7 +94,7 @@ class BinOrder(Order):
     def deal(self, steps: Ints, rank: int, ranks: int) -> RankSteps:
         first, counts, repeats = self._share(steps if self._turns is None else self._turns[steps], rank, ranks)
         return RankSteps(
-            self.bins.positions(np.repeat(first, counts) + counting(counts)), bounds_of(counts), repeats
+            self.bins.indexes(np.repeat(first, counts) + counting(counts)), bounds_of(counts), repeats
         )
 
     def _share(self, steps: Ints, rank: int, ranks: int) -> tuple[Ints, Ints, Array]:
@@ -99,7 +103,8 @@ class BinOrder(Order):
         A rank takes whole bins. In a step with fewer bins than ranks, neighbouring ranks divide one. Where bins
         do not go evenly into ranks, that could exceed `batch_size`, so the step's examples are then divided by count.
         """
-        starts, segments = viewed(self.bins.starts), np.searchsorted(self._steps, steps, "right") - 1
+        starts = viewed(self.bins.starts)
+        segments = np.searchsorted(self._steps, steps, "right") - 1
         first = self.bins.firsts[segments] + (steps - self._steps[segments]) * self.bins.ranks
         bins = np.minimum(self.bins.ranks, self.bins.firsts[segments + 1] - first)
         if self.bins.capped and ranks % self.bins.ranks and self.bins.ranks % ranks:
@@ -113,15 +118,16 @@ class BinOrder(Order):
         offset, counts, repeats = self._run_of(rows, rank - leader, sharing)
         return start + offset, counts, repeats
 
-    def _first_positions(self, segments: Ints, within: Ints) -> Ints:
-        return self.bins.positions(
+    def _first_indexes(self, segments: Ints, within: Ints) -> Ints:
+        return self.bins.indexes(
             viewed(self.bins.starts)[self.bins.firsts[segments] + within * self.bins.ranks]
         )
 
 
 def _a_stretch_for_each_rank(bins: int, ranks: int) -> Array:
     """New numbers for bins, under which each rank reads its own part of the line, and so its own blocks."""
-    numbers, steps = np.arange(bins), (bins - 1) // ranks
+    numbers = np.arange(bins)
+    steps = (bins - 1) // ranks
     numbers[: steps * ranks] = numbers[: steps * ranks].reshape(steps, ranks).T.ravel()
     return compact(numbers)
 

@@ -21,31 +21,54 @@ Read = Callable[["Cursor", range], Iterator[Any]]
 """Gives the batches of some steps, in the epoch of a cursor that nothing else moves."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Position:
     epoch: int = 0
     step: int = 0
     ended: bool = False
-    """Whether a pass over this epoch has finished, with no `set_epoch` since."""
+    """Whether a loop over this epoch has finished, with no `set_epoch` since."""
     earlier: Earlier = ()
     named: bool = False
-    """Whether `set_epoch` has been called since the last pass."""
+    """Whether `set_epoch` has been called since the last loop."""
     restored: tuple[dict[str, Any], bool] | None = None
-    """The state that the next pass continues, and whether it was restored strictly."""
+    """The state that the next loop continues, and whether it was restored strictly."""
     finished: dict[str, Any] | None = None
-    """A restored state with no step left in its epoch, whose own plan is then not made again.
-
-    It often could not be: a plan may rest on the losses of the epoch before.
-    """
-    before: Position | None = None
-    """While a pass has given at most one batch, it may be only a look. The next pass then starts from here."""
+    """A restored state with no step left. Its epoch's plan, which may rest on old losses, is not made again."""
     looks: int = 0
+    """How many loops in a row have started here and taken at most one batch."""
+
+
+@dataclass
+class Loop:
+    """How far one loop has come. A loop that takes at most one batch is a *look*, and does not move the run."""
+
+    start: Position
+    before: Position
+    """Where the run is if this loop is only a look."""
+    taken: int = 0
+    ended: bool = False
     open: bool = False
-    """Whether the pass that moves this position can still go on."""
+
+    @property
+    def position(self) -> Position:
+        start = self.start
+        if not (self.taken or self.ended):
+            return start
+        return Position(
+            start.epoch, start.step + self.taken, self.ended, start.earlier, finished=start.finished
+        )
+
+    @property
+    def settled(self) -> Position:
+        """The position, with a look not counted."""
+        return self.position if self.taken > 1 or self.ended else self.before
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"open": False}
 
 
 class Cursor:
-    """One position. A cursor that `advances` goes to the next epoch when a pass follows another."""
+    """One run's position. A cursor that `advances` goes to the next epoch when one loop follows another."""
 
     def __init__(self, stream: Stream, epochs: Epochs, *, advances: bool) -> None:
         self.first = stream
@@ -56,26 +79,29 @@ class Cursor:
         self.advances = advances
         self.stride = 1
         """What advancing adds to the epoch."""
-        self.at = Position()
+        self.told = False
+        """Whether the program has ever chosen the position, by `set_epoch` or by restoring."""
+        self.loop = Loop(Position(), Position())
         self._jumps = 0
         self._order: tuple[Stream, int, Earlier, Order] | None = None
 
     @property
     def stream(self) -> Stream:
-        self.latest = self.epochs.stream(self.latest, self.at.epoch)
+        self.latest = self.epochs.stream(self.latest, self.loop.start.epoch)
         return self.latest
 
     @property
     def order(self) -> Order:
         """Kept between calls, since the order of buckets takes a sort to work out."""
-        stream, at = self.stream, self.at
+        stream, at = self.stream, self.loop.start
         if self._order is None or self._order[0] is not stream or self._order[1:3] != (at.epoch, at.earlier):
             self._order = stream, at.epoch, at.earlier, stream.order(at.epoch).after(at.earlier)
         return self._order[3]
 
     @property
     def steps(self) -> int:
-        return int(self.at.finished["step"]) if self.at.finished else len(self.order)
+        finished = self.loop.start.finished
+        return int(finished["step"]) if finished else len(self.order)
 
     @property
     def shuffles(self) -> bool:
@@ -83,22 +109,24 @@ class Cursor:
         return self.latest.options.shuffle != "none" or self.epochs.plan_of is not None
 
     @property
-    def settled(self) -> Position:
-        """The position, were the last look not taken."""
-        return self.at.before or self.at
+    def varies(self) -> bool:
+        """Whether epochs can differ in length."""
+        return self.epochs.vary(self.latest)
 
     def jump(self, position: Position) -> None:
-        """Go to `position`. Passes that are under way no longer move the cursor."""
-        self.at = position
+        """Go to `position`. Loops that are under way no longer move the cursor."""
+        self.loop = Loop(position, position)
         self._jumps += 1
 
     def copy_at(self, position: Position) -> Cursor:
         other = copy.copy(self)
-        other.at = position
+        other.jump(position)
         return other
 
     def set_epoch(self, epoch: int) -> None:
-        epoch, at = whole_number(epoch, "epoch", 0, PlanError), self.settled
+        epoch = whole_number(epoch, "epoch", 0, PlanError)
+        at = self.loop.settled
+        self.told = True
         if at.restored and epoch == at.epoch:
             self.jump(replace(at, ended=False, named=True, looks=0))
             return
@@ -112,7 +140,7 @@ class Cursor:
 
     def state(self, *, with_begun: bool = True) -> dict[str, Any]:
         """`with_begun` adds what lets the state be restored under a changed plan. That reads the plan's keys once."""
-        at = self.at
+        at = self.loop.position
         if at.finished:
             return at.finished | {"ended": at.ended}
         step = min(at.step, self.steps)
@@ -124,8 +152,9 @@ class Cursor:
         return state
 
     def restore(self, state: Mapping[str, Any], strict: bool = True) -> list[str]:
-        """Have the next pass continue from `state`. Return the changes that were accepted, and log them."""
+        """Have the next loop continue from `state`. Return the changes that were accepted, and log them."""
         accepted = self._restore(self.latest, parsed(state, self.latest), strict)
+        self.told = True
         if accepted:
             log.warning("The position was restored although %s.", "; ".join(accepted))
         return accepted
@@ -134,7 +163,7 @@ class Cursor:
         at = Position(saved["epoch"], saved["step"], saved["ended"], restored=(saved, strict))
         if self.epochs.plan_of and saved.get("steps") == saved["step"]:
             found = restored(like, at_the_start(like, saved), self.epochs.begun, strict)
-            at.finished = saved
+            at = replace(at, finished=saved)
         else:
             found = restored(self.epochs.stream(like, at.epoch), saved, self.epochs.begun, strict)
             at = replace(at, step=found.step, ended=found.ended, earlier=found.earlier)
@@ -142,25 +171,33 @@ class Cursor:
         self.jump(at)
         return found.accepted
 
-    def move_to(self, first: Stream) -> None:
-        """Go on in the stream of another rank or world size. A restored position must hold there too."""
-        at = self.settled
+    def placed(self) -> Cursor:
+        """This cursor, in the stream of the rank that the process now has. A restored position must hold there too."""
+        if not (self.advances and self.epochs.peers) or (first := self.epochs.peers.stream()) is self.first:
+            return self
+        at = self.loop.settled
         if at.restored:
             self._restore(first, *at.restored)
-            self.at = replace(self.at, ended=self.at.ended and at.ended, named=at.named)
+            self.jump(replace(self.loop.start, ended=self.loop.start.ended and at.ended, named=at.named))
         else:
             self.latest = first
-            self.jump(at if at.finished else Position(at.epoch, ended=at.ended, named=at.named))
+            self.jump(at if at.finished else replace(at, step=0, earlier=()))
             if at.ended:
-                self.at.step = self.steps
+                self.jump(replace(self.loop.start, step=self.steps))
         self.first = first
+        return self
 
-    def upcoming(self, most_looks: int = MOST_LOOKS) -> Position:
-        """Where the next pass starts; or a refusal, if that pass could repeat an order or leave the other ranks."""
-        at = self.settled
+    def next_loop(self) -> Loop:
+        """The loop that comes next; or a refusal, if that loop could repeat an order or leave the other ranks."""
+        at = self.loop.settled
+        start = self._next_start(at)
+        before = at if at.restored else start
+        return Loop(start, replace(before, named=False, looks=before.looks + 1))
+
+    def _next_start(self, at: Position) -> Position:
         if not self.advances:
             return at if at.restored else Position(at.epoch)
-        if at.looks >= most_looks and self.shuffles:
+        if at.looks >= MOST_LOOKS and self.shuffles:
             raise PlanError(
                 f"{at.looks} loops in a row have stopped near the start of epoch {at.epoch}, and this one would give "
                 "the same batches again. Keep one iterator for many steps, or call set_epoch before each loop."
@@ -181,41 +218,40 @@ class Cursor:
         return Position(at.epoch + self.stride)
 
     def walk(self, read: Read) -> Iterator[Any]:
-        """One pass, which begins when its first batch is asked for. The position counts the batches handed out."""
-        nested = self.at.open and not self.at.before
-        start = Position(self.at.epoch) if nested else self.upcoming()
-        source, jumps = self.copy_at(start), self._jumps
-        steps = range(start.step, source.steps)
-        before = self.settled if self.settled.restored else start
-        at = replace(start, ended=False, named=False, restored=None, looks=0, open=True)
-        at.before = replace(before, looks=before.looks + 1)
+        """One loop, which begins when its first batch is asked for. The position counts the batches handed out."""
+        nested = self.loop.open and self.loop.taken > 1
+        loop = (self.copy_at(Position(self.loop.start.epoch)) if nested else self).next_loop()
+        epoch = loop.start.epoch
+        source = self.copy_at(loop.start)
+        steps = range(loop.start.step, source.steps)
         if not nested:
-            self.at, self.latest = at, source.latest
-        peers = self.epochs.peers if self.advances and self.shuffles else None
+            self.loop = loop
+            self.latest = source.latest
+        jumps = self._jumps
+        guarded = self.advances and self.shuffles
+        peers = self.epochs.peers if guarded else None
+        loop.open = True
         try:
-            for number, batch in enumerate(read(source, steps) if steps else ()):
-                if number == 1 and nested and self.advances and self.shuffles:
-                    raise PlanError(
-                        f"Another loop over epoch {at.epoch} is still open, and this one would repeat its batches. "
-                        "Give this loop a Loader of its own, or call set_epoch before it."
-                    )
-                at.step = min(at.step + 1, steps.stop)
-                if number:
-                    at.before = None
+            for batch in read(source, steps) if steps else ():
+                if loop.taken:
+                    if nested and guarded:
+                        raise PlanError(
+                            f"Another loop over epoch {epoch} is still open, and this one would repeat its batches. "
+                            "Give this loop a Loader of its own, or call set_epoch before it."
+                        )
+                    # A look since this loop's last batch has put itself in this loop's place.
                     if jumps == self._jumps:
-                        self.at = at
-                if peers and at.step == steps.stop:
-                    peers.report_end(at.epoch)
+                        self.loop = loop
+                loop.taken += 1
+                if peers and loop.taken == len(steps):
+                    peers.report_end(epoch)
                 yield batch
-            at.step, at.ended, at.before = steps.stop, True, None
+            loop.taken = len(steps)
+            loop.ended = True
             if peers:
-                peers.report_end(at.epoch)
+                peers.report_end(epoch)
         finally:
-            at.open = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has no pass under way."""
-        return vars(self) | {"at": replace(self.at, open=False)}
+            loop.open = False
 
 
 def read(source: Cursor, steps: range) -> Iterator[Any]:

@@ -19,7 +19,10 @@ LAP = 1 << 40
 
 
 class Peers(Protocol):
-    """The other ranks."""
+    """This rank's place among the others."""
+
+    def stream(self) -> Stream:
+        """The stream of epoch 0, for the rank and world size that this process now has."""
 
     def compare(self, name: str, stream: Stream) -> None:
         """Refuse a stream that differs from the one that other ranks have under this name."""
@@ -38,7 +41,9 @@ class Epochs:
     plan_of: PlanOfEpoch | None = None
     peers: Peers | None = None
     last: Stream | None = None
+    """The stream that was made last."""
     calls: Counter[int] = field(default_factory=Counter)
+    """How often each epoch's plan has been asked for. Ranks compare the results of the same call."""
     begun: BegunDigests = field(default_factory=BegunDigests)
 
     def vary(self, stream: Stream) -> bool:
@@ -71,7 +76,7 @@ class Epochs:
 
 
 def announced(stream: Stream) -> Stream:
-    """`stream`, after saying what its short steps do to the examples."""
+    """Return `stream`, after a warning if its short steps repeat examples. Refuse one that drops every example."""
     if repeated := stream.order(stream.epoch).repeated(stream.options.world_size):
         warn(
             f"Short steps leave some ranks without an example, so an epoch repeats {count(repeated, 'example')}. "

@@ -1,7 +1,7 @@
 """The random generators that a transform gets, made many at a time.
 
-Each gives the numbers of `np.random.default_rng(entropy_of(seed, epoch, position))`. That call takes longer than most
-transforms, nearly all of it in `SeedSequence`, whose hash is therefore worked out here for all positions at once.
+Each gives the numbers of `np.random.default_rng(entropy_of(seed, epoch, index))`. That call takes longer than most
+transforms, nearly all of it in `SeedSequence`, whose hash is therefore worked out here for all indexes at once.
 """
 
 from __future__ import annotations
@@ -27,16 +27,16 @@ def entropy_of(*numbers: int) -> Array:
     return np.array(numbers, "<u8").view("<u4")
 
 
-def generators(seed: int, epoch: int, positions: Ints) -> Iterator[np.random.Generator]:
-    # The seed and the epoch fill the pool, which takes 16 hashes. The position's two words are then mixed into it.
+def generators(seed: int, epoch: int, indexes: Ints) -> Iterator[np.random.Generator]:
+    # The seed and the epoch fill the pool, which takes 16 hashes. The index's two words are then mixed into it.
     pool = np.random.SeedSequence(entropy_of(seed, epoch)).pool
-    words = positions.astype("<u8").view("<u4").reshape(-1, 2)
+    words = indexes.astype("<u8").view("<u4").reshape(-1, 2)
     for word, first in (0, 16), (1, 20):
         hashed = _hashed(words[:, word, None], INTO_POOL[first : first + POOL_WORDS + 1])
         pool = _folded(pool * np.uint32(MIX_LEFT) - hashed * np.uint32(MIX_RIGHT))
     states = _hashed(np.tile(pool, 2), OUT_OF_POOL).astype("<u4").view("<u8").astype(np.uint64)
-    for position, state in zip(positions.tolist(), states, strict=True):
-        yield np.random.Generator(np.random.PCG64(_Seed((seed, epoch, position), state)))  # type: ignore[arg-type]
+    for index, state in zip(indexes.tolist(), states, strict=True):
+        yield np.random.Generator(np.random.PCG64(_Seed((seed, epoch, index), state)))  # type: ignore[arg-type]
 
 
 def _hashed(words: Array, constants: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable
@@ -45,23 +46,60 @@ class BatchOptions(SharedOptions, total=False):
     world_size: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class StreamOptions:
-    batch_size: int | None
-    shuffle: str
-    seed: int
-    block_rows: int | None
-    budget: tuple[str, float] | None
-    bucket_by: tuple[str, ...]
-    rank: int
-    world_size: int
-    remainder: str
-    transform: Transform | None
-    collate: Collate | None
-    checksums: bool
-    flat: bool
-    masks: bool
-    pad_to: int
+    """The options of `Plan.batches`, which check themselves and are put into one form."""
+
+    batch_size: int | None = None
+    shuffle: str = "none"
+    seed: int = 0
+    block_rows: int | None = None
+    budget: tuple[str, float] | None = None
+    bucket_by: tuple[str, ...] = ()
+    rank: int = 0
+    world_size: int = 1
+    remainder: str = "keep"
+    flat: bool = False
+    masks: bool = False
+    pad_to: int = 1
+    transform: Transform | None = None
+    collate: Collate | None = None
+    checksums: bool = True
+
+    def __post_init__(self) -> None:
+        keep = functools.partial(object.__setattr__, self)
+        for name, least in ("world_size", 1), ("rank", 0), ("seed", 0), ("pad_to", 1):
+            keep(name, whole_number(getattr(self, name), name, least, PlanError))
+        for name in "flat", "masks", "checksums":
+            keep(name, bool(getattr(self, name)))
+        keep("shuffle", one_of(self.shuffle, "shuffle", SHUFFLES, PlanError))
+        keep("remainder", one_of(self.remainder, "remainder", ("keep", "drop"), PlanError))
+        keep("bucket_by", as_names(self.bucket_by))
+        if self.batch_size is not None:
+            keep("batch_size", whole_number(self.batch_size, "batch_size", 1, PlanError))
+        elif self.budget is None:
+            raise PlanError("Batches need a size. Pass batch_size=, budget= or both.")
+        if (budget := self.budget) is not None:
+            if not (isinstance(budget, tuple | list) and len(budget) == 2 and isinstance(budget[0], str)):
+                raise PlanError(
+                    f'budget is {brief(budget)}. Give a column and a padded total, like ("T", 16000).'
+                )
+            keep("budget", (budget[0], checked_total(budget[1], "The budget")))
+        if self.block_rows is not None:
+            if self.shuffle != "blocks":
+                raise PlanError(
+                    f"block_rows has no effect with shuffle={self.shuffle!r}. Pass shuffle='blocks', or leave it out."
+                )
+            keep("block_rows", min(whole_number(self.block_rows, "block_rows", 1, PlanError), MOST_IN_A_STEP))
+        if self.rank >= self.world_size:
+            raise PlanError(f"rank is {self.rank}, but world_size is {self.world_size}. Ranks count from 0.")
+        for name, function in ("transform", self.transform), ("collate", self.collate):
+            if function is not None and not callable(function):
+                raise PlanError(f"{name} is {brief(function)}. Give a function.")
+        if self.collate is not None and self.packing != Packing():
+            raise PlanError(
+                "flat, masks and pad_to shape the usual batch, which collate= replaces. Leave out one or the other."
+            )
 
     @property
     def packing(self) -> Packing:
@@ -87,66 +125,6 @@ def check_names(options: Iterable[str]) -> None:
     for name in options:
         if name not in (known := BatchOptions.__annotations__):
             raise TypeError(f"Batches have no option {name!r}. {INSTEAD.get(name) or choices(name, known)}")
-
-
-def checked_options(
-    *,
-    batch_size: int | None = None,
-    shuffle: str = "none",
-    seed: int = 0,
-    block_rows: int | None = None,
-    budget: tuple[str, float] | None = None,
-    bucket_by: Names = None,
-    rank: int = 0,
-    world_size: int = 1,
-    remainder: str = "keep",
-    flat: bool = False,
-    masks: bool = False,
-    pad_to: int = 1,
-    transform: Transform | None = None,
-    collate: Collate | None = None,
-    checksums: bool = True,
-) -> StreamOptions:
-    if batch_size is None and budget is None:
-        raise PlanError("Batches need a size. Pass batch_size=, budget= or both.")
-    if budget is not None:
-        if not (isinstance(budget, tuple | list) and len(budget) == 2 and isinstance(budget[0], str)):
-            raise PlanError(f'budget is {brief(budget)}. Give a column and a padded total, like ("T", 16000).')
-        budget = budget[0], checked_total(budget[1], "The budget")
-    if block_rows is not None and shuffle != "blocks":
-        raise PlanError(
-            f"block_rows has no effect with shuffle={brief(shuffle)}. Pass shuffle='blocks', or leave it out."
-        )
-    world_size = whole_number(world_size, "world_size", 1, PlanError)
-    if whole_number(rank, "rank", 0, PlanError) >= world_size:
-        raise PlanError(f"rank is {rank}, but world_size is {world_size}. Ranks count from 0.")
-    for name, function in (("transform", transform), ("collate", collate)):
-        if function is not None and not callable(function):
-            raise PlanError(f"{name} is {brief(function)}. Give a function.")
-    packing = Packing(bool(flat), bool(masks), whole_number(pad_to, "pad_to", 1, PlanError))
-    if collate is not None and packing != Packing():
-        raise PlanError(
-            "flat, masks and pad_to shape the usual batch, which collate= replaces. Leave out one or the other."
-        )
-    return StreamOptions(
-        None if batch_size is None else whole_number(batch_size, "batch_size", 1, PlanError),
-        one_of(shuffle, "shuffle", SHUFFLES, PlanError),
-        whole_number(seed, "seed", 0, PlanError),
-        None
-        if block_rows is None
-        else min(whole_number(block_rows, "block_rows", 1, PlanError), MOST_IN_A_STEP),
-        budget,
-        as_names(bucket_by),
-        int(rank),
-        world_size,
-        one_of(remainder, "remainder", ("keep", "drop"), PlanError),
-        transform,
-        collate,
-        bool(checksums),
-        packing.flat,
-        packing.masks,
-        packing.pad_to,
-    )
 
 
 def checked_total(total: Any, name: str) -> float:

@@ -14,16 +14,19 @@ from featcache.readers.permutation import Words, key_of, permute
 SHUFFLES = ("none", "blocks", "full")
 # Saved positions rest on every number and rule here. Changing one changes the batches that they resume with.
 ROWS, BLOCKS, ROTATION, LANES, TURNS = range(5)
-"""What a key is for."""
+"""Each use of the shuffle's random keys has a number, so that no two uses share a key."""
 MIXED_BLOCKS = 64
 """A window mixes at least this many blocks."""
 WINDOW_BYTES = 128 << 20
 SMALLEST_BLOCK_BYTES = 512 << 10
 STRANDS = 8
 PLACES = np.array([0, 4, 2, 6, 1, 5, 3, 7]) ^ np.arange(STRANDS)[:, None]
-"""By flip and strand: with its bits reversed, a strand lies next to those that are 4, then 2 steps away."""
+"""`PLACES[flip, strand]` is the place in a block of the rows that every eighth step reads, which are a *strand*.
+
+The places are the strands' numbers with their bits reversed, so strands that are 4, then 2 steps apart lie together.
+"""
 LONGER_BEFORE = (PLACES[:, None, :] < PLACES[:, :, None]) @ np.triu(np.ones((STRANDS, STRANDS), np.int64), 1)
-"""By flip, strand and n: how many of the first n strands, which have one more row, lie before it."""
+"""`LONGER_BEFORE[flip, strand, n]` counts those of the first n strands, each a row longer, that lie before `strand`."""
 
 
 Earlier = tuple[tuple[int, int], ...]
@@ -31,7 +34,7 @@ Earlier = tuple[tuple[int, int], ...]
 
 
 def block_rows(row_bytes: int, global_batch: int) -> int:
-    """As many as let a window fit `WINDOW_BYTES`, unless that would make reads too small."""
+    """The rows of a block: as many as let a window fit `WINDOW_BYTES`, unless that would make reads too small."""
     return max(1, max(SMALLEST_BLOCK_BYTES, WINDOW_BYTES // max(MIXED_BLOCKS, global_batch)) // row_bytes)
 
 
@@ -50,7 +53,7 @@ def _in_strands(steps: Ints, lengths: Ints, keys: Words) -> Ints:
 
 @dataclass(frozen=True, slots=True)
 class RankSteps:
-    """One rank's share of some steps. Step i has `positions[bounds[i]:bounds[i + 1]]`."""
+    """One rank's share of some steps. Step i has the plan's indexes `positions[bounds[i]:bounds[i + 1]]`."""
 
     positions: Ints
     bounds: Ints
@@ -83,8 +86,9 @@ class Order:
         return order
 
     def _taken_by(self, step: int) -> Ints:
-        """A stage that has had all its steps counts as taken whole, with any examples that it dropped."""
-        done, counts = step - self.first, np.diff(self._steps)
+        """The slots of each segment that are taken before `step`. A finished stage counts whole, dropped rows too."""
+        done = step - self.first
+        counts = np.diff(self._steps)
         if self._turns is None:
             counts = np.clip(done - self._steps[:-1], 0, counts)
         else:
@@ -106,7 +110,8 @@ class Order:
     def _steps(self) -> Ints:
         """The bounds of each segment's steps, were the segments taken one after the other."""
         batch = self.layout.batch
-        return bounds_of((self._sizes - self._taken + (batch - 1) * self.keep) // batch)
+        left = self._sizes - self._taken
+        return bounds_of(-(-left // batch) if self.keep else left // batch)
 
     def __len__(self) -> int:
         return self.first + int(self._steps[-1])
@@ -119,11 +124,11 @@ class Order:
         return 0 if self.keep else int(((self._sizes - self._taken) % self.layout.batch).sum())
 
     def repeated(self, ranks: int) -> int:
-        """Whole steps can be too small as well, under a budget that was laid out for fewer ranks."""
+        """How many examples fill up short steps. Under a budget for fewer ranks, whole steps can be short too."""
         whole, last = np.divmod(self._sizes - self._taken, self.layout.batch)
         in_whole = whole * np.maximum(ranks - self.layout.batch, 0)
-        in_last = np.maximum(ranks - last, 0) * (last > 0) * self.keep
-        return int((in_whole + in_last).sum())
+        in_last = np.maximum(ranks - last[last > 0], 0).sum() if self.keep else 0
+        return int(in_whole.sum() + in_last)
 
     def window(self) -> int:
         """For how many steps the same blocks are read."""
@@ -142,10 +147,10 @@ class Order:
 
         return RankSteps(self._filling(slots, segments, counts), bounds_of(counts), repeats)
 
-    def line(self, index: Ints) -> Ints:
-        """The positions that fill these slots, counted through all segments."""
-        segments = np.searchsorted(self.layout.bounds, index, "right") - 1
-        return self._filling(index - self.layout.bounds[segments], segments, 1)
+    def line(self, slots: Ints) -> Ints:
+        """The plan's indexes that fill these slots, which are counted through all segments."""
+        segments = np.searchsorted(self.layout.bounds, slots, "right") - 1
+        return self._filling(slots - self.layout.bounds[segments], segments, 1)
 
     def fullest(self, ranks: int) -> int:
         """The most that a batch takes of the budget, on this many ranks."""
@@ -163,21 +168,23 @@ class Order:
     def _filling(self, slots: Ints, segments: Ints, counts: int | Ints) -> Ints:
         # One segment stands for all slots where it can, so that its key is worked out once.
         segments = segments[:1] if (segments == segments[:1]).all() else np.repeat(segments, counts)
-        return self.layout.positions(self.layout.bounds[segments] + self._shuffled(slots, segments))
+        return self.layout.indexes(self.layout.bounds[segments] + self._shuffled(slots, segments))
 
-    def _first_positions(self, segments: Ints, within: Ints) -> Ints:
+    def _first_indexes(self, segments: Ints, within: Ints) -> Ints:
         slots = self._taken[segments] + within * self.layout.batch[segments]
-        return self.layout.positions(self.layout.bounds[segments] + slots)
+        return self.layout.indexes(self.layout.bounds[segments] + slots)
 
     @cached_property
     def _turns(self) -> Ints | None:
-        """Where a stage has several segments, the order of all steps. Each segment's stay in sequence."""
-        stage, counts = self.layout.stage, np.diff(self._steps)
+        """Where a stage has several segments, the order of all steps. Each segment's steps stay in sequence."""
+        stage = self.layout.stage
+        counts = np.diff(self._steps)
         if not (stage[1:] == stage[:-1]).any():
             return None
-        segments, within = np.repeat(np.arange(len(counts)), counts), counting(counts)
+        segments = np.repeat(np.arange(len(counts)), counts)
+        within = counting(counts)
         if self.shuffle == "none":
-            return np.argsort(self._first_positions(segments, within), kind="stable")
+            return np.argsort(self._first_indexes(segments, within), kind="stable")
         # Each segment's steps are spread evenly over the stage, at a random point of their own share of it.
         jitter = (self._key(TURNS, segments, within) >> 11) / float(1 << 53)
         return np.lexsort(((within + jitter) / counts[segments], stage[segments]))
@@ -199,8 +206,10 @@ class Order:
         Each place in the global batch is a lane. For a window of steps a lane reads a stretch of that line of its
         own, in a random order, so ranks never read each other's blocks. A short last step reads the line's end.
         """
-        batch, sizes = self.layout.batch[segments], self._sizes[segments]
-        window, whole_steps = self._window(batch, sizes)[1], sizes // batch
+        batch = self.layout.batch[segments]
+        sizes = self._sizes[segments]
+        window = self._window(batch, sizes)[1]
+        whole_steps = sizes // batch
         step, lane = np.divmod(slots, batch)
         first = step // window * window
         stretch = np.clip(whole_steps - first, 1, window)
@@ -214,7 +223,8 @@ class Order:
         """
         sizes = self._sizes[segments]
         block = self._window(self.layout.batch[segments], sizes)[0]
-        blocks, (number, offset) = sizes // block, np.divmod(places, block)
+        blocks = sizes // block
+        number, offset = np.divmod(places, block)
         moved = permute(np.minimum(number, blocks - 1), blocks, self._key(BLOCKS, segments))
         rotation = (self._key(ROTATION, segments) >> 1).view(np.int64) % sizes
         members: Ints = (np.where(number < blocks, moved, number) * block + offset + rotation) % sizes

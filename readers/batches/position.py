@@ -13,6 +13,7 @@ from featcache.readers.batches.options import checked_total
 from featcache.readers.batches.order import Earlier, Order
 from featcache.readers.batches.segments import sorts_by_what_follows
 from featcache.readers.batches.stream import Stream
+from featcache.readers.plans.dataset_rows import DatasetRows
 from featcache.readers.plans.picking import in_storage_order
 
 STATE_FORMAT = 1
@@ -33,7 +34,7 @@ class Restored(NamedTuple):
     accepted: list[str]
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     text: str
     acceptable: bool = False
     """Whether the epoch can still go on with exactly the examples that it has not had."""
@@ -42,8 +43,9 @@ class Difference(NamedTuple):
 def state_of(
     stream: Stream, epoch: int = 0, step: int = 0, ended: bool = False, earlier: Earlier = ()
 ) -> dict[str, Any]:
-    """The same on every rank. `ended` says that the loop over the epoch has finished."""
-    options, examples = stream.options, stream.examples
+    """A position as JSON values, the same on every rank. `ended` says that the loop over the epoch has finished."""
+    options = stream.options
+    examples = stream.examples
     blocks = None
     if options.shuffle == "blocks":
         parts = [part for spec in list(examples.header.fetches.values())[:1] for part in spec.parts]
@@ -73,7 +75,8 @@ def restored(stream: Stream, saved: Mapping[str, Any], digests: BegunDigests, st
         saved["global_batch"] if isinstance(saved["global_batch"], list) else [saved["global_batch"]]
     )
     earlier: Earlier = tuple(map(tuple, history))
-    step, own = saved["step"], stream.options
+    step = saved["step"]
+    own = stream.options
     found = _other_options(stream, saved)
     comparable = not found and (global_batch == own.global_batch or not own.budget)
     if comparable:
@@ -84,7 +87,7 @@ def restored(stream: Stream, saved: Mapping[str, Any], digests: BegunDigests, st
     found += _other_plan(stream, saved, old if comparable else None, digests)
     if global_batch != own.global_batch:
         acceptable = comparable and (own.shuffle != "blocks" or step in (0, len(old)))
-        found.append(Difference(f"global_batch was {global_batch} and is {own.global_batch}", acceptable))
+        found.append(Mismatch(f"global_batch was {global_batch} and is {own.global_batch}", acceptable))
     _refuse(found, strict)
     if not old.first <= step <= len(old):
         raise PlanError(f"The saved step {step:,} is past the end of an epoch. Give an unchanged state.")
@@ -93,14 +96,15 @@ def restored(stream: Stream, saved: Mapping[str, Any], digests: BegunDigests, st
     # The epoch of a plan that has gained a stage has not ended.
     ended = saved["ended"] and step == len(old)
     if global_batch != own.global_batch and step == len(old):
-        step, earlier = stream.steps, ()
+        step = stream.steps
+        earlier = ()
     elif global_batch != own.global_batch and step > old.first:
         earlier += ((global_batch, step),)
-    return Restored(stream, step, ended, earlier, [difference.text for difference in found])
+    return Restored(stream, step, ended, earlier, [mismatch.text for mismatch in found])
 
 
-def _refuse(found: list[Difference], strict: bool) -> None:
-    acceptable = all(difference.acceptable for difference in found)
+def _refuse(found: list[Mismatch], strict: bool) -> None:
+    acceptable = all(mismatch.acceptable for mismatch in found)
     if not found or (acceptable and not strict):
         return
     remedy = "Use the plan and options that it was saved with (batch_size times world_size must stay the same)"
@@ -109,7 +113,7 @@ def _refuse(found: list[Difference], strict: bool) -> None:
             "To go on with the examples that the epoch has not had, call load_state_dict(state, strict=False)"
         )
     raise PlanError(
-        f"This position cannot be restored here: {'; '.join(difference.text for difference in found)}. {remedy}, "
+        f"This position cannot be restored here: {'; '.join(mismatch.text for mismatch in found)}. {remedy}, "
         "or start a new epoch without it."
     )
 
@@ -141,7 +145,7 @@ def _with_saved_sizes(stream: Stream, saved: Mapping[str, Any]) -> Stream:
 
 def _other_plan(
     stream: Stream, saved: Mapping[str, Any], order: Order | None, digests: BegunDigests
-) -> list[Difference]:
+) -> list[Mismatch]:
     """How the stages that have begun differ. `order` is the saved one over this plan, if the options allow that."""
     own = state_of(stream)
     fingerprints = [stage.fingerprint for stage in stream.examples.header.stages]
@@ -149,26 +153,32 @@ def _other_plan(
         f"the plan is another: its fingerprint was {brief(saved['plan'])} with {brief(saved['examples'])} "
         f"examples, and is {own['plan']!r} with {own['examples']}"
     )
-    moved = Difference("the rows are stored in another order, on which shuffle='blocks' depends")
+    moved = Mismatch("the rows are stored in another order, on which shuffle='blocks' depends")
     if saved["plan"] in fingerprints:
         stored_alike = not (saved["blocks"] and own["blocks"]) or (
             saved["blocks"][1:] == own["blocks"][1 : len(saved["blocks"])]
         )
         return [] if stored_alike else [moved]
     if BEGUN not in saved:
-        return [Difference(another, acceptable=saved["step"] == 0)]
+        if any(isinstance(source, DatasetRows) for source in stream.examples.sources):
+            another += (
+                ". If release 0.2.0 or an earlier one saved the position, make the plan from fc.open(path) and not "
+                "from what fc.cached returns, which has its rows in another order now"
+            )
+        return [Mismatch(another, acceptable=saved["step"] == 0)]
     was = Begun(*saved[BEGUN])
     if order is None:
-        return [] if was.fingerprint in fingerprints else [Difference(another)]
-    now, found = digests.of(stream.examples, order, saved["step"]), []
+        return [] if was.fingerprint in fingerprints else [Mismatch(another)]
+    now = digests.of(stream.examples, order, saved["step"])
+    found = []
     if was.fingerprint not in fingerprints:
         if was.keys is None or now.keys != was.keys:
-            return [Difference(another, acceptable=saved["step"] == 0)]
+            return [Mismatch(another, acceptable=saved["step"] == 0)]
         found.append(
-            Difference(f"{another}, but the stages that have begun have the same keys in the same order", True)
+            Mismatch(f"{another}, but the stages that have begun have the same keys in the same order", True)
         )
     if (now.stages, now.layout) != (was.stages, was.layout) and saved["step"]:
-        regrouped = Difference("the stages that have begun now fall into other buckets or batches")
+        regrouped = Mismatch("the stages that have begun now fall into other buckets or batches")
         found.append(moved if saved["blocks"] and not (saved["budget"] or saved["bucket_by"]) else regrouped)
     return found
 
@@ -253,9 +263,10 @@ def _size(value: Any) -> int:
     return min(whole_number(value, "The saved global_batch", 1, PlanError), MOST_IN_A_STEP)
 
 
-def _other_options(stream: Stream, saved: Mapping[str, Any]) -> list[Difference]:
-    """Those that no restore accepts."""
-    own, options = state_of(stream), stream.options
+def _other_options(stream: Stream, saved: Mapping[str, Any]) -> list[Mismatch]:
+    """The changes of options that no restore accepts."""
+    own = state_of(stream)
+    options = stream.options
     found = [
         f"{name} was {brief(saved[name])} and is {own[name]!r}" for name in SAME if saved[name] != own[name]
     ]
@@ -268,9 +279,9 @@ def _other_options(stream: Stream, saved: Mapping[str, Any]) -> list[Difference]
         found.append(f"budget was {brief(was and was[:2])} and is {options.budget}")
     elif was and (was.flat, was.pad_to) != (options.flat, options.pad_to):
         found.append(f"under the budget, flat and pad_to were {was[3:]} and are {options.flat, options.pad_to}")
-    return list(map(Difference, found))
+    return list(map(Mismatch, found))
 
 
 def _listed(budget: Budget) -> list[Any]:
-    """Three values, unless `flat` or `pad_to` is in use. A release that lacks those then refuses the state."""
+    """The budget's first three values; or all five under `flat` or `pad_to`, so that older releases refuse it."""
     return list(budget if budget.flat or budget.pad_to > 1 else budget[:3])

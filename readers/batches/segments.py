@@ -48,16 +48,17 @@ class Segments:
     longest: Ints
     """Under a padded budget, each segment's greatest length."""
     members: MappedTable | None
-    """Positions in the plan; None where they are 0, 1, 2 and so on."""
+    """Indexes in the plan; None where they are 0, 1, 2 and so on."""
     lengths: MappedTable | None = None
-    """Under a flat budget, the length at each position of the plan."""
+    """Under a flat budget, the length at each index of the plan."""
     room: int = 0
-    """The budget's total."""
+    """The budget's total, in units."""
     unit: float = 1
-    """What a length of 1 here is in the budget's column."""
+    """How much of the budget's column a length of 1 stands for. Floats are counted in whole units."""
 
-    def positions(self, index: Ints) -> Ints:
-        return index if self.members is None else viewed(self.members)[index].astype(np.int64)
+    def indexes(self, slots: Ints) -> Ints:
+        """The plan's indexes at these slots of `members`."""
+        return slots if self.members is None else viewed(self.members)[slots].astype(np.int64)
 
 
 def lay_out(
@@ -76,25 +77,34 @@ def lay_out(
     if not len(examples) or not (bucket_by or budget or addresses):
         stages = np.flatnonzero(rows)
         return Segments(
-            bounds_of(rows[stages]), np.full(len(stages), global_batch or 1), stages, stages * 0, None
+            bounds_of(rows[stages]),
+            np.full(len(stages), global_batch or 1),
+            stages,
+            np.zeros_like(stages),
+            None,
         )
     group = groups_of(examples, bucket_by)
     lengths = lengths_of(examples, budget) if budget else Lengths(np.empty(0), 0, 1)
-    batch, longest, kept = np.array([global_batch]), np.zeros(1, np.int64), None
+    batch = np.array([global_batch])
+    longest = np.zeros(1, np.int64)
+    kept = None
     if budget and budget.flat:
         kept = MappedTable.of_arrays(length=lengths.values)
     elif budget:
         group, batch, longest = _length_buckets(group, lengths, global_batch, budget.ranks)
     sizes = sizes_of(group)
     bounds = bounds_of(sizes[sizes > 0])
-    firsts, mapped = bounds[:-1], None
+    firsts = bounds[:-1]
+    mapped = None
     if len(firsts) > 1 or addresses:
         members = sorted_positions(group, *addresses)
-        firsts, mapped = members[firsts], MappedTable.of_arrays(position=members)
+        firsts = members[firsts]
+        mapped = MappedTable.of_arrays(index=members)
     stage = np.searchsorted(bounds_of(rows), firsts, "right") - 1
     if budget and budget.flat:
         batch = _typical_batches(lengths, rows, global_batch and global_batch // budget.ranks)[stage]
-    batch, longest = np.resize(batch, len(stage)), np.resize(longest, len(stage))
+    batch = np.resize(batch, len(stage))
+    longest = np.resize(longest, len(stage))
     return Segments(bounds, batch, stage, longest, mapped, kept, lengths.room, lengths.unit)
 
 
@@ -114,7 +124,8 @@ def _addresses(examples: PlanExamples) -> list[Array]:
 
 def _first_items(pieces: Iterable[pa.ChunkedArray]) -> Array:
     """The first address of each list, plus 1. An empty list takes the next one's, or 0 at the end of the plan."""
-    firsts, filled = [], [np.empty(0, bool)]
+    firsts = []
+    filled = [np.empty(0, bool)]
     for piece in pieces:
         lists = piece.combine_chunks()
         lengths = ints_of(lists.value_lengths())
@@ -123,11 +134,11 @@ def _first_items(pieces: Iterable[pa.ChunkedArray]) -> Array:
     return np.concatenate([*firsts, np.zeros(1, np.uint8)])[bounds_of(np.concatenate(filled))[:-1]]
 
 
-def sorts_by_what_follows(examples: PlanExamples, position: int) -> bool:
+def sorts_by_what_follows(examples: PlanExamples, index: int) -> bool:
     """Whether `by_address` places this example by the address of a later one."""
     for name, spec in examples.header.fetches.items():
         column = reference_columns(name, spec)[0]
-        return spec.listed and not examples.table.take(np.array([position]))[column][0].as_py()
+        return spec.listed and not examples.table.take(np.array([index]))[column][0].as_py()
     return False
 
 

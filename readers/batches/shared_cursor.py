@@ -1,7 +1,7 @@
 """A dataset's cursor, which its loaders and their workers follow.
 
-A DataLoader tells a dataset nothing about its passes. So the main process posts the position on a board, the first
-worker of each pass moves it on as a pass in the main process would, and the workers report how far they came.
+A DataLoader tells a dataset nothing about its loops. So the main process posts the position on a board, the first
+worker of each loop moves it on as a loop in the main process would, and the board is told how far the loop came.
 """
 
 from __future__ import annotations
@@ -18,57 +18,39 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 from featcache.format.errors import PlanError
 from featcache.format.memory.mapped_table import for_workers
 from featcache.format.storage.scratch import no_room
-from featcache.readers.batches.cursor import Cursor, Position, Read
+from featcache.readers.batches.cursor import Cursor, Loop, Position, Read
 from featcache.readers.batches.stream import Stream
 
 NOTICE_BYTES = 1 << 16
 """The start of a board's file holds the notice. Pickles of streams follow."""
-MOST_SHORT_PASSES = 2
-"""A pass that ends within what workers read ahead cannot be told from a look. One may come before a loop."""
-
-
-class Worker(Protocol):
-    @property
-    def id(self) -> int: ...
-    @property
-    def num_workers(self) -> int: ...
-    @property
-    def seed(self) -> int: ...
 
 
 class SharedCursor:
-    """The main process's side. `first` gives the stream of epoch 0 for the rank that this process now has."""
+    """The main process's side."""
 
-    def __init__(self, cursor: Cursor, first: Callable[[], Stream] | None) -> None:
+    def __init__(self, cursor: Cursor) -> None:
         self.cursor = cursor
-        self._first = first
         self.board = Board(cursor)
         self.followers: weakref.WeakSet[Cursor] = weakref.WeakSet()
         self.lent = False
         """Whether a follower has read since this cursor last moved."""
-        self.read_ahead = 16
-        """How many batches a loader asks of each worker in advance. A look at the first batch asks for one more."""
+        self.read_ahead = 0
+        """How many batches a loader asks of its workers before it hands one out. Each one handed out adds one."""
         self._in_worker: WorkerCursor | None = None
-
-    def placed(self, cursor: Cursor) -> Cursor:
-        """This cursor or a follower, moved to the stream of the present rank."""
-        if self._first and (first := self._first()) is not cursor.first:
-            cursor.move_to(first)
-        return cursor
 
     def current(self) -> Cursor:
         """The cursor, brought up to date with the workers and with the rank."""
         self.claim()
         with self.board.notice() as notice:
             if notice.name:
-                self.cursor.at = notice.position
+                self.cursor.loop = notice.loop
         first = self.cursor.first
-        if self.placed(self.cursor).first is not first:
+        if self.cursor.placed().first is not first:
             self.board.post(self.cursor)
         return self.cursor
 
@@ -79,14 +61,16 @@ class SharedCursor:
 
     def follower(self) -> Cursor:
         """A cursor that moves by itself, and also obeys this one's `set_epoch` and `restore`."""
-        at = self.current().settled
-        cursor = self.cursor.copy_at(replace(at) if at.restored else Position(at.epoch))
+        at = self.current().loop.settled
+        # What the program chose, by restoring or by `set_epoch`, was for the loaders that have read since.
+        cursor = self.cursor.copy_at(at if at.restored and not self.lent else Position(at.epoch))
+        cursor.told = self.cursor.told and not self.lent
         self.followers.add(cursor)
         return cursor
 
     def set_epoch(self, epoch: int) -> None:
-        for cursor in self.current(), *map(self.placed, self.followers):
-            cursor.set_epoch(epoch)
+        for cursor in self.current(), *self.followers:
+            cursor.placed().set_epoch(epoch)
         self._moved()
 
     def state(self) -> dict[str, Any]:
@@ -100,19 +84,20 @@ class SharedCursor:
         return cursor.state()
 
     def restore(self, state: Mapping[str, Any], strict: bool, *, held_back: bool) -> list[str]:
-        """A state that a loader has `held_back` until its pass began was given before any `set_epoch` since."""
-        before = self.current().settled
+        """A loader may have `held_back` the state until its loop began. A `set_epoch` meanwhile then applies to it."""
+        before = self.current().loop.settled
         accepted = self.cursor.restore(state, strict)
         if held_back and before.named:
             self.cursor.set_epoch(before.epoch)
-        for follower in map(self.placed, self.followers):
+        for follower in self.followers:
+            follower.placed().jump(self.cursor.loop.start)
             follower.latest = self.cursor.latest
-            follower.jump(replace(self.cursor.at))
+            follower.told = True
         self._moved()
         return accepted
 
     def walk(self, read: Read) -> Iterator[Any]:
-        """A pass in the main process. Workers that come after it start from where it stopped."""
+        """A loop in the main process. Workers that come after it start from where it stopped."""
         cursor = self.current()
         self._moved()
         # A loop that is open at exit is closed when modules have lost their names.
@@ -127,17 +112,18 @@ class SharedCursor:
         self.lent = False
         self.board.post(self.cursor)
 
-    def in_worker(self, worker: Worker) -> WorkerCursor:
+    def in_worker(self, number: int, workers: int, seed: int) -> WorkerCursor:
+        """`seed` is one that all workers of a loader have."""
         if self._in_worker is None:
-            self.cursor.epochs = self.cursor.epochs.for_a_worker(self.cursor.latest)
-            self._in_worker = WorkerCursor(self.placed(self.cursor), self.board, worker, self.read_ahead)
+            self._in_worker = WorkerCursor(self.for_a_worker(), number, workers, seed)
         return self._in_worker
 
-    def for_a_worker(self, read_ahead: int) -> SharedCursor:
+    def for_a_worker(self) -> SharedCursor:
         """A copy without the user's function of the epoch, which may be a lambda or hold a model."""
+        cursor = self.cursor.placed().copy_at(self.cursor.loop.position)
+        cursor.epochs = cursor.epochs.for_a_worker(cursor.latest)
         other = object.__new__(SharedCursor)
-        vars(other).update(vars(self), cursor=self.cursor.copy_at(self.cursor.at), read_ahead=read_ahead)
-        other.cursor.epochs = self.cursor.epochs.for_a_worker(self.cursor.latest)
+        vars(other).update(vars(self), cursor=cursor)
         return other
 
     def __getstate__(self) -> dict[str, Any]:
@@ -151,140 +137,150 @@ class SharedCursor:
 
 
 class WorkerCursor:
-    """A worker's side. It reads every `num_workers`-th step, since a DataLoader asks its workers in turn."""
+    """A worker's side. Each worker reads every `workers`-th step, since a DataLoader asks its workers in turn."""
 
-    def __init__(self, cursor: Cursor, board: Board, worker: Worker, read_ahead: int) -> None:
-        self._cursor = cursor
+    def __init__(self, shared: SharedCursor, number: int, workers: int, seed: int) -> None:
+        self.cursor = shared.cursor
         """Its step is the next one that this worker reads."""
-        self._board = board
-        self._worker = worker
-        self._read_ahead = read_ahead
-        self._passes = 0
-        self._joined: int | None = None
-        """The number of a pass that this worker has joined, and not yet begun to read."""
-        self._refusal = ""
-        self._from_own_state = False
+        self._board = shared.board
+        self._read_ahead = shared.read_ahead
+        self._number = number
+        self._workers = workers
+        self._name = seed, 0
+        """What all workers call their latest loop: the seed, and how many loops they have had."""
+        self._joined: Notice | None = None
+        """The notice of a loop that this worker has joined, and not yet begun to read."""
 
-    def join(self) -> None:
-        """Go to this worker's first step of the pass that is beginning."""
-        if self._joined is not None:
-            return
-        with self._board.notice() as notice:
-            if self._enter(notice):
-                self._open_pass(notice)
-        if isinstance(notice.start, str):
-            self._refusal = notice.start
-        else:
-            self._cursor.at = replace(notice.start, step=notice.start.step + self._worker.id)
+    def join(self) -> Notice:
+        """Go to this worker's first step of the loop that is beginning."""
+        if self._joined is None:
+            with self._board.notice() as notice:
+                if self._enter(notice):
+                    self._open_loop(notice)
+            self.cursor.jump(replace(notice.loop.start, step=notice.loop.start.step + self._number))
+            self._joined = notice
+        return self._joined
 
     def set_epoch(self, epoch: int) -> None:
-        """Move this worker alone, for one pass."""
-        self.join()
-        self._cursor.set_epoch(epoch)
-        self._refusal = ""
-        if not self._cursor.at.restored:
-            self._cursor.at.step = self._worker.id
+        """Move this worker alone, for one loop."""
+        self.join().refusal = ""
+        self.cursor.set_epoch(epoch)
+        if not self.cursor.loop.start.restored:
+            self.cursor.jump(Position(epoch, self._number))
 
     def state(self) -> dict[str, Any]:
-        return self._cursor.state(with_begun=False) | {"worker": [self._worker.id, self._worker.num_workers]}
+        return self.cursor.state(with_begun=False) | {"worker": [self._number, self._workers]}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Join a pass that continues from each worker's own state, which its loader has held back until now."""
-        if list(state.get("worker", ())) == [self._worker.id, self._worker.num_workers]:
+        """Join a loop that continues from each worker's own state, which the loader has held back until now."""
+        if list(state.get("worker", ())) == [self._number, self._workers]:
             state = {name: value for name, value in state.items() if name != "worker"}
-        cursor = self._cursor
         with self._board.notice() as notice:
-            if first := self._enter(notice):
-                notice.start = notice.position
-            before = notice.start
-            assert isinstance(before, Position)
-            cursor.restore(state)
-            if before.named:
-                self.set_epoch(before.epoch)
-            if cursor.at.restored:
-                step = cursor.at.step if first else min(cursor.at.step, notice.position.step)
-                ended = step == cursor.steps and not before.named
-                notice.position = replace(cursor.at, step=step, ended=ended, named=False)
-                self._from_own_state = True
+            if self._enter(notice):
+                before = notice.loop.settled
+                notice.loop = Loop(before, before)
+                notice.named_epoch = before.epoch if before.named else None
+            self._joined = notice
+            self.cursor.restore(state)
+            own_step = self.cursor.loop.start.step
+            notice.resumed_at = own_step if notice.resumed_at is None else min(own_step, notice.resumed_at)
+            if notice.named_epoch is not None:
+                self.set_epoch(notice.named_epoch)
+            if (own := self.cursor.loop.start).restored:
+                ended = notice.resumed_at == self.cursor.steps and notice.named_epoch is None
+                start = replace(own, step=notice.resumed_at, ended=ended, named=False)
+                notice.loop = Loop(start, start)
 
     def walk(self, read: Read) -> Iterator[Any]:
-        self.join()
-        number, self._joined = self._joined, None
-        return self._walk(read, number)
+        joined = self.join()
+        self._joined = None
+        return self._walk(read, joined)
 
-    def _walk(self, read: Read, number: int | None) -> Iterator[Any]:
-        if self._refusal:
-            raise PlanError(self._refusal)
-        at, end = self._cursor.at, self._cursor.steps
-        steps = range(at.step, end, self._worker.num_workers)
+    def _walk(self, read: Read, joined: Notice) -> Iterator[Any]:
+        if joined.refusal:
+            raise PlanError(joined.refusal)
+        own, end = self.cursor.loop, self.cursor.steps
+        steps = range(own.start.step, end, self._workers)
         if not steps:
-            if self._worker.id == 0 and not self._from_own_state:
-                self._report(number, replace(at, step=end, ended=True, restored=None, looks=0))
+            if self._number == 0 and joined.resumed_at is None:
+                self._report(joined, end, ended=True)
             return
-        for made, batch in enumerate(read(self._cursor, steps), 1):
-            if at.step == end - 1:
-                self._report(number, Position(at.epoch, end, True, at.earlier))
-            elif made == self._read_ahead + 2:
-                self._report(number, Position(at.epoch, at.step, False, at.earlier))
-            at.step += steps.step
+        # The loader asks for a step beyond this one only after it has handed out a second batch.
+        last_of_a_look = joined.loop.start.step + self._read_ahead
+        for step, batch in zip(steps, read(self.cursor, steps), strict=True):
+            if step == end - 1:
+                self._report(joined, end, ended=True)
+            elif last_of_a_look < step <= last_of_a_look + self._workers:
+                self._report(joined, joined.loop.start.step + 2, ended=False)
+            own.taken += self._workers
             yield batch
 
     def _enter(self, notice: Notice) -> bool:
-        """Count this worker in. Return whether it is the first of its pass."""
-        worker = self._worker
-        self._passes += 1
-        name = worker.seed - worker.id, self._passes
-        # A program that seeds torch before each loop gives all its passes one name.
-        if first := name != notice.name or worker.id in notice.joined:
-            notice.name = name
-            notice.joined = set()
-            notice.passes += 1
-        notice.joined.add(worker.id)
-        notice.has_workers = True
-        self._joined = notice.passes
-        self._refusal = ""
-        self._from_own_state = False
-        self._board.follow(notice, self._cursor)
+        """Count this worker in. Return whether it is the first of its loop."""
+        self._name = self._name[0], self._name[1] + 1
+        # A program that seeds torch before each loop gives all its loops one name.
+        if first := self._name != notice.name or self._number in notice.workers:
+            notice.serial += 1
+            notice.name = self._name
+            notice.workers = set()
+            notice.refusal = ""
+            notice.resumed_at = None
+        notice.workers.add(self._number)
+        self._board.follow(notice, self.cursor)
         return first
 
-    def _open_pass(self, notice: Notice) -> None:
-        cursor = self._cursor
-        cursor.at = last = notice.position
+    def _open_loop(self, notice: Notice) -> None:
+        cursor, last = self.cursor, notice.loop.settled
+        cursor.loop = notice.loop
         try:
-            start = cursor.upcoming(MOST_SHORT_PASSES)
+            loop = cursor.next_loop()
         except PlanError as error:
-            notice.start = str(error)
+            notice.refusal = str(error)
             return
         several = cursor.latest.options.world_size > 1
-        if several and cursor.shuffles and start.epoch != last.epoch and not last.restored:
-            notice.start = (
+        if several and cursor.shuffles and loop.start.epoch != last.epoch and not last.restored:
+            notice.refusal = (
                 "A DataLoader's workers cannot tell whether the other ranks have finished the epoch. Call "
                 "dataset.set_epoch on every rank before each loop, or use featcache.torch.Loader."
             )
         else:
-            notice.start = start
-            notice.position = replace(start, named=False, looks=start.looks + 1)
+            notice.loop = loop
 
-    def _report(self, number: int | None, position: Position) -> None:
+    def _report(self, joined: Notice, step: int, *, ended: bool) -> None:
+        """Tell the board that the loop which this worker `joined` has come at least as far as `step`."""
         with self._board.notice() as notice:
-            if notice.name and notice.passes == number and not notice.position.ended:
-                notice.position = position
+            loop = notice.loop
+            if notice.serial == joined.serial and not loop.ended:
+                loop.taken = step - loop.start.step
+                loop.ended = ended
+            # A quicker persistent worker has opened the next loop already, and took the last one for a look.
+            late = (notice.serial, notice.name) == (joined.serial + 1, (self._name[0], self._name[1] + 1))
+            if late and loop.start.epoch == joined.loop.start.epoch and self.cursor.shuffles:
+                notice.refusal = (
+                    "The last loop was so short that this DataLoader's workers took it for a look, and this one would "
+                    "repeat it. Call dataset.set_epoch before each loop, or use featcache.torch.Loader."
+                )
 
 
 @dataclass
 class Notice:
     """What the main process and its workers tell each other."""
 
-    position: Position
+    loop: Loop
     stream: tuple[int, int, int] = (0, 0, 0)
     """How often the stream has changed, and the start and size of its pickle. The size is 0 if no worker needed one."""
-    has_workers: bool = False
-    passes: int = 0
+    serial: int = 0
+    """Goes up whenever `loop` is replaced or has its final count, so that a report on an earlier loop is ignored."""
     name: tuple[int, int] | None = None
-    """What all workers of the latest pass call it. None if there has been no pass since the main process posted."""
-    joined: set[int] = field(default_factory=set)
-    start: Position | str = ""
-    """Where that pass starts, or why it may not."""
+    """What the workers call `loop`. None if they have had no loop since the main process posted."""
+    workers: set[int] = field(default_factory=set)
+    """The workers that have joined their latest loop."""
+    refusal: str = ""
+    """Why that loop may not be read."""
+    resumed_at: int | None = None
+    """If the loader gave each worker a state of its own for that loop, the least of their steps."""
+    named_epoch: int | None = None
+    """The epoch that `set_epoch` chose while the loader held those states back."""
 
 
 class Board:
@@ -300,7 +296,7 @@ class Board:
         self._stream = (0, 0, 0)
         self._posted: deque[Stream] = deque([cursor.latest], 2)
         """The last but one stays alive too, since a slow worker may not have opened its scratch files yet."""
-        self._write(Notice(replace(cursor.settled, open=False)), 0)
+        self._write(Notice(Loop(cursor.loop.settled, cursor.loop.settled)), 0)
 
     @property
     def is_own(self) -> bool:
@@ -323,21 +319,43 @@ class Board:
             fcntl.lockf(self._file, operation)
 
     def post(self, cursor: Cursor) -> None:
-        """Have the next pass of any workers start from the cursor."""
+        """Have the next loop of any workers start from the cursor."""
         with self.notice() as notice:
-            notice.position = replace(cursor.settled, open=False)
+            notice.loop = Loop(cursor.loop.settled, cursor.loop.settled)
+            notice.serial += 1
             notice.name = None
             if (stream := cursor.latest) is self._posted[-1]:
                 return
-            if notice.has_workers or stream.options.shuffle == "full":
+            if notice.workers or stream.options.shuffle == "full":
                 stream.prepare()
             changes, start, size = notice.stream
             start = max(start + size, NOTICE_BYTES)
             # Workers have the user's functions already, and those need not be fit to pickle.
             bare = stream.under(replace(stream.options, transform=None, collate=None))
-            size = self._write(bare, start) if notice.has_workers else 0
+            size = self._write(bare, start) if notice.workers else 0
             notice.stream = self._stream = changes + 1, start, size
             self._posted.append(stream)
+
+    def counter(self) -> Callable[[int], None]:
+        """A function to tell how many batches the loader has handed out in the loop that workers open next."""
+        with self.notice() as notice:
+            serial = notice.serial + 1
+
+        def count(taken: int) -> None:
+            if not self.is_own:
+                return
+            with self.notice() as notice:
+                if notice.serial != serial or not notice.name or notice.refusal:
+                    return
+                loop = notice.loop
+                if not loop.ended:
+                    loop.taken = max(loop.taken, taken - (notice.resumed_at or 0))
+                elif taken < min(2, loop.taken):
+                    # The workers only read ahead to the end, during a look.
+                    notice.loop = Loop(loop.start, loop.before, taken)
+                notice.serial += 1
+
+        return count
 
     def follow(self, notice: Notice, cursor: Cursor) -> None:
         """In a worker, give the cursor the stream that was posted last."""

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
-from featcache.format.errors import PlanError
 from featcache.format.memory.device import callers_device
 from featcache.format.memory.prefetch import prefetch
 from featcache.readers.batches.cursor import Cursor, read
 from featcache.readers.batches.epochs import Epochs, PlanOfEpoch
-from featcache.readers.batches.shared_cursor import SharedCursor
+from featcache.readers.batches.shared_cursor import SharedCursor, WorkerCursor
 from featcache.readers.batches.stream import Stream
-from featcache.readers.torch import accelerate, lightning
-from featcache.readers.torch.callers import caller, callers_in, is_in
+from featcache.readers.torch import accelerate, dataloader, lightning, repeats
+from featcache.readers.torch.callers import caller_in
 from featcache.readers.torch.ranks import Ranks
 from featcache.readers.torch.tensors import as_tensors, shared, torch
 
 AHEAD = 2
 """How many batches a thread reads ahead where there are no workers."""
-
-worker_info = torch.utils.data.get_worker_info
-_alive: weakref.WeakSet[SharedCursor] = weakref.WeakSet()
 
 
 class StreamDataset(torch.utils.data.IterableDataset[Any]):
@@ -39,13 +35,8 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
     ) -> None:
         self._ranks = Ranks(stream_of, rank, world_size)
         stream = self._ranks.stream()
-        cursor = Cursor(stream, Epochs(plan_of, self._ranks), advances=True)
-        self._shared = SharedCursor(cursor, self._ranks.stream)
-        _alive.add(self._shared)
-        self._told = False
-        """Whether `set_epoch` has ever been called."""
-        self._measured: int | None = None
-        """The length that the program last asked for, on one of several ranks."""
+        self._shared = SharedCursor(Cursor(stream, Epochs(plan_of, self._ranks), advances=True))
+        dataloader.watch(self._shared)
         if stream.options.shuffle == "full":
             # A plain DataLoader forks without notice, and a true shuffle needs this within a few batches anyway.
             stream.prepare()
@@ -58,78 +49,73 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
 
         @functools.wraps(theirs)
         def join_and_iterate(self: StreamDataset) -> Iterator[Any]:
-            if worker := worker_info():
-                self._shared.in_worker(worker).join()
+            if worker := self._worker():
+                worker.join()
             return theirs(self)
 
         cls.__iter__ = join_and_iterate  # type: ignore[method-assign]
 
     def __len__(self) -> int:
         """The steps of this epoch, the same on every rank."""
-        if worker_info():
-            return self._shared.placed(self._shared.cursor).steps
+        if worker := self._worker():
+            return worker.cursor.steps
         accelerate.refuse_sharding(self)
-        lightning.check_dataset(self, self._shared.cursor.shuffles and not self._told, starting=False)
-        return self._measure(self._shared.current())
+        lightning.check_dataset(self, self._shared.cursor, starting=False)
+        lightning.place(self._ranks)
+        return self._ranks.measured(self._shared.current())
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, in running workers too. A position just restored in that epoch is kept."""
         accelerate.refuse_sharding(self)
-        worker = worker_info()
-        (self._shared.in_worker(worker) if worker else self._shared).set_epoch(epoch)
-        self._told = True
+        (self._worker() or self._shared).set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position of this process's own pass, as torchdata's StatefulDataLoader asks for it."""
-        worker = worker_info()
-        return (self._shared.in_worker(worker) if worker else self._shared).state()
+        """The position of this process's own loop, as torchdata's StatefulDataLoader asks for it."""
+        return (self._worker() or self._shared).state()
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> list[str]:
-        """Have the next pass continue from `state`. See `Loader.load_state_dict`."""
-        if worker := worker_info():
-            self._shared.in_worker(worker).restore(state)
+        """Have the next loop continue from `state`. See `Loader.load_state_dict`."""
+        if worker := self._worker():
+            worker.restore(state)
             return []
-        return self._shared.restore(state, strict, held_back=is_in(caller(self), "torchdata"))
+        return self._shared.restore(state, strict, held_back=caller_in("torchdata", self) is not None)
 
     def __iter__(self) -> Iterator[Any]:
-        # A subclass with an `__iter__` of its own is let be, since it may yield single examples.
-        if is_in(frame := caller(), "torch.utils.data") and frame.f_locals.get("auto_collation"):
-            raise PlanError(
-                "This Dataset yields whole batches, and the DataLoader would batch them again. Pass batch_size=None "
-                f"to the DataLoader, or use featcache.torch.Loader. {accelerate.FOR_A_TRAINER}"
-            )
-        if worker := worker_info():
-            return (shared(as_tensors(batch)) for batch in self._shared.in_worker(worker).walk(read))
+        dataloader.refuse_batching()
+        if worker := self._worker():
+            return (shared(as_tensors(batch)) for batch in worker.walk(read))
         if not self._shared.cursor.advances:
             return map(as_tensors, self._shared.cursor.walk(read))
         return self._walk()
 
     def _walk(self) -> Iterator[Any]:
-        lightning.check_dataset(self, self._shared.cursor.shuffles and not self._told, starting=True)
-        yield from self._shared.walk(_read_early)
+        lightning.check_dataset(self, self._shared.cursor, starting=True)
+        with contextlib.closing(repeats.OpenLoop(self._shared.cursor)):
+            yield from self._shared.walk(_read_early)
 
-    def _measure(self, cursor: Cursor) -> int:
-        """The length of an epoch, for this dataset or for one of its Loaders."""
-        self._ranks.data_parallel = lightning.data_parallel() or self._ranks.data_parallel
-        if self._shared.placed(cursor).latest.options.world_size > 1:
-            self._measured = cursor.steps
-        return cursor.steps
+    def _worker(self) -> WorkerCursor | None:
+        info = torch.utils.data.get_worker_info()
+        return self._shared.in_worker(info.id, info.num_workers, info.seed - info.id) if info else None
 
-    def _served(self, cursor: Cursor) -> Self:
-        """A copy that reads for a Loader, from a cursor that does not advance."""
-        served = object.__new__(type(self))
-        vars(served).update(vars(self), _shared=SharedCursor(cursor, None))
-        return served
+    def _serving(self, source: Cursor) -> Self:
+        """A copy that reads for a Loader. Its loop starts exactly where `source` is, as after a restore."""
+        start = source.loop.start
+        cursor = source.copy_at(replace(start, restored=start.restored or ({}, True)))
+        cursor.advances = False
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), _shared=SharedCursor(cursor))
+        return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        (self._shared.cursor if worker_info() else self._shared.current()).latest.prepare()
-        if read_ahead := _read_ahead_of_new_workers():
-            return vars(self) | {"_shared": self._shared.for_a_worker(read_ahead)}
-        return vars(self)
+        if self._worker():
+            return vars(self)
+        for_workers = dataloader.note_workers(self._shared)
+        self._shared.current().latest.prepare()
+        return vars(self) | {"_shared": self._shared.for_a_worker() if for_workers else self._shared}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        _alive.add(self._shared)
+        dataloader.watch(self._shared)
 
 
 def _read_early(source: Cursor, steps: range) -> Iterator[Any]:
@@ -146,22 +132,3 @@ def ahead(batches: Iterable[Any]) -> Iterator[Any]:
         yield from batches
 
     return prefetch(on_device(), AHEAD)
-
-
-def _read_ahead_of_new_workers() -> int | None:
-    """The `prefetch_factor` of the DataLoader that is starting its workers, if one is."""
-    owners = (frame.f_locals.get("self") for frame in callers_in("torch.utils.data", "torchdata"))
-    return next(
-        (owner.prefetch_factor for owner in owners if isinstance(owner, torch.utils.data.DataLoader)), None
-    )
-
-
-def _before_a_fork() -> None:
-    """A DataLoader forks without notice, perhaps in a rank that was itself forked and has not yet used its datasets."""
-    if _alive and not worker_info() and (read_ahead := _read_ahead_of_new_workers()):
-        for cursor in list(_alive):
-            cursor.claim()
-            cursor.read_ahead = read_ahead
-
-
-os.register_at_fork(before=_before_a_fork)

@@ -1,4 +1,7 @@
-"""What Lightning needs of a loader. Its one hook for loaders is a sampler's `set_epoch`, which gets no trainer."""
+"""What Lightning needs of a loader. Its one hook for loaders is a sampler's `set_epoch`, which gets no trainer.
+
+So the trainer is found among the callers. Nothing of Lightning's is changed but `reload_dataloaders_every_n_epochs`.
+"""
 
 from __future__ import annotations
 
@@ -7,106 +10,154 @@ from typing import Any
 from featcache.format.errors import PlanError
 from featcache.readers.batches.cursor import Cursor, Position
 from featcache.readers.batches.epochs import LAP
-from featcache.readers.torch.callers import callers_in, present
+from featcache.readers.batches.shared_cursor import SharedCursor
+from featcache.readers.torch.callers import callers_in, private, unsupported
+from featcache.readers.torch.ranks import Ranks
 
 LOOPS = ("lightning.pytorch.loops", "pytorch_lightning.loops")
 FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+USE_A_LOADER = "Give the trainer a featcache.torch.Loader, or a DataLoader over featcache.torch.Examples."
 
 
-def _loop() -> Any:
-    """The innermost of Lightning's loops that is running, or None."""
-    owners = (frame.f_locals.get("self") for frame in callers_in(*LOOPS))
-    return next((owner for owner in owners if hasattr(owner, "trainer")), None)
+class EpochSampler:
+    """A Loader's `sampler`. It holds the Loader's cursor, and obeys the `set_epoch` of whoever calls it."""
 
+    def __init__(self, shared: SharedCursor) -> None:
+        self._shared = shared
+        self.cursor = shared.follower()
+        self._measured: int | None = None
+        """The length that Lightning found when it last set the Loader up."""
 
-def _loaders(loop: Any) -> list[Any]:
-    present("Lightning", loop, "_combined_loader")
-    return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
+    def before_len(self) -> None:
+        """Where epochs differ in length, have Lightning set the Loader up in each, and give it that epoch's length."""
+        loop, method = _running_loop()
+        if method == "setup_data" and self._needs_measuring(loop):
+            loop.trainer.reload_dataloaders_every_n_epochs = loop.trainer.reload_dataloaders_every_n_epochs or 1
+            self._enter(loop, loop.trainer.current_epoch)
+            self._measured = self.cursor.steps
 
+    def set_epoch(self, epoch: int) -> None:
+        loop, _ = _running_loop()
+        at = self.cursor.placed().loop.settled
+        if any(callers_in(*FABRIC)):
+            # Fabric only counts its own loops, from 0 even after a restore. All its ranks leave an epoch together.
+            if at.step and not at.restored:
+                self.cursor.set_epoch(at.epoch + 1)
+        elif loop is None:
+            self.cursor.set_epoch(epoch)
+        else:
+            self._enter(loop, epoch)
+            if self._needs_measuring(loop):
+                self._check_length(loop, epoch)
 
-def data_parallel() -> tuple[int, int] | None:
-    """The rank and world size that Lightning would give a DistributedSampler. Tensor-parallel ranks share one."""
-    loop = _loop()
-    given = loop and loop.trainer.distributed_sampler_kwargs
-    return (given["rank"], given["num_replicas"]) if given else None
+    def _needs_measuring(self, loop: Any) -> bool:
+        """Outside `fit`, Lightning sets the epoch before it measures a loader."""
+        return self.cursor.varies and loop.trainer.state.fn == "fit" and any(map(self._samples, _loaders(loop)))
 
+    def _samples(self, loader: object) -> bool:
+        return getattr(loader, "sampler", None) is self
 
-def set_epoch(sampler: object, cursor: Cursor, epoch: int) -> None:
-    """Obey a call to the `set_epoch` of a Loader's sampler, whoever makes it."""
-    loop, at = _loop(), cursor.settled
-    if any(callers_in(*FABRIC)):
-        # Fabric only counts its own loops, from 0 even after a restore. All its ranks leave an epoch together.
-        if at.step and not at.restored:
-            cursor.set_epoch(at.epoch + 1)
-        return
-    if loop is None:
+    def _enter(self, loop: Any, epoch: int) -> None:
+        """Move the cursor to where it belongs in Lightning's `epoch`."""
+        trainer, cursor = loop.trainer, self.cursor.placed()
+        after_last_batch = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+        if loop is trainer.fit_loop:
+            for loader, state in _states_not_loaded(loop):
+                if self._samples(loader):
+                    loader.load_state_dict(state)
+            # A short loader beside a long one is read several times in an epoch, each time in a new order.
+            cursor.stride = LAP if len(_loaders(loop)) > 1 else 1
+            at = cursor.loop.settled
+            within = at.epoch > epoch and loop.restarting and not after_last_batch
+            if at.restored and (at.epoch % LAP == epoch or within):
+                epoch = at.epoch
+        if trainer.overfit_batches and trainer.state.fn == "fit":
+            epoch = 0
+            if cursor.loop.settled.restored and after_last_batch:
+                cursor.jump(Position())
         cursor.set_epoch(epoch)
-        return
-    trainer = loop.trainer
-    if loop is trainer.fit_loop:
-        _load_positions(loop)
-        # A short loader beside a long one is read several times in an epoch, each time in a new order.
-        cursor.stride = LAP if len(_loaders(loop)) > 1 else 1
-        at = cursor.settled
-        within = at.epoch > epoch and loop.restarting and not loop.epoch_loop.batch_progress.is_last_batch
-        if at.restored and (at.epoch % LAP == epoch or within):
-            epoch = at.epoch
-    if trainer.overfit_batches and trainer.state.fn == "fit":
-        epoch = 0
-        if at.restored and trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
-            cursor.jump(Position())
-    cursor.set_epoch(epoch)
-    if cursor.epochs.vary(cursor.latest):
-        _measure_again(loop, sampler)
+
+    def _check_length(self, loop: Any, epoch: int) -> None:
+        trainer, steps = loop.trainer, self.cursor.steps
+        if self._measured != steps:
+            raise PlanError(
+                f"Epoch {epoch} has {steps} steps, but Lightning has not measured the Loader since its length changed. "
+                "Give the Trainer reload_dataloaders_every_n_epochs=1."
+            )
+        if loop is trainer.fit_loop and loop.epoch_loop.restarted_on_train_batch_end:
+            progress = loop.epoch_loop.batch_progress
+            if progress.is_last_batch and progress.current.completed + 1 < trainer.num_training_batches:
+                raise PlanError(
+                    f"This checkpoint was saved at the last batch of an epoch. Lightning would go on counting from "
+                    f"there in epoch {epoch}, which is longer, and cut it short. Resume from another checkpoint, or "
+                    "add this line to the module's on_load_checkpoint for one run: "
+                    "checkpoint['loops']['fit_loop']['epoch_loop.batch_progress']['current']['completed'] = 10**9"
+                )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._shared.followers.add(self.cursor)
 
 
-def check_dataset(dataset: object, untold: bool, *, starting: bool) -> None:
-    """For a Dataset that Lightning trains on without a Loader. `untold` says that it shuffles with no `set_epoch`.
+def place(ranks: Ranks) -> None:
+    """Take the rank and world size that Lightning would give a DistributedSampler. Tensor-parallel ranks share one."""
+    loop, _ = _running_loop()
+    if given := loop and loop.trainer.distributed_sampler_kwargs:
+        ranks.data_parallel = given["rank"], given["num_replicas"]
 
-    The program's hooks have had their chance to call that when a pass is `starting`, or workers have started.
+
+def check_dataset(dataset: object, cursor: Cursor, *, starting: bool) -> None:
+    """Refuse what goes wrong if Lightning trains on a Dataset without a Loader.
+
+    The program's hooks have had their chance to call `set_epoch` when a loop is `starting`, or workers have started.
     """
-    if (loop := _loop()) is None or not loop.trainer.training:
+    loop, _ = _running_loop()
+    if loop is None or not loop.trainer.training:
         return
     trainer = loop.trainer
     own = [one for one in _loaders(trainer.fit_loop) if getattr(one, "dataset", one) is dataset]
-    if own and starting:
-        _load_positions(trainer.fit_loop)
-    if untold and trainer.current_epoch and any(starting or getattr(one, "num_workers", 0) for one in own):
+    if not any(starting or getattr(one, "num_workers", 0) for one in own):
+        return
+    if cursor.shuffles and not cursor.told and trainer.current_epoch:
         raise PlanError(
             "Lightning does not tell a Dataset of its epoch, so after a restart this one would repeat the batches of "
-            "earlier epochs. Give the trainer a featcache.torch.Loader, or a DataLoader over featcache.torch.Examples."
+            f"earlier epochs. {USE_A_LOADER}"
+        )
+    if starting and any(loader in own for loader, _ in _states_not_loaded(trainer.fit_loop)):
+        raise PlanError(
+            f"After estimated_stepping_batches, Lightning does not restore a Dataset. {USE_A_LOADER}"
+        )
+    unlimited = isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches == 1
+    if starting and cursor.varies and unlimited and cursor.steps > trainer.num_training_batches:
+        raise PlanError(
+            f"Lightning measured a shorter epoch of this Dataset, and would cut this one. {USE_A_LOADER}"
         )
 
 
-def _load_positions(fit_loop: Any) -> None:
-    """Lightning passes over its checkpoint's positions if `estimated_stepping_batches` has set the loaders up early."""
-    if fit_loop.restarting:
-        present("Lightning", fit_loop, "_load_combined_loader_states")
-        fit_loop._load_combined_loader_states()
+def _running_loop() -> tuple[Any, str]:
+    """The innermost of Lightning's loops that is running, and the name of its running method; or None and ""."""
+    frames = list(callers_in(*LOOPS))
+    for frame in frames:
+        if hasattr(owner := frame.f_locals.get("self"), "trainer"):
+            return owner, frame.f_code.co_name
+    if frames:
+        raise unsupported("Lightning", "loop that holds its trainer")
+    return None, ""
 
 
-def _measure_again(loop: Any, sampler: object) -> None:
-    """Lightning measures a loader only once, and would cut longer epochs short."""
-    trainer, training = loop.trainer, loop is loop.trainer.fit_loop
-    own = [(at, one) for at, one in enumerate(_loaders(loop)) if getattr(one, "sampler", None) is sampler]
-    # Outside `fit`, the epoch is set before the loader is measured.
-    if not own or trainer.state.fn != "fit":
-        return
-    if training:
-        present("Lightning", loop, "_data_fetcher", "max_batches")
-        present("Lightning", loop._data_fetcher, "length")
-        limits, share = loop._combined_loader.limits, trainer.limit_train_batches
-    else:
-        present("Lightning", loop, "_max_batches")
-        limits, share = loop._max_batches, trainer.limit_val_batches
-    for at, loader in own:
-        steps = len(loader)
-        limits[at] = min(steps, share if isinstance(share, int) else max(1, int(steps * share)))
-    if training and loop._data_fetcher.length is not None:
-        loop.max_batches = loop._data_fetcher.length = len(loop._combined_loader)
-        progress = loop.epoch_loop.batch_progress
-        if progress.is_last_batch and loop.epoch_loop.restarted_on_train_batch_end:
-            # The checkpoint ended the epoch before. Lightning counts from 0 again only if that was as long as this.
-            progress.current.completed = loop.max_batches - 1
-        if trainer.val_check_batch is not None and isinstance(trainer.val_check_interval, float):
-            trainer.val_check_batch = max(1, int(loop.max_batches * trainer.val_check_interval))
+def _loaders(loop: Any) -> list[Any]:
+    combined = private("Lightning", loop, "_combined_loader")
+    return [] if combined is None else list(combined.flattened)
+
+
+def _states_not_loaded(fit_loop: Any) -> list[tuple[Any, Any]]:
+    """Each loader with its state in the checkpoint, if Lightning has not handed those out.
+
+    It does so only after it has measured the loaders, and not at all if `estimated_stepping_batches` set them up early.
+    """
+    if not fit_loop.restarting:
+        return []
+    stateful = [
+        one for one in _loaders(fit_loop) if hasattr(one, "state_dict") and hasattr(one, "load_state_dict")
+    ]
+    return list(zip(stateful, private("Lightning", fit_loop, "_combined_loader_states_to_load"), strict=False))

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from multiprocessing.context import BaseContext
 from typing import Any, TypedDict, Unpack
 
 from featcache.format.errors import PlanError, brief
 from featcache.readers.batches.cursor import Cursor
-from featcache.readers.batches.shared_cursor import SharedCursor
-from featcache.readers.torch import accelerate, lightning
+from featcache.readers.torch import accelerate, lightning, repeats
 from featcache.readers.torch.dataset import StreamDataset, ahead
 from featcache.readers.torch.tensors import torch
 
@@ -41,7 +40,7 @@ class LoaderOptions(TypedDict, total=False):
     generator: torch.Generator | None
 
 
-class Loader(torch.utils.data.DataLoader[Any]):
+class Loader(accelerate.Preparable, torch.utils.data.DataLoader[Any]):
     """A DataLoader that knows its position, so that a run can resume with any number of workers and ranks.
 
     Each loop goes on to the next epoch, unless `set_epoch` is called before it. A look at the first batch is no loop.
@@ -58,9 +57,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
     """
 
     dataset: StreamDataset
-    sampler: _Sampler  # type: ignore[assignment]
-    use_stateful_dataloader = True
-    """Has `accelerator.save_state` include the position."""
+    sampler: lightning.EpochSampler  # type: ignore[assignment]
 
     def __init__(self, dataset: StreamDataset, **options: Unpack[LoaderOptions]) -> None:
         if not isinstance(dataset, StreamDataset):
@@ -74,27 +71,30 @@ class Loader(torch.utils.data.DataLoader[Any]):
         collate = given.pop("collate_fn", None) or _unchanged
         super().__init__(dataset, batch_size=None, collate_fn=collate, **given)
         # Lightning announces epochs to the sampler, which DataLoader does not let a subclass set.
-        vars(self)["sampler"] = _Sampler(dataset._shared)
+        vars(self)["sampler"] = lightning.EpochSampler(dataset._shared)
         self._persistent: torch.utils.data.DataLoader[Any] | None = None
-        self._prepared: accelerate.Prepared | None = None
-        self._passes = 0
+        self._loops = 0
+
+    @property
+    def _cursor(self) -> Cursor:
+        return self.sampler.cursor.placed()
 
     def __len__(self) -> int:
         """The steps of the whole of this epoch, the same on every rank."""
-        if self._prepared:
-            self._prepared.measured()
-        return self.dataset._measure(self.sampler.cursor)
+        lightning.place(self.dataset._ranks)
+        self.sampler.before_len()
+        return self.dataset._ranks.measured(self._cursor)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. A position just restored in that epoch is kept."""
-        self.sampler.cursor.set_epoch(epoch)
+        self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """A few JSON values, the same on every rank. It counts the batches that have been handed out."""
-        return self.sampler.cursor.state()
+        return self._cursor.state()
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> list[str]:
-        """Have the next pass continue from `state`, with any workers and any world size at the same global batch.
+        """Have the next loop continue from `state`, with any workers and any world size at the same global batch.
 
         Stages that had not begun may have changed. It returns what `strict=False` accepted, and logs that too.
 
@@ -104,114 +104,63 @@ class Loader(torch.utils.data.DataLoader[Any]):
                 budget or `shuffle="blocks"`, another global batch. The epoch goes on with the examples that it
                 has not had.
         """
-        return self.sampler.cursor.restore(state, strict)
+        return self._cursor.restore(state, strict)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # Nothing starts before the first batch is asked for: Lightning calls iter() first and set_epoch() second.
         self.dataset._shared.lent = True
-        yield from self.sampler.cursor.walk(self._read)
+        with contextlib.closing(repeats.OpenLoop(self._cursor)):
+            yield from self._cursor.walk(self._read)
 
     def _read(self, source: Cursor, steps: range) -> Iterator[Any]:
-        # The copy that reads starts where it is told to, as after a restore.
-        source.advances = False
-        source.at = replace(source.at, restored=source.at.restored or ({}, True))
+        dataset = self.dataset._serving(source)
         only_reads = source.stream.reads_ahead and self.collate_fn is _unchanged
         if self.num_workers and (self._wants_processes() or not only_reads):
-            batches = self._from_workers(source)
+            batches = self._from_workers(dataset)
         elif self.collate_fn is _unchanged and not self.pin_memory:
-            served = self.dataset._served(source)
-            batches = iter(served) if only_reads else ahead(served)
+            batches = iter(dataset) if only_reads else ahead(dataset)
         else:
             pinning = self.pin_memory and torch.accelerator.is_available()
             device = torch.accelerator.current_device_index() if pinning else None
-            batches = ahead(_pinning_through(device, self._plain(source, IN_PROCESS)))
-        if self._prepared:
-            self._prepared.check_schedulers(steps.stop)
-            return self._prepared.batches(batches, len(steps))
-        return batches
+            batches = ahead(_pinning_through(device, self._plain(dataset, IN_PROCESS)))
+        return self._prepared.batches(batches, len(steps)) if self._prepared else batches
 
     def _wants_processes(self) -> bool:
         """Whether workers are asked for more than reading, which the kernel's threads do several times faster."""
         own_loop = type(self.dataset).__iter__ is not StreamDataset.__iter__
         return own_loop or self.worker_init_fn is not None or self.multiprocessing_context is not None
 
-    def _from_workers(self, source: Cursor) -> Iterator[Any]:
-        source.stream.prepare()
-        if self._persistent is not None:
-            served: Any = self._persistent.dataset
-            served._shared.cursor = source
-            served._shared.board.post(source)
-        loader = (
-            self._plain(source, LoaderOptions.__annotations__) if self._persistent is None else self._persistent
-        )
+    def _from_workers(self, dataset: StreamDataset) -> Iterator[Any]:
+        cursor = dataset._shared.cursor
+        cursor.stream.prepare()
+        if (loader := self._persistent) is None:
+            loader = self._plain(dataset, LoaderOptions.__annotations__)
+        else:
+            running: Any = loader.dataset
+            running._shared.cursor = cursor
+            running._shared.board.post(cursor)
         self._persistent = loader if self.persistent_workers else None
-        this_pass = self._passes = self._passes + 1
+        this_loop = self._loops = self._loops + 1
         for batch in _started(loader):
             yield batch
-            if self.persistent_workers and this_pass != self._passes:
+            if self.persistent_workers and this_loop != self._loops:
                 raise PlanError(
                     "Another loop over this Loader has taken its persistent workers. Give that loop its own Loader."
                 )
 
-    def _plain(self, source: Cursor, options: Iterable[str]) -> torch.utils.data.DataLoader[Any]:
-        """A plain DataLoader with some of this one's options, over a private copy of the dataset."""
+    def _plain(self, dataset: StreamDataset, options: Iterable[str]) -> torch.utils.data.DataLoader[Any]:
+        """A plain DataLoader with some of this one's options."""
+        cursor = dataset._shared.cursor
         # Seeding workers from torch's global generator would put a resumed run's dropout one draw out of step.
-        seed = hash((torch.initial_seed(), source.at.epoch, source.at.step, source.stream.options.rank))
+        seed = hash(
+            (torch.initial_seed(), cursor.loop.start.epoch, cursor.loop.start.step, cursor.latest.options.rank)
+        )
         chosen = {name: getattr(self, name) for name in options}
         chosen["generator"] = self.generator or torch.Generator().manual_seed(seed)
-        return torch.utils.data.DataLoader(self.dataset._served(source), batch_size=None, **chosen)
+        return torch.utils.data.DataLoader(dataset, batch_size=None, **chosen)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_persistent": None}
-
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        """Has Accelerate keep this loader as it is. The question is the only sign that it is being prepared."""
-        prepared = accelerate.Prepared.now()
-        if prepared and not (self._prepared and self._prepared.accelerator is prepared.accelerator):
-            prepared.early_length = self.dataset._measured
-            prepared.place(self.dataset._ranks)
-            self._prepared = prepared
-        return True
-
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, value: bool) -> None:
-        """`prepare` sets it last, when the schedulers of the same call have been prepared."""
-        if self._prepared is None:
-            raise PlanError(
-                "This version of Accelerate prepared the Loader without letting it see the accelerator's settings. "
-                "Upgrade featcache, or use a DataLoader over featcache.torch.Examples."
-            )
-        self._prepared.check_schedulers(self.sampler.cursor.steps)
-
-    @property
-    def drop_last(self) -> bool:
-        """Always false. Accelerate reads it when it copies a loader's options into one of its own."""
-        accelerate.refuse_rebuilding()
-        return False
-
-    @drop_last.setter
-    def drop_last(self, value: bool) -> None:
-        pass
-
-
-class _Sampler:
-    """Holds a Loader's cursor, in the place where trainers announce epochs."""
-
-    def __init__(self, shared: SharedCursor) -> None:
-        self._shared = shared
-        self._cursor = shared.follower()
-
-    @property
-    def cursor(self) -> Cursor:
-        return self._shared.placed(self._cursor)
-
-    def set_epoch(self, epoch: int) -> None:
-        lightning.set_epoch(self, self.cursor, epoch)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._shared.followers.add(self._cursor)
 
 
 def _started(loader: Iterable[Any]) -> Iterator[Any]:

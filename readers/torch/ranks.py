@@ -14,11 +14,11 @@ from typing import Any
 import xxhash
 
 from featcache.format.errors import PlanError, brief
+from featcache.readers.batches.cursor import Cursor
 from featcache.readers.batches.epochs import announced
-from featcache.readers.batches.options import checked_total
 from featcache.readers.batches.position import state_of
 from featcache.readers.batches.stream import Stream
-from featcache.readers.torch.callers import present
+from featcache.readers.torch.callers import private
 from featcache.readers.torch.tensors import torch
 
 WAIT = datetime.timedelta(seconds=60)
@@ -42,6 +42,10 @@ class Ranks:
         """The rank and world size that a trainer asks for, where several processes share each batch."""
         self.split = False
         """Whether a trainer takes `batch_size` and `budget` to be those of all ranks together."""
+        self.prepared = False
+        """Whether Accelerate has prepared a Loader of this dataset."""
+        self.early_length: int | None = None
+        """The length that the program last took before that, on one of several ranks."""
         self._latest: tuple[tuple[int, int], bool, Stream] | None = None
 
     def stream(self) -> Stream:
@@ -54,6 +58,12 @@ class Ranks:
             self.compare("", stream)
             self._latest = place, self.split, stream
         return self._latest[2]
+
+    def measured(self, cursor: Cursor) -> int:
+        """The length of `cursor`'s epoch, for the program."""
+        if cursor.latest.options.world_size > 1 and not self.prepared:
+            self.early_length = cursor.steps
+        return cursor.steps
 
     def compare(self, name: str, stream: Stream) -> None:
         """Refuse a stream that differs from that of the first rank to report. It waits for no rank."""
@@ -80,7 +90,7 @@ class Ranks:
             store.set(f"ended/{epoch}/{torch.distributed.get_rank()}", "")
 
     def await_end(self, epoch: int) -> None:
-        """If only some ranks have had the epoch, one of those has a neighbour that has not."""
+        """Wait only for the next rank: if some ranks have had the epoch and some have not, one such pair differs."""
         if not (store := self._store()):
             return
         rank = torch.distributed.get_rank()
@@ -102,8 +112,7 @@ class Ranks:
         if self._given or not _group() or torch.utils.data.get_worker_info():
             return None
         c10d: Any = torch.distributed.distributed_c10d
-        present("torch", c10d, "_get_default_store")
-        store = innermost = c10d._get_default_store()
+        store = innermost = private("torch", c10d, "_get_default_store")()
         while isinstance(innermost, c10d.PrefixStore):
             innermost = innermost.underlying_store
         # The MPI backend has only a placeholder.
@@ -134,12 +143,13 @@ def _name_here() -> str:
 
 def _divided(stream: Stream) -> Stream:
     """The stream in which the ranks share one `batch_size` and one `budget`."""
-    options, ranks = stream.options, stream.options.world_size
+    options = stream.options
+    ranks = options.world_size
     if options.batch_size and options.batch_size % ranks:
         raise PlanError(
             f"split_batches=True divides each batch among {ranks} ranks, but batch_size is {options.batch_size}. "
             f"Make it a multiple of {ranks}."
         )
     batch_size = options.batch_size and options.batch_size // ranks
-    budget = options.budget and (options.budget[0], checked_total(options.budget[1] / ranks, "The budget"))
+    budget = options.budget and (options.budget[0], options.budget[1] / ranks)
     return announced(Stream.of(stream.examples, replace(options, batch_size=batch_size, budget=budget)))

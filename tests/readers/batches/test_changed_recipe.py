@@ -181,3 +181,22 @@ def test_a_position_over_the_storage_order_goes_on_in_a_plan_that_has_the_datase
     assert ids(new) == ids(old)[3:]
     old.set_epoch(1), new.set_epoch(1)
     assert ids(new) == ids(old)
+
+
+def test_an_old_position_over_stages_of_a_reordered_dataset_names_the_way_on(tmp_path):
+    """Release 0.2.0 gave a cached dataset's rows in storage order, and kept no record of the stages."""
+    items = [{"name": f"n{n}", "y": n} for n in range(12)]
+    fc.cached(items, None, tmp_path / "c", key="name")
+    reordered = fc.cached(items[::-1], None, tmp_path / "c", key="name")
+
+    def batches_of(snapshot):
+        return fc.stages({"a": snapshot.plan(), "b": snapshot.plan(where="y < 6")}).batches(batch_size=3)
+
+    old = batches_of(fc.open(tmp_path / "c"))
+    state = old.state_dict() | {"step": 2}
+    assert "begun" not in state
+    with pytest.raises(fc.PlanError, match=r"make the plan from fc.open\(path\)"):
+        batches_of(reordered).load_state_dict(state)
+    resumed = batches_of(fc.open(tmp_path / "c"))
+    resumed.load_state_dict(state)
+    assert [batch["name"] for batch in resumed] == [batch["name"] for batch in old][2:]

@@ -6,17 +6,17 @@ import typing
 import pytest
 
 import featcache as fc
-from featcache.readers.batches.options import BatchOptions, checked_options
+from featcache.readers.batches.options import BatchOptions, StreamOptions
 
 
 def test_the_typed_options_have_the_names_types_and_defaults_of_plan_batches():
     hints = typing.get_type_hints(fc.Plan.batches)
     del hints["return"]
     assert typing.get_type_hints(BatchOptions) == hints
-    public, checked = (inspect.signature(one).parameters for one in (fc.Plan.batches, checked_options))
-    assert {name: public[name].default for name in hints} == {
-        name: one.default for name, one in checked.items()
-    }
+    public = inspect.signature(fc.Plan.batches).parameters
+    defaults = {name: public[name].default for name in hints}
+    assert StreamOptions(**defaults | {"batch_size": 2}) == StreamOptions(batch_size=2)
+    assert list(inspect.signature(StreamOptions).parameters) == list(defaults)
 
 
 @pytest.mark.parametrize(

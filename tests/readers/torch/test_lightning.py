@@ -1,9 +1,11 @@
 """Lightning's ways of setting up, combining and repeating loaders, in one process."""
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from support import ids
+from torch.utils.data import DataLoader
 
 import featcache as fc
 from featcache.torch import Dataset, Loader
@@ -26,12 +28,12 @@ class Noting(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(loaders, folder, start=None, asks_for_steps=False, **options):
+def fit(loaders, folder, start=None, asks_for_steps=False, kind=Noting, **options):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     saving = {"enable_checkpointing": False} if start else {"callbacks": [saver]}
-    module = Noting(asks_for_steps)
-    trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", **quiet, **saving, **options)
+    module = kind(asks_for_steps)
+    trainer = lightning.Trainer(accelerator="cpu", **quiet, **saving, **{"max_epochs": 2} | options)
     trainer.fit(module, loaders, ckpt_path=start and folder / f"step={start}.ckpt")
     return module.seen
 
@@ -74,6 +76,57 @@ def test_fabrics_count_of_loops_does_not_undo_a_restored_position(snapshot):
     assert [ids(wrapped), ids(wrapped)] == [epochs[1][2:], epochs[2]]
 
 
+def drawn(snapshot):
+    """Epochs of 3, 5 and 2 steps."""
+    plan = snapshot.plan()
+    return Dataset(
+        lambda epoch: plan.select(np.arange([12, 20, 8][epoch]) + epoch), batch_size=4, shuffle="full"
+    )
+
+
+@pytest.mark.parametrize("asks_for_steps", [False, True])
+def test_epochs_of_different_lengths_are_whole_and_resume(snapshot, tmp_path, asks_for_steps):
+    options = {"asks_for_steps": asks_for_steps, "max_epochs": 3}
+    unbroken = Loader(drawn(snapshot))
+    whole = [keys for _ in range(3) for keys in ids(unbroken)]
+    assert fit(Loader(drawn(snapshot)), tmp_path, **options) == whole
+    for step in 2, 5, 8:
+        assert fit(Loader(drawn(snapshot)), tmp_path, step, **options) == whole[step:]
+
+    class FromItsHook(Noting):
+        def train_dataloader(self):
+            return Loader(drawn(snapshot))
+
+    assert fit(None, tmp_path, 2, kind=FromItsHook, **options) == whole[2:]
+
+    class Recounting(Noting):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]["completed"] = 10**9
+
+    with pytest.raises(fc.PlanError, match=r"saved at the last batch.*\['completed'\] = 10\*\*9"):
+        fit(Loader(drawn(snapshot)), tmp_path, 3, **options)
+    assert fit(Loader(drawn(snapshot)), tmp_path, 3, kind=Recounting, **options) == whole[3:]
+
+
+def test_an_epoch_that_lightning_would_cut_short_is_refused(snapshot, tmp_path):
+    with pytest.raises(fc.PlanError, match="Epoch 1 has 5 steps.*reload_dataloaders_every_n_epochs=1"):
+        fit(Loader(drawn(snapshot)), tmp_path, reload_dataloaders_every_n_epochs=2)
+
+    class Telling(Noting):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
+
+    with pytest.raises(fc.PlanError, match="would cut this one.*featcache.torch.Loader"):
+        fit(DataLoader(drawn(snapshot), None), tmp_path, kind=Telling)
+
+
+def test_a_bare_dataset_that_lightning_would_not_restore_is_refused(snapshot, tmp_path):
+    whole = fit(shuffled(snapshot, 20).dataset, tmp_path, max_epochs=1)
+    assert fit(shuffled(snapshot, 20).dataset, tmp_path, 2, max_epochs=1) == whole[2:]
+    with pytest.raises(fc.PlanError, match="After estimated_stepping_batches"):
+        fit(shuffled(snapshot, 20).dataset, tmp_path, 2, asks_for_steps=True)
+
+
 def test_a_lightning_that_lacks_a_private_name_is_refused(snapshot, tmp_path, monkeypatch):
     fit(shuffled(snapshot, 20), tmp_path)
     loop = lightning.pytorch.loops._FitLoop
@@ -81,8 +134,8 @@ def test_a_lightning_that_lacks_a_private_name_is_refused(snapshot, tmp_path, mo
 
     def set_up_and_rename(self):
         set_up(self)
-        monkeypatch.delattr(loop, "_load_combined_loader_states", raising=False)
+        vars(self).pop("_combined_loader_states_to_load", None)
 
     monkeypatch.setattr(loop, "setup_data", set_up_and_rename)
-    with pytest.raises(fc.PlanError, match="has no _FitLoop._load_combined_loader_states"):
+    with pytest.raises(fc.PlanError, match="has no _FitLoop._combined_loader_states_to_load"):
         fit(shuffled(snapshot, 20), tmp_path, 2)

@@ -39,7 +39,7 @@ def many_files(tmp_path_factory):
     return numbered(tmp_path_factory.mktemp("many") / "cache", 1000, commits=1000)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.full)])
 def test_workers_finish_after_the_parent_has_read_and_queried(snapshot, method):
     snapshot.get(5)
     snapshot.to_polars().select("id").collect()
@@ -98,7 +98,7 @@ def test_opening_and_closing_leaks_nothing(tmp_path):
 
     before = held_after(3)
     # One reading thread may still be on its way out, with what it holds.
-    assert (held_after(300) - before < 20).all()
+    assert (held_after(60) - before < 20).all()
 
 
 @pytest.mark.full

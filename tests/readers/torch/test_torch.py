@@ -4,6 +4,7 @@ import copy
 import importlib
 import itertools
 import json
+import multiprocessing
 import os
 import pickle
 import threading
@@ -327,13 +328,87 @@ def test_epochs_that_are_cut_short_have_new_orders_and_a_look_keeps_a_restored_p
     assert take(unshuffled, 3) == take(unshuffled, 3)
 
 
-def test_workers_that_cannot_tell_a_short_loop_from_a_look_refuse_to_repeat_it(plan):
-    loader = DataLoader(Dataset(plan, batch_size=1, shuffle="full"), batch_size=None, **WORKERS[2])
-    assert take(loader, 7)[:1] != take(loader, 1) == take(loader, 1)
-    with pytest.raises(fc.PlanError, match="call set_epoch before each loop"):
-        take(loader, 1)
-    loader.dataset.set_epoch(5)
-    assert len(ids(loader)) == len(plan)
+def slowly(example, rng):
+    time.sleep(0.02)
+    return example
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_fresh_workers_tell_a_short_loop_from_a_look_however_far_they_lag_or_lead(plan, epochs, kind):
+    lagging = kind(Dataset(plan, **OPTIONS | {"batch_size": 1}, transform=slowly), None, num_workers=2)
+    firsts = [[[key] for key in epoch[0][:2]] for epoch in epochs]
+    assert [take(lagging, steps) for steps in (2, 1, 2)] == [firsts[0], firsts[1][:1], firsts[1]]
+    leading = kind(Dataset(plan, **OPTIONS), None, num_workers=1, prefetch_factor=STEPS)
+    take(look := iter(leading), 1)
+    time.sleep(0.2)
+    del look
+    assert ids(leading) == epochs[0]
+
+
+@pytest.mark.parametrize("transform", [None, slowly])
+def test_persistent_workers_never_repeat_a_short_loop(plan, epochs, transform):
+    dataset = Dataset(plan, **OPTIONS | {"batch_size": 1}, transform=transform)
+    loader = DataLoader(dataset, None, **WORKERS[2])
+    assert take(loader, 1) == take(loader, 2)[:1] == [epochs[0][0][:1]]
+    # Which of the two it is depends on whether a worker that lags reports before the other opens the next loop.
+    found = refusal_or(lambda: take(loader, 2))
+    assert found == [[key] for key in epochs[1][0][:2]] or "Call dataset.set_epoch before each loop" in found
+    dataset.set_epoch(2)
+    assert take(loader, 1) == [epochs[2][0][:1]]
+
+
+def refusal_or(job):
+    try:
+        return job()
+    except fc.PlanError as error:
+        return str(error)
+
+
+def test_workers_end_with_their_loop(plan):
+    before = set(multiprocessing.active_children())
+    take(DataLoader(Dataset(plan, **OPTIONS), None, num_workers=1), 2)
+    assert set(multiprocessing.active_children()) <= before
+
+
+def trained(batches, optimizer):
+    return [optimizer.step() or batch["id"].tolist() for batch in batches]
+
+
+def new_optimizer():
+    return torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+
+
+@pytest.mark.parametrize(
+    "anew",
+    [
+        lambda plan, dataset: Loader(dataset),
+        lambda plan, dataset: loader_of(plan),
+        lambda plan, dataset: Dataset(plan, **OPTIONS),
+        lambda plan, dataset: DataLoader(Dataset(plan, **OPTIONS), None, num_workers=1),
+    ],
+    ids=["Loader", "both", "Dataset", "Dataset under workers"],
+)
+def test_a_model_is_not_trained_on_one_order_twice_by_a_loader_made_in_each_epoch(plan, epochs, anew):
+    dataset = Dataset(plan, **OPTIONS)
+    dataset.set_epoch(0)
+    optimizer = new_optimizer()
+    assert trained(anew(plan, dataset), optimizer) == epochs[0]
+    with pytest.raises(fc.PlanError, match="Make it once, outside the loop over epochs"):
+        trained(anew(plan, dataset), optimizer)
+    # Reading it again, as a validation does, and training another model on it are right.
+    assert ids(anew(plan, dataset)) == epochs[0]
+    optimizer.step()
+    assert trained(anew(plan, dataset), new_optimizer()) == epochs[0]
+
+
+def test_new_loaders_may_train_one_model_side_by_side_unshuffled_or_in_named_epochs(plan, epochs):
+    optimizer, dataset = new_optimizer(), Dataset(plan, **OPTIONS)
+    pair = loader_of(plan), loader_of(plan)
+    for epoch in range(2):
+        assert trained((first for first, _ in zip(*pair, strict=True)), optimizer) == epochs[epoch]
+        assert len(trained(Dataset(plan, batch_size=8), optimizer)) == STEPS
+        dataset.set_epoch(epoch)
+        assert trained(Loader(dataset), optimizer) == epochs[epoch]
 
 
 def test_a_look_stays_a_look_however_far_workers_read_ahead(plan):

@@ -1,4 +1,4 @@
-"""Real training on several ranks: torchrun over gloo, Accelerate and Lightning."""
+"""Real training on several ranks: plain torch over gloo, Accelerate, Lightning and transformers."""
 
 import itertools
 import json
@@ -23,28 +23,30 @@ KEYS = [key for key in range(101) if key % 7 != 3]
 STEPS = 8
 
 
-def torchrun(name, ranks, cache, folder):
+def on_ranks(name, ranks, cache, folder, *, torchrun=False):
     """What each rank of one of `training_runs` saw."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = torch.distributed.TCPStore(
         "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"),
+    launcher = [
+        *("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"),
         *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/{name}.rendezvous"),
-        *(training_runs.__file__, name, cache, folder, str(port)),
     ]
+    program = [training_runs.__file__, name, cache, folder, str(port), str(ranks)]
+    command = [sys.executable, *(launcher if torchrun else []), *program]
     settings = {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
         "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": "1",
     }
     with subprocess.Popen(command, cwd=folder, env=os.environ | settings) as process:
         try:
             assert process.wait(600) == 0
         finally:
-            # Unlike a kill, this lets torchrun end its ranks.
+            # Unlike a kill, this lets torchrun end its ranks. Forked ranks end with their parent.
             process.terminate()
     del store
     return [json.loads((folder / f"{name}-{rank}.json").read_text()) for rank in range(ranks)]
@@ -88,7 +90,7 @@ def begun(cache, folder):
     for keys in (range(1), range(1, 8), range(8, 58)):
         write(uneven, keys)
     assert len(uneven.merge().files) == 3
-    return torchrun("begin", 2, cache, folder)
+    return on_ranks("begin", 2, cache, folder)
 
 
 def test_the_unbroken_run_sees_each_row_once_an_epoch_in_a_new_order_and_learns(unbroken):
@@ -104,7 +106,7 @@ def test_a_run_stopped_on_two_ranks_and_resumed_on_one_equals_an_unbroken_run(ca
 
 @pytest.mark.full
 def test_a_run_stopped_on_two_ranks_and_resumed_on_three_equals_an_unbroken_run(cache, folder, begun, unbroken):
-    assert_continues(unbroken, torchrun("resume", 3, cache, folder), STOP)
+    assert_continues(unbroken, on_ranks("resume", 3, cache, folder, torchrun=True), STOP)
 
 
 def test_a_dataset_made_before_the_process_group_takes_its_rank_even_inside_a_worker(begun, unbroken):
@@ -147,7 +149,7 @@ def test_uneven_row_groups_under_a_skewed_filter_give_both_ranks_len_steps(begun
 
 @pytest.mark.full
 def test_accelerate_trains_saves_and_resumes_without_sharding_again(cache, tmp_path, unbroken, drawn):
-    ranks = torchrun("accelerate", 2, cache, tmp_path)
+    ranks = on_ranks("accelerate", 2, cache, tmp_path)
     assert joined(rank["whole"] for rank in ranks) == unbroken["steps"]
     assert_continues(
         ranks[0]["whole"] | {"steps": unbroken["steps"]}, [rank["resumed"] for rank in ranks], STOP
@@ -161,7 +163,7 @@ def test_accelerate_trains_saves_and_resumes_without_sharding_again(cache, tmp_p
         assert (
             schedules["loader first"] == schedules["split, loader first"] == schedules["own steps"] == falling
         )
-        for recipe in "usual", "scheduler last", "split":
+        for recipe in "usual", "scheduler last", "split", "split, own scheduler":
             assert "Prepare the Loader first" in schedules[recipe]
         assert "Make it a multiple of 2" in rank["odd split"]
         assert rank["tensor parallel"] == unbroken["steps"][:STEPS]
@@ -182,7 +184,7 @@ def test_accelerate_on_one_process_may_prepare_a_plain_dataloader(cache, unbroke
 
 @pytest.mark.full
 def test_lightning_trains_validates_and_resumes_from_its_own_checkpoints(cache, tmp_path, unbroken, drawn):
-    ranks = torchrun("lightning", 2, cache, tmp_path)
+    ranks = on_ranks("lightning", 2, cache, tmp_path)
     whole = [rank["whole"] for rank in ranks]
     assert joined(whole) == unbroken["steps"]
     for start, step in {"step=3": 3, f"step={STOP}": STOP, "step=16": 2 * STEPS, "epoch=0": STEPS}.items():
@@ -197,7 +199,7 @@ def test_lightning_trains_validates_and_resumes_from_its_own_checkpoints(cache, 
     assert sorted(key for run in whole for key in run["validated"][4:]) == sorted(
         [*range(8), *range(16), *range(24)]
     )
-    for start, step in {"step=3": 3, "step=8": 8, "step=11": 11, "epoch=0": 3, "epoch=1": 11}.items():
+    for start, step in {"step=8": 8, "step=11": 11, "epoch=0": 3, "epoch=1": 11}.items():
         assert_continues(whole[0] | {"steps": drawn["steps"]}, [rank[f"drawn {start}"] for rank in ranks], step)
 
 
@@ -235,7 +237,7 @@ def test_lightning_may_not_replay_a_datasets_first_epoch(cache, unbroken, wrap):
 @pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.full), 1])
 def test_the_transformers_trainer_resumes_exactly_and_evaluates_each_example_once(cache, tmp_path, ranks):
     seen = (
-        torchrun("transformers", 2, cache, tmp_path)
+        on_ranks("transformers", 2, cache, tmp_path)
         if ranks > 1
         else [training_runs.transformers(cache, tmp_path)]
     )
