@@ -46,6 +46,9 @@ class EpochSampler:
         elif loop is None:
             self.cursor.set_epoch(epoch)
         else:
+            # Under `max_steps`, the number that Lightning passes skips one after a restart at the end of an epoch.
+            if epoch == loop.trainer.fit_loop.epoch_progress.current.processed:
+                epoch = loop.trainer.current_epoch
             self._enter(loop, epoch)
             if self._needs_measuring(loop):
                 self._check_length(loop, epoch)

@@ -28,8 +28,9 @@ class Noting(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(loaders, folder, start=None, asks_for_steps=False, kind=Noting, **options):
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)
+def fit(loaders, folder, start=None, asks_for_steps=False, kind=Noting, every=None, **options):
+    every = every or {"every_n_train_steps": 1}
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **every)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     saving = {"enable_checkpointing": False} if start else {"callbacks": [saver]}
     module = kind(asks_for_steps)
@@ -106,6 +107,16 @@ def test_epochs_of_different_lengths_are_whole_and_resume(snapshot, tmp_path, as
     with pytest.raises(fc.PlanError, match=r"saved at the last batch.*\['completed'\] = 10\*\*9"):
         fit(Loader(drawn(snapshot)), tmp_path, 3, **options)
     assert fit(Loader(drawn(snapshot)), tmp_path, 3, kind=Recounting, **options) == whole[3:]
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_epochs": None, "max_steps": 9}])
+@pytest.mark.parametrize("varying", [False, True])
+def test_a_checkpoint_from_the_end_of_an_epoch_goes_on_with_the_next(snapshot, tmp_path, limit, varying):
+    def loader():
+        return Loader(drawn(snapshot)) if varying else shuffled(snapshot, 12)
+
+    whole = fit(loader(), tmp_path, every={"every_n_epochs": 1}, **limit)
+    assert fit(loader(), tmp_path, 3, **limit) == whole[3:]
 
 
 def test_an_epoch_that_lightning_would_cut_short_is_refused(snapshot, tmp_path):
