@@ -223,20 +223,23 @@ def _blocks(source: TextFile, dialect: Dialect) -> Iterator[_Block]:
         # A value in quotes that spans blocks is matched again each time, so the blocks double.
         more = file.read(max(BLOCK, min(len(text), limits.LONGEST_ROW - size)))
         last = len(more) < BLOCK
-        begun = limits.size_of(more[_end_of_lines(more) :])
-        rest = source.rest_of_line(line + _breaks(text) + _breaks(more), begun)
-        text += more + rest
-        if len(rest) > BLOCK:
+        more += file.readline(BLOCK)
+        text += more
+        size += limits.size_of(more)
+        if not last and (begun := more[_end_of_lines(more) :]):
             # pyarrow would take seconds to refuse a row of millions of values.
-            start = finder.end_of_rows(text[: -len(rest)])
-            if finder.too_wide.match(text, start):
+            if finder.too_wide.match(text, start := finder.end_of_rows(text)):
                 raise limits.PastLimit(
                     f"{place(start)} has more than {limits.MOST_FIELDS:,} values, which is the limit. Correct it."
                 )
+            rest = source.rest_of_line(line + _breaks(text), limits.size_of(begun))
+            text += rest
+            size += limits.size_of(rest)
         if last:
             text = text.removesuffix("\x1a") + "\n"
         end = finder.end_of_rows(text)
-        size = limits.size_of(text[end:]) if end else size + limits.size_of(more) + limits.size_of(rest)
+        if end:
+            size = limits.size_of(text[end:])
         if size > limits.LONGEST_ROW:
             # This is no `PastLimit`, since the file may be sound with its quotes read as text.
             raise SchemaError(f"{limits.too_long(place(end))} If a quote there is just text, {_AS_TEXT}.")

@@ -149,8 +149,8 @@ def test_too_many_values_in_a_line_are_refused(tmp_path, monkeypatch):
         fc.read_table(saved(tmp_path, "t.csv", wide))
     with pytest.raises(fc.SchemaError, match="Line 3 .* 10,001 values or more"):
         fc.read_table(saved(tmp_path, "t.csv", f"a,b\nx,y\n{wide},{wide}\nx,y\nx,y\n"))
-    monkeypatch.setattr(csv_rows, "BLOCK", 1000)
+    monkeypatch.setattr(csv_rows, "BLOCK", 40_000)
     with pytest.raises(fc.SchemaError, match="Line 3 .* more than 10,000 values"):
-        fc.read_table(saved(tmp_path, "t.csv", f"a,b\nx,y\n{wide}\nx,y\nx,y\n"))
-    for value in wide, f"{wide}\n{wide}":
+        fc.read_table(saved(tmp_path, "t.csv", f"a,b\nx,y\n{wide * 2}\nx,y\nx,y\n"))
+    for value in wide * 2, f"{wide}\n{wide * 2}":
         assert fc.read_table(saved(tmp_path, "t.csv", f'a,b\nx,y\nx,"{value}"\nx,y\n'))["b"][1].as_py() == value
