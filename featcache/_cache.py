@@ -281,7 +281,7 @@ class Cache:
         Args:
             name: What to store in each row as `_writer`. By default it is the host's name and the process id.
         """
-        return Writer(self._header, name)
+        return Writer(self._header, name, commit_on_error=True)
 
     def merge(self, *, on_conflict: Literal["error", "first", "last"] = "error") -> Snapshot:
         """Make a snapshot of the committed rows, and return it. `build` does this by itself.

@@ -39,7 +39,7 @@ def digests(schema: Schema, parts: Sequence[Rows]) -> pa.Array:
 def digests_of_hashed(
     schema: Schema, scalars: pa.Table, tensors: Mapping[str, tuple[Buffer, Flags]]
 ) -> pa.Array:
-    """The same, given for each tensor the hashes of its values, and which of them are not null."""
+    """`digests`, given for each tensor the hashes of its values and which values are not null."""
     fields: list[pa.Array | list[Array]] = []
     for name in schema.columns:
         if name in schema.tensors:
@@ -54,7 +54,7 @@ def digests_of_hashed(
     joined: list[pa.Array] = []
     for fixed, group in itertools.groupby(fields, lambda field: isinstance(field, list)):
         some = list(group)
-        joined += [_side_by_side(some)] if fixed else some
+        joined += [_fixed_records(some)] if fixed else some
     rows = _join(joined) if len(joined) > 1 else joined[0]
     edges = np.frombuffer(rows.buffers()[1], np.int64, len(rows) + 1, 8 * rows.offset)
     hashed = kernel.hashes([rows.buffers()[2]], np.zeros(len(rows), np.int64), edges[:-1], np.diff(edges))
@@ -98,22 +98,29 @@ def fixed_bytes_of(array: pa.Array) -> Array:
 
 def _present(values: Array | Ints) -> pa.Array:
     """The byte 1, then the bytes of each row of `values`."""
-    return _side_by_side(
+    return _fixed_records(
         [[np.ascontiguousarray(values).reshape(len(values), values.size // len(values)).view(np.uint8)]]
     )
 
 
-def _side_by_side(fields: Sequence[Sequence[Array]]) -> pa.Array:
+def _fixed_records(fields: Sequence[Sequence[Array]]) -> pa.Array:
     """For each field the byte 1, then a row of each of its matrices of bytes."""
-    rows, at = len(fields[0][0]), 0
-    data = np.ones((rows, sum(1 + sum(part.shape[1] for part in field) for field in fields)), np.uint8)
-    for field in fields:
-        at += 1
-        for part in field:
-            if width := part.shape[1]:
-                data[:, at : (at := at + width)].view(f"V{width}")[:] = part.view(f"V{width}")
-    offsets = np.arange(rows + 1) * data.shape[1]
-    return pa.Array.from_buffers(RECORD, rows, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+    data = side_by_side([part for field in fields for part in (b"\1", *field)], len(fields[0][0]))
+    offsets = np.arange(len(data) + 1) * data.shape[1]
+    return pa.Array.from_buffers(RECORD, len(data), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+
+
+def side_by_side(parts: Sequence[Buffer | bytes], rows: int) -> Buffer:
+    """One matrix of bytes from several, and from constants that every row gets."""
+    matrices = [np.frombuffer(part, np.uint8) if isinstance(part, bytes) else part for part in parts]
+    joined = np.empty((rows, sum(matrix.shape[-1] for matrix in matrices)), np.uint8)
+    start = 0
+    for matrix in matrices:
+        # NumPy copies a row as one value several times sooner than as its bytes.
+        if width := matrix.shape[-1]:
+            joined[:, start : start + width].view(f"V{width}")[:] = matrix.view(f"V{width}")
+        start += width
+    return joined
 
 
 def _join(fields: Iterable[pa.Array]) -> pa.Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from featcache.format.parquet.blocks import BlockWriter
 from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.footer import MAGIC, trailer
 from featcache.format.parquet.glob_guard import guard_folder
-from featcache.format.parquet.pages import ALIGNMENT, chunk_of, page_of
+from featcache.format.parquet.pages import ALIGNMENT, Page, chunk_of, page_of
 from featcache.format.parquet.raw_groups import RawGroups
 from featcache.format.parquet.scalar_chunks import empty_footer, encode_chunks
 from featcache.format.parquet.thrift import BINARY, I64, LIST, STRUCT
@@ -37,11 +38,27 @@ OUTSIDE_THE_CHUNK = (10, 14, 15)
 CONTENT_KEY = b"featcache.blocks"
 
 
+Ranges = dict[str, list[Any] | None]
+"""The least and the greatest value by column, or None for a column that can have no range."""
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedGroup:
+    """A row group that has no place in a file yet."""
+
+    scalars: Bytes
+    entry: thrift.Struct
+    """The footer's entry for the chunks in `scalars`, as if they were at the start of a file."""
+    pages: dict[str, Page]
+    ranges: Ranges
+
+
 class FileWriter:
-    """Holds no rows. Each row group is encoded and then appended, which another thread may do meanwhile."""
+    """Holds no rows. Any thread may encode a row group at any time, but groups are appended one at a time."""
 
     def __init__(self, store: Store, schema: Schema, partition: dict[str, Any]) -> None:
-        self._schema, self._partition = schema, partition
+        self._schema = schema
+        self._partition = partition
         folder = "/".join(["data", *map(_folder, partition.items())])
         guard_folder(store, folder)
         self._path = f"{folder}/{new_id()}.parquet"
@@ -49,12 +66,12 @@ class FileWriter:
         self._hash = xxhash.xxh3_128()
         self._blocks = BlockWriter()
         self._footers: list[thrift.Struct] = []
-        self._ranges: dict[str, list[Any] | None] = {}
+        self._ranges: Ranges = {}
         self.groups: list[int] = []
         self.size = 0
 
-    def encode_group(self, parts: Sequence[Rows]) -> list[Bytes]:
-        """The file's next bytes, of which most are views of `parts`.
+    def encode_group(self, parts: Sequence[Rows]) -> EncodedGroup:
+        """The group's tensor pages are mostly views of `parts`.
 
         `parts` must have `_stamp`, `_base` and `_writer`; digests are computed where they have none.
         """
@@ -75,46 +92,55 @@ class FileWriter:
                 )
             pages[name] = page_of(tensor, values)
         table = pa.table(columns, schema=schema.stored_scalars)
-        body, footer = encode_chunks(table, unordered=self._widen_ranges(table))
+        ranges = _ranges_of(table.select(schema.plain.names))
+        body, footer = encode_chunks(table, unordered=[name for name in ranges if ranges[name] is None])
+        (entry,) = footer[4][1][1]
+        return EncodedGroup(body, entry, pages, ranges)
 
+    def append(self, group: EncodedGroup) -> None:
+        body = group.scalars
         out: list[Bytes] = [body] if self.size else [MAGIC, body]
         start = self.size or len(MAGIC)
-        (group,) = footer[4][1][1]
-        chunks = group[1][1][1]
+        chunks = group.entry[1][1][1]
         for chunk in chunks:
             chunk[3] = (STRUCT, _shifted(chunk[3][1], start - len(MAGIC)))
         at = start + len(body)
-        for name, page in pages.items():
+        for name, page in group.pages.items():
             gap = -(at + len(page.head)) % ALIGNMENT
             out += [bytes(gap) + page.head, *page.tail]
-            chunks.append(chunk_of(name, schema.tensors[name], page, at + gap))
+            chunks.append(chunk_of(name, self._schema.tensors[name], page, at + gap))
             at += gap + page.size
-        tensor_bytes = sum(page.size for page in pages.values())
-        sizes = {2: (I64, group[2][1] + tensor_bytes), 5: (I64, start), 6: (I64, len(body) + tensor_bytes)}
-        self._footers.append({1: group[1], 3: group[3], **sizes})
-        self.groups.append(len(table))
+        self._write(out)
+        tensor_bytes = sum(page.size for page in group.pages.values())
+        decoded_bytes = group.entry[2][1] + tensor_bytes
+        sizes = {2: (I64, decoded_bytes), 5: (I64, start), 6: (I64, len(body) + tensor_bytes)}
+        self._footers.append({1: group.entry[1], 3: group.entry[3], **sizes})
+        self.groups.append(group.entry[3][1])
         self.size = at
-        return out
+        for name, found in group.ranges.items():
+            self._widen(name, found)
 
     def can_copy(self, source: RawGroups) -> bool:
-        """Whether its columns are laid out as this file's are."""
+        """Whether the source's columns are laid out as this file's are."""
         return source.footer[2] == empty_footer(self._schema.stored)[2]
 
     def copy_group(self, source: RawGroups, group: int) -> None:
         """Append a row group of another file as it is."""
-        file, (start, stop) = source.reader.file, source.spans[group]
+        file = source.reader.file
+        start, stop = source.spans[group]
         head = b"" if self.size else MAGIC
         # Values stay aligned. A file system can share blocks between files only if they keep their place in a block.
         gap = (start - self.size - len(head)) % (
             BLOCK_BYTES if stop - start >= 256 * BLOCK_BYTES else ALIGNMENT
         )
-        self.append([head + bytes(gap)])
+        self._write([head + bytes(gap)])
         shift = self.size + len(head) + gap - start
         for offset, piece in source.pieces(group):
             self._hash.update(piece)
             self._blocks.add(piece)
             self._upload.write_copy(file.path, offset, piece)
-        entry, chunks = source.footer[4][1][1][group], []
+        entry = source.footer[4][1][1][group]
+        chunks = []
         for chunk in entry[1][1][1]:
             metadata = {n: field for n, field in chunk[3][1].items() if n not in OUTSIDE_THE_CHUNK}
             chunks.append({2: (I64, 0), 3: (STRUCT, _shifted(metadata, shift))})
@@ -125,13 +151,6 @@ class FileWriter:
         for name in self._schema.plain.names:
             known = file.ranges.get(name)
             self._widen(name, known and list(source.reader.statistics(group, name) or known))
-
-    def append(self, encoded: list[Bytes]) -> None:
-        """Must be given every group, in order, before `finish`."""
-        for part in encoded:
-            self._hash.update(part)
-        self._blocks.add(*encoded)
-        self._upload.write(encoded)
 
     def finish(self) -> DataFile:
         rows = sum(self.groups)
@@ -155,28 +174,31 @@ class FileWriter:
     def abort(self) -> None:
         self._upload.abort()
 
-    def _widen_ranges(self, table: pa.Table) -> list[str]:
-        """Take in the group's least and greatest values. Returns the columns that hold NaN."""
-        unordered = []
-        for field in self._schema.plain:
-            column, floating = table[field.name], pa.types.is_floating(field.type)
-            if not (floating or pa.types.is_integer(field.type) or field.type in (pa.string(), pa.bool_())):
-                continue
-            if column.null_count == len(column):
-                continue
-            found = list(pc.min_max(column).as_py().values())
-            if floating and pc.any(pc.is_nan(column)).as_py():
-                unordered.append(field.name)
-            self._widen(field.name, None if field.name in unordered else found)
-        return unordered
+    def _write(self, parts: list[Bytes]) -> None:
+        for part in parts:
+            self._hash.update(part)
+        self._blocks.add(*parts)
+        self._upload.write(parts)
 
     def _widen(self, name: str, found: list[Any] | None) -> None:
-        """None means that the column can have no range."""
         known = self._ranges.get(name, found)
         if known is None or found is None or not all(map(_fits_json, found)):
             self._ranges[name] = None
         else:
             self._ranges[name] = [min(known[0], found[0]), max(known[1], found[1])]
+
+
+def _ranges_of(table: pa.Table) -> Ranges:
+    """A column that holds NaN gets None. One that is all null, or of a type without an order, is left out."""
+    ranges: Ranges = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        floating = pa.types.is_floating(column.type)
+        ordered = floating or pa.types.is_integer(column.type) or column.type in (pa.string(), pa.bool_())
+        if floating and pc.any(pc.is_nan(column)).as_py():
+            ranges[name] = None
+        elif ordered and column.null_count < len(column):
+            ranges[name] = list(pc.min_max(column).as_py().values())
+    return ranges
 
 
 def _shifted(metadata: thrift.Struct, by: int) -> thrift.Struct:

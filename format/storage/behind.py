@@ -1,36 +1,43 @@
-"""One piece of work at a time on a thread, behind the caller's back."""
+"""Work on a thread of its own, while the caller goes on."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+
+
+def in_background(work: Callable[[], object]) -> Future[object]:
+    """Unlike an executor, this leaves no idle thread, and still works once the main thread has ended."""
+    outcome: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="featcache-behind").start()
+    return outcome
 
 
 class Behind:
-    """For work that needs no GIL. `wait` for one piece before the next is started."""
+    """One piece of work at a time. `wait` for one piece before the next is started."""
 
     def __init__(self) -> None:
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self._running: Future[object] | None = None
 
     def start(self, work: Callable[[], object]) -> None:
-        def run() -> None:
-            try:
-                work()
-            except BaseException as error:
-                self._error = error
-
-        self._thread = threading.Thread(target=run, name="featcache-behind")
-        self._thread.start()
+        self._running = in_background(work)
 
     @property
     def busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
+        return self._running is not None and not self._running.done()
 
     def wait(self) -> None:
         """Raises what the work raised, once."""
-        if self._thread is not None and self._thread.is_alive():
-            self._thread.join()
-        error, self._thread, self._error = self._error, None, None
-        if error is not None:
-            raise error
+        if self._running is not None:
+            error = self._running.exception()
+            self._running = None
+            if error is not None:
+                raise error

@@ -28,6 +28,8 @@ from featcache.writers.upkeep.rewrite import without_rows
 COMMIT_BYTES = 1 << 30
 QUEUED_BYTES = 256 << 20
 QUEUED_BATCHES = 256
+REST_SECONDS = 0.01
+"""An idle writer takes no batch for this long. Waking for each small one costs more than storing it."""
 CHANGED = "The source changed while it was being encoded."
 
 
@@ -49,8 +51,14 @@ class Committer:
         seconds: float,
         stamp: Callable[..., Any] | None,
     ) -> None:
-        self._work, self._writer, self._base, self._folder = work, writer, base, folder
-        self._seconds, self._stamp, self._output = seconds, stamp, PartitionWriter(work.header)
+        self._work = work
+        self._writer = writer
+        self._base = base
+        self._folder = folder
+        self._seconds = seconds
+        self._stamp = stamp
+        self._output = PartitionWriter(work.header)
+        self._closing = threading.Event()
         self._held = EncodedRows()
         self._inbox: queue.SimpleQueue[EncodedRows | None] = queue.SimpleQueue()
         self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -81,6 +89,7 @@ class Committer:
 
     def close(self) -> None:
         self._inbox.put(None)
+        self._closing.set()
         self._thread.join()
         if self._error:
             raise self._error
@@ -104,17 +113,20 @@ class Committer:
                     self._commit()
             except BaseException as error:
                 self._output.abort()
-                self._held, due = EncodedRows(), None
+                self._held = EncodedRows()
+                due = None
                 # gc took a file from under a process that was paused. The next round finds its keys missing.
                 self._error = self._error or (None if isinstance(error, UploadGone) else error)
             if finished is None:
                 return
             if finished is not idle:
                 self._taken.put(None)
+            if self._inbox.empty():
+                self._closing.wait(min(REST_SECONDS, self._seconds))
 
     def _store(self, finished: EncodedRows) -> None:
         for rows in finished.rows:
-            self._output.add(rows)
+            self._output.add(rows, _bytes_held(rows))
         finished.rows = []
         self._held.positions += finished.positions
         self._held.groups += finished.groups
@@ -122,8 +134,11 @@ class Committer:
         self._held.doubts += finished.doubts
 
     def _commit(self) -> None:
-        header, held, self._held = self._work.header, self._held, EncodedRows()
-        files, failures = self._output.finish(), held.failures
+        header = self._work.header
+        held = self._held
+        self._held = EncodedRows()
+        files = self._output.finish()
+        failures = held.failures
         if self._stamp and files and len(changed := self._changed(held)):
             keys = self._work.keys(changed)
             log.warning(
@@ -157,7 +172,8 @@ class Committer:
         return changed
 
     def _without(self, files: list[DataFile], keys: set[Any]) -> list[DataFile]:
-        header, kept = self._work.header, list[DataFile]()
+        header = self._work.header
+        kept: list[DataFile] = []
         for file, table in zip(files, file_rows(header, files), strict=True):
             stale = np.flatnonzero([key in keys for key in key_values(table.select(header.schema.key))])
             if not len(stale):

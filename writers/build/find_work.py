@@ -15,6 +15,7 @@ from featcache.format.manifests.versions import Version, advance
 from featcache.readers.state.open_snapshot import is_settled
 from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import Ledger, open_ledger
+from featcache.writers.build.first_build import first_merge, lacks_every_key
 from featcache.writers.intake.work_list import WorkList
 from featcache.writers.upkeep.merge import merged
 from featcache.writers.upkeep.repair import repairing
@@ -56,11 +57,18 @@ def find_work(
     The keys that `company` failed on become skips when no other work is left, if they are at most `most_failed`
     and the cache has a row. Until then they are only failures, so a build that stops early leaves no such skip.
     """
-    header, found, copies = work.header, list[Round](), Copies()
+    header = work.header
+    found: list[Round] = []
+    copies = Copies()
 
     def change(head: Version) -> Version:
-        state, following = state_at(header, head), head
-        if not is_settled(state):
+        state = state_at(header, head)
+        if lacks_every_key(state, work):
+            everything = Round(head.version, fresh=len(work), company=sorted(company))
+            found.append(_with_units(everything, work, _all_of(work), len(work), folder, batch_size))
+            return head
+        following = first_merge(state, work) or head
+        if following is head and not is_settled(state):
             with open_ledger(state, focus_on(state)) as ledger:
                 if ledger.find_missing():
                     found.append(dealt := _dealt(ledger, work, folder, batch_size, company))
@@ -79,8 +87,10 @@ def find_work(
 
 
 def completed(version: Version, work: WorkList) -> Round:
-    header, rows = work.header, version.snapshot.index.rows if version.snapshot else 0
-    skips, key = read_skips(header, version.snapshot), list(header.schema.key)
+    header = work.header
+    rows = version.snapshot.index.rows if version.snapshot else 0
+    skips = read_skips(header, version.snapshot)
+    key = list(header.schema.key)
     named = 0
     if len(skips):
         keys = work.table.select(key).cast(header.schema.key_fields)
@@ -98,25 +108,42 @@ def _dealt(ledger: Ledger, work: WorkList, folder: str, batch_size: int, company
     )
     ledger.load("todo", fields, todo)
     ledger.run("find_work", company=sorted(company))
-    counts, head = ledger.row("work_counts", rows=len(work)), ledger.state.head
+    counts = ledger.row("work_counts", rows=len(work))
+    head = ledger.state.head
     found = Round(
         head.version, counts["unnamed"], counts["failed"], company=sorted(company), skipped=counts["skipped"]
     )
     if not counts["rows"]:
         return found
-    size = batch_size * max(1, min(counts["rows"] // UNITS, MOST_UNIT_ROWS) // batch_size)
+    found = replace(found, fresh=counts["fresh"])
+    return _with_units(found, work, ledger.stream("work", WORK), counts["rows"], folder, batch_size)
+
+
+def _all_of(work: WorkList) -> Iterator[pa.Table]:
+    """Rows of `WORK` for a work list without groups, in its own order."""
+    ranks = None if work.by_key is None else np.argsort(work.by_key)
+    for some, _ in work.pieces():
+        yield pa.table([some if ranks is None else ranks[some], np.ones(len(some), bool)], schema=WORK)
+
+
+def _with_units(
+    found: Round, work: WorkList, tables: Iterable[pa.Table], rows: int, folder: str, batch_size: int
+) -> Round:
+    """Write the `rows` rows of `WORK` that are in `tables`, and cut them into units."""
+    size = batch_size * max(1, min(rows // UNITS, MOST_UNIT_ROWS) // batch_size)
     units = [0]
-    listed = write_list(work.header.store, WORK, _cut(ledger.stream("work", WORK), size, units), folder=folder)
-    return replace(found, work=listed, fresh=counts["fresh"], units=[*units, listed.rows])
+    listed = write_list(work.header.store, WORK, _cut(tables, size, units), folder=folder)
+    return replace(found, work=listed, units=[*units, listed.rows])
 
 
 def _cut(tables: Iterable[pa.Table], size: int, units: list[int]) -> Iterator[pa.Table]:
     """Pass `tables` on, and add to `units` where each begins: whole groups, of at most `size` rows if they allow."""
-    rows, newest = 0, 0
+    rows = newest = 0
     for table in tables:
         # Where groups begin. The last group of the tables before may go on in this one.
         starts = np.append(newest, rows + np.flatnonzero(np.array(table["_first"])))
-        rows, newest = rows + len(table), int(starts[-1])
+        rows += len(table)
+        newest = int(starts[-1])
         while rows - units[-1] > size and newest > units[-1]:
             following, farthest = np.searchsorted(starts, [units[-1], units[-1] + size], "right") - [0, 1]
             units.append(int(starts[max(following, farthest)]))

@@ -8,6 +8,8 @@ and the stuck left undone, the next survey finds. Losing any of these files only
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import json
 import random
 import secrets
@@ -32,6 +34,9 @@ ROUND = "round.json"
 CHECK_SECONDS = 0.5
 LONGEST_PAUSE = 2.0
 SAMPLED_MEMBERS = 16
+RUN_UNITS = 32
+RUN_SECONDS = 0.5
+"""A process that gets through a *run* of `RUN_UNITS` units within this time claims them with one file."""
 
 
 def pauses() -> Iterator[None]:
@@ -47,12 +52,10 @@ class Rounds:
 
     def __init__(self, header: CacheHeader, job: str, name: str) -> None:
         """Starts in the newest round if that is going on or being prepared, and else in the one after."""
-        self._store, self._job, self._name, self._watch = (
-            header.store,
-            f"work/{job}",
-            name,
-            HeartbeatMonitor(header.store),
-        )
+        self._store = header.store
+        self._job = f"work/{job}"
+        self._name = name
+        self._watch = HeartbeatMonitor(header.store)
         self._random = random.Random(name)
         self._led = False
         self.others = 0
@@ -100,21 +103,28 @@ class Rounds:
                 return self._lead(lead)
         return None
 
-    def units(self, found: Round) -> Iterator[tuple[int, Ints, Flags]]:
-        """Claim units while there are any: each one's first row, its keys' ranks, and where its groups begin."""
+    def units(self, found: Round, rate: Callable[[], float] = float) -> Iterator[tuple[int, Ints, Flags]]:
+        """Claim units while there are any: each one's first row, its keys' ranks, and where its groups begin.
+
+        `rate` tells how many rows a second this process has finished so far.
+        """
         assert found.work is not None
         checked = time.monotonic()
         # The work file goes when the round's folder is cleared, and the round is then over.
         with contextlib.suppress(CorruptError, FileNotFoundError):
             table = RowGroupTable.of_list(self._store, ListReader(self._store, found.work, WORK))
-            for unit in self._claims(len(found.units) - 1):
+            for edges in self._claims(found.units, rate):
                 if time.monotonic() - checked > CHECK_SECONDS:
                     self._store.stat(found.work.path)
                     if self.is_superseded():
                         return
                     checked = time.monotonic()
-                rows = table.take(np.arange(*found.units[unit : unit + 2]))
-                yield found.units[unit], ints_of(rows["_at"]), np.array(rows["_first"])
+                rows = table.take(np.arange(edges[0], edges[-1]))
+                ranks = ints_of(rows["_at"])
+                begins = np.array(rows["_first"])
+                for start, stop in itertools.pairwise(edges):
+                    unit = slice(start - edges[0], stop - edges[0])
+                    yield start, ranks[unit], begins[unit]
 
     def is_superseded(self) -> bool:
         return self._newest() > self.number
@@ -149,16 +159,37 @@ class Rounds:
                 self._store.clear(f"{self._job}/{name}")
         return self._published() or found
 
-    def _claims(self, total: int) -> Iterator[int]:
-        """Take consecutive units, and on meeting another's claim go on from a random free one."""
+    def _claims(self, edges: list[int], rate: Callable[[], float]) -> Iterator[list[int]]:
+        """The edges of consecutive units that this process has won. After a lost claim it goes on elsewhere."""
+        total = len(edges) - 1
+        shared = functools.cache(self._share)
         free = [0] if self._led else list(range(total))
         while free:
             unit = self._random.choice(free)
-            while unit < total and self._claim(f"units/{unit}"):
-                yield unit
-                unit += 1
-            taken = set(self._store.names(f"{self.folder}/units"))
-            free = [unit for unit in range(total) if str(unit) not in taken]
+            while unit < total:
+                run, within = divmod(unit, RUN_UNITS)
+                stop = min(total, unit + RUN_UNITS)
+                quick = not within and edges[stop] - edges[unit] <= RUN_SECONDS * rate()
+                if not (quick and self._claim(f"runs/{run}")):
+                    stop = unit + 1
+                    if not (shared(run) and self._claim(f"units/{unit}")):
+                        break
+                yield edges[unit : stop + 1]
+                unit = stop
+            free = self._free_units(total)
+
+    def _share(self, run: int) -> bool:
+        """Have the units of a run claimed one by one. False if a process has claimed the whole run."""
+        return self._store.publish(f"{self.folder}/runs/{run}", b"shared", durable=False)
+
+    def _free_units(self, total: int) -> list[int]:
+        runs, units = (
+            {int(name) for name in self._store.names(f"{self.folder}/{kind}") if name.isdigit()}
+            for kind in ("runs", "units")
+        )
+        # A run in which no unit is claimed has been claimed whole, or a process is just about to begin it.
+        runs -= {unit // RUN_UNITS for unit in units}
+        return [unit for unit in range(total) if unit not in units and unit // RUN_UNITS not in runs]
 
     def _newest(self) -> int:
         return max((int(name) for name in self._store.names(self._job) if name.isdigit()), default=0)

@@ -18,6 +18,7 @@ from featcache.readers.state.heartbeats import takeover_seconds
 from featcache.writers.build.committer import Committer
 from featcache.writers.build.failure_limit import FailureLimit, too_many
 from featcache.writers.build.find_work import Round, completed, find_work
+from featcache.writers.build.first_build import first_declaration
 from featcache.writers.build.heartbeats import member_name
 from featcache.writers.build.recheck import recheck
 from featcache.writers.build.rounds import Rounds, pauses
@@ -174,6 +175,8 @@ class _Build:
 
     def _with_keys(self, head: Version, force: bool = False) -> Version:
         settings = self._settings
+        if not (force or settings.token) and (first := first_declaration(head, self._work, self._job)):
+            return first
         return declared(
             head, self._work, prune=bool(settings.prune), token=settings.token, force=force, building=True
         )
@@ -207,13 +210,16 @@ class _Build:
         )
         self._caller.suspects.refresh()
         loader.prepare()
+        batches = batches_of(work, rounds.units(found, self._rate), found.fresh, self._caller.sizes, start)
         # Units are claimed and loaded just far enough ahead to keep every loading thread or process busy.
-        batches = batches_of(work, rounds.units(found), found.fresh, self._caller.sizes, start)
+        # On a local disk, a claim alone takes less time than passing a batch between threads.
+        if loader.ahead or not self._header.store.mappable():
+            batches = prefetch(batches, max(1, loader.ahead))
         with (
             self._showing(rounds, found) as progress,
-            contextlib.closing(prefetch(batches, loader.ahead)) as loading,
+            contextlib.closing(batches),
             self._committing(rounds, found) as committer,
-            contextlib.closing(encoder.finished(loading)) as results,
+            contextlib.closing(encoder.finished(batches)) as results,
         ):
             for finished in self._timed(results):
                 progress.advance(len(finished) + len(finished.failures))
@@ -300,14 +306,20 @@ class _Build:
             finally:
                 stopped.set()
 
+    def _rate(self) -> float:
+        """The rows a second that this process has finished."""
+        seconds = time.monotonic() - self._began if self._began else 0
+        return self._encoded / seconds if seconds else 0.0
+
     def _report(self) -> dict[str, Any]:
         """For the heartbeat."""
-        now, began, committer = time.monotonic(), self._batch_began, self._committer
+        began = self._batch_began
+        committer = self._committer
         patience = FIRST_BATCH_SECONDS if self._slowest is None else STUCK_FACTOR * self._slowest
         return {
             "encoded": self._encoded,
             "in_round": self._in_round,
             "uncommitted": self._in_round - committer.committed if committer else 0,
-            "rate": self._encoded / (now - self._began) if self._began and now > self._began else 0.0,
-            "stuck": began is not None and now - began > max(patience, takeover_seconds()),
+            "rate": self._rate(),
+            "stuck": began is not None and time.monotonic() - began > max(patience, takeover_seconds()),
         }

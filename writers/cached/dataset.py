@@ -16,7 +16,7 @@ import pyarrow as pa
 from featcache.format.errors import CacheError, SchemaError, brief, import_extra
 from featcache.format.memory.rows import Ints, ints_of, one_array
 from featcache.writers.encode.faults import is_passing, patiently
-from featcache.writers.encode.loading import Loader, Loading, Needless, Row
+from featcache.writers.encode.loading import Loader, Loading, Needless, Row, Stamps
 from featcache.writers.encode.workers import WorkerDied, ask_parent, portable
 from featcache.writers.identity.as_json import is_a
 from featcache.writers.sources.item_hash import item_hash
@@ -104,7 +104,7 @@ class Stamping(Protocol):
     stamp: Callable[[Any], bytes]
     """Runs where the items are read, which may be a worker process."""
 
-    def note(self, indices: list[int], stamps: list[bytes]) -> None:
+    def note(self, indices: list[int], stamps: Stamps) -> None:
         """Runs in the calling process, for the items of each call of the encoder."""
 
 
@@ -112,8 +112,8 @@ class Stamping(Protocol):
 class _Fetched:
     errors: dict[int, Exception]
     """By index."""
-    stamps: list[bytes]
-    """Of the other items, as the batch is."""
+    stamps: Stamps
+    """Of the items in the batch."""
     passed_over: dict[int, bytes]
     """By index, the stamps of the items that were read but are needless."""
     batch: Any = None
@@ -129,11 +129,13 @@ def _fetch(
 ) -> _Fetched:
     indices, needless = request
     items, errors = read_items(dataset, indices)
-    stamps, passed_over = [], {}
+    stamps = []
+    passed_over = {}
     if stamp:
         # What `__getitems__` gives may be a whole batch, whose items only `__getitem__` can tell.
         each = items if isinstance(items, list) else [dataset[index] for index in indices]
-        kept, sound = [], []
+        kept = []
+        sound = []
         for index, item in zip([index for index in indices if index not in errors], each, strict=True):
             try:
                 stamps.append(stamp(item))
@@ -157,8 +159,8 @@ def _fetch_rows(rows: TensorRows, stamped: bool, request: tuple[list[int], Needl
     """`_fetch`, with the default `collate_fn` and stamps, for a dataset of which no item can fail."""
     indices, needless = request
     parts = rows.take(indices)
-    stamps = rows.hashes(parts) if stamped and indices else []
-    passed_over = {indices[at]: stamps[at] for at in needless(stamps)} if needless else {}
+    stamps: Stamps = rows.hashes(parts) if stamped and indices else []
+    passed_over = {indices[at]: bytes(stamps[at]) for at in needless(stamps)} if needless else {}
     if passed_over:
         stamps = [stamp for index, stamp in zip(indices, stamps, strict=True) if index not in passed_over]
         parts = rows.take([index for index in indices if index not in passed_over])
@@ -175,7 +177,8 @@ def read_items(dataset: Any, indices: list[int]) -> tuple[Any, dict[int, Excepti
                 len(items) == len(indices) and all(i is not None for i in items)
             ):
                 return items, {}
-    items, errors = [], {}
+    items = []
+    errors = {}
     read = functools.partial(_only_item, dataset) if together else dataset.__getitem__
     unreachable = False
     for index in indices:
@@ -239,22 +242,25 @@ class DatasetLoader(Loader):
         self.encodes_once = encodes_once
         stamp = None if stamping is None else stamping.stamp
         self._fetch = functools.partial(_fetch, dataset, collate, stamp, bool(workers))
-        by_default = getattr(collate, "func", None) is _collated and stamp in (None, item_hash)
-        if by_default and (rows := TensorRows.of(dataset)):
+        # A `Scanner` has no use for a batch, and gives `len`.
+        by_default = collate is len or getattr(collate, "func", None) is _collated
+        if by_default and stamp in (None, item_hash) and (rows := TensorRows.of(dataset)):
             # Taking the rows costs less than receiving them from a worker would.
-            self._fetch, workers = functools.partial(_fetch_rows, rows, stamp is not None), 0
+            self._fetch = functools.partial(_fetch_rows, rows, stamp is not None)
+            workers = 0
         # This pickler sends torch tensors through shared memory.
         super().__init__(self._fetch, 1, workers, ForkingPickler.dumps)
-        self.ahead = max(1, BATCHES_EACH * workers)
+        self.ahead = BATCHES_EACH * workers
         self._in_workers = workers > 0
-        self._unreadable, self._stamping = unreadable, stamping
+        self._unreadable = unreadable
+        self._stamping = stamping
 
     def start(self, rows: list[Row]) -> Loading:
-        return _Batch(self._request, [row[ITEM] for row in rows], self._unreadable, self._stamping, None)
+        return _LoadingItems(self._request, [row[ITEM] for row in rows], self._unreadable, self._stamping, None)
 
     def start_at(self, table: pa.Table, positions: Ints, needless: Needless | None = None) -> Loading:
         indices = ints_of(one_array(table[ITEM]))[positions].tolist()
-        return _Batch(self._request, indices, self._unreadable, self._stamping, needless)
+        return _LoadingItems(self._request, indices, self._unreadable, self._stamping, needless)
 
     def _request(self, indices: list[int], needless: Needless | None) -> Callable[[], _Fetched]:
         if not self._in_workers:
@@ -263,7 +269,7 @@ class DatasetLoader(Loader):
         return self.submit((indices, needless and ask_parent), needless).result
 
 
-class _Batch:
+class _LoadingItems:
     """A collated batch cannot be taken apart, so for any other part than the whole its items are read again."""
 
     def __init__(
@@ -274,14 +280,19 @@ class _Batch:
         stamping: Stamping | None,
         needless: Needless | None,
     ) -> None:
-        self._request, self._indices, self._stamping = request, indices, stamping
-        self._errors = {index: unreadable[index] for index in indices if index in unreadable}
+        self._request = request
+        self._indices = indices
+        self._stamping = stamping
+        self._errors = (
+            {index: unreadable[index] for index in indices if index in unreadable} if unreadable else {}
+        )
         self._passed_over: dict[int, bytes] = {}
         self._wait: Callable[[], _Fetched] | None = request(self._sound(), needless)
         self._whole: _Fetched | None = None
 
     def errors(self) -> dict[int, Exception]:
-        wait, self._wait = self._wait, None
+        wait = self._wait
+        self._wait = None
         try:
             if wait:
                 self._whole = wait()
@@ -301,7 +312,9 @@ class _Batch:
         return self._by_place(self._passed_over)
 
     def part(self, places: Sequence[int]) -> Any:
-        indices, fetched, self._whole = [self._indices[place] for place in places], self._whole, None
+        indices = [self._indices[place] for place in places]
+        fetched = self._whole
+        self._whole = None
         if fetched is None or indices != self._sound():
             fetched = self._request(indices, None)()
             if fetched.errors:

@@ -16,7 +16,9 @@ from featcache.readers.snapshot.fetches import hashed
 from featcache.writers.build.together import is_writable, shared
 from featcache.writers.cached.scan import Scanner
 from featcache.writers.encode.calls import ColumnMismatch
+from featcache.writers.encode.loading import Stamps
 from featcache.writers.intake.stamps import DIGITS, WHOLE_ITEM, stamps_with, with_marks
+from featcache.writers.intake.work_list import rows_at
 from featcache.writers.progress import Progress, duration, say
 from featcache.writers.sources.memo import Memo
 
@@ -65,13 +67,18 @@ class ItemStamps:
         """The stamps to store with the rows that these items have just been encoded to."""
         if self._random is not None:
             raise ColumnMismatch(str(self._is_random()))
+        if self.order_marks is None and self.kept is None:
+            return stamps_with(self.scheme, self._digits[indices], pa.string())
         return self.texts(indices).cast(pa.string())
 
-    def note(self, indices: list[int], stamps: list[bytes]) -> None:
+    def note(self, indices: list[int], stamps: Stamps) -> None:
         """Take in the hashes of items that have just been read."""
-        at, found = np.array(indices, np.int64), np.array(stamps, DIGITS)
+        at = np.array(indices, np.int64)
+        found = np.asarray(stamps, DIGITS)
         before = self._digits[at]
-        if (other := (before != b"") & (before != found) & (before != UNREADABLE)).any():
+        if (known := before != b"").any() and (
+            other := known & (before != found) & (before != UNREADABLE)
+        ).any():
             if self._read[at[other]].any():
                 self._random = int(at[other & self._read[at]][0])
             elif self._memo:
@@ -173,6 +180,9 @@ class GivenStamps(ItemStamps):
         self._digits[:] = b"1"
         self._read[:] = True
         self.kept = stamps
+
+    def texts(self, indices: Ints | None = None) -> pa.Array:
+        return self.kept if indices is None else rows_at(self.kept, indices)
 
     def check_repeatable(self, indices: Ints) -> None:
         pass

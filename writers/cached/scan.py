@@ -26,7 +26,7 @@ class Scanner:
         self.stamp = function
         self.workers = 0 if isinstance(dataset, list | tuple | RecordDataset) else workers
         self._loader = DatasetLoader(dataset, len, self.workers, {}, self)
-        self._values: list[Any] = []
+        self._values: Any = []
 
     def __enter__(self) -> Self:
         return self
@@ -34,7 +34,7 @@ class Scanner:
     def __exit__(self, *_: object) -> None:
         self._loader.__exit__()
 
-    def note(self, indices: list[int], stamps: list[Any]) -> None:
+    def note(self, indices: list[int], stamps: Any) -> None:
         self._values = stamps
 
     def read(self, indices: Sequence[int]) -> Iterator[tuple[list[int], list[Any], dict[int, Exception]]]:
@@ -49,7 +49,9 @@ class Scanner:
         size = min(MOST_ITEMS, 2 * math.ceil(len(indices) / max(2, 2 * self.workers)))
         pieces = (list(indices[at : at + size]) for at in range(0, len(indices), size))
         started = ((piece, self._loader.start([{ITEM: index} for index in piece])) for piece in pieces)
-        with contextlib.closing(prefetch(started, self._loader.ahead) if self.workers else started) as loading:
+        with contextlib.closing(
+            prefetch(started, self._loader.ahead) if self._loader.ahead else started
+        ) as loading:
             for piece, items in loading:
                 errors = items.errors()
                 for error in errors.values():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -111,7 +111,7 @@ def batches_of(
     fresh: int,
     sizes: BatchSizes,
     start_loading: Callable[[Ints], Loading],
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """Cut a round's units into batches, and start loading each. The first `fresh` rows have not failed before."""
 
     def batch(rows: Ints, ends_group: bool = True) -> Batch:
@@ -122,7 +122,8 @@ def batches_of(
     rest = np.empty((3, 0), np.int64)
     for first, ranks, begins in units:
         unit = [work.positions(ranks), first + np.cumsum(begins), first + np.arange(len(ranks))]
-        rows, rest = np.hstack([rest, unit]), rest[:, :0]
+        rows = np.concatenate([rest, unit], axis=1)
+        rest = rest[:, :0]
         for start, stop in sizes.spans(rows[0], rows[1]):
             if stop < rows.shape[1]:
                 yield batch(rows[:, start:stop], rows[1, stop - 1] != rows[1, stop])

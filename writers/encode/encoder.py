@@ -18,7 +18,7 @@ from featcache.writers.encode.equal_items import EqualItems
 from featcache.writers.encode.lanes import Call, in_turn, side_by_side
 from featcache.writers.encode.options import Settings
 from featcache.writers.intake.batch import as_columns, length_of, rows_of, with_origin
-from featcache.writers.intake.work_list import WorkList
+from featcache.writers.intake.work_list import WorkList, rows_at
 
 Explain = Callable[[Any, int], None]
 """Gets a result that was refused and the number of its items, and may raise a more helpful error."""
@@ -163,9 +163,9 @@ def checked_rows(work: WorkList, columns: dict[str, Any], positions: Ints) -> Ro
     """The encoder's columns, with those that it left to the work list."""
     schema = work.header.schema
     given = {
-        name: work.table[name].take(positions)
+        name: rows_at(work.table[name], positions)
         for name in schema.columns
-        if name in work.table.column_names and name not in columns
+        if name not in columns and name in work.table.column_names
     }
     rows = rows_of(work.header, columns | given, "What encode returned, with the work list,")
     keys = None if columns.keys().isdisjoint(schema.key) else work.keys(positions)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from featcache.format.errors import CorruptError
 from featcache.format.memory.rows import Array, Ints, Rows
+from featcache.writers.encode.loading import Stamps
 from featcache.writers.intake.stamps import DIGITS, WHOLE_ITEM
 from featcache.writers.intake.work_list import WorkList
 from featcache.writers.upkeep.holdings import Holdings
@@ -29,22 +30,24 @@ class EqualItems:
     """For one round. A stamp here is the digits of a whole item's hash."""
 
     def __init__(self, work: WorkList, *, first_round: bool, has_rows: bool) -> None:
-        self._work, self._lock = work, threading.Lock()
+        self._work = work
+        self._lock = threading.Lock()
         self._taken_on: set[int] | None = set() if first_round else None
         self._stored = _StoredRows(Holdings.of(work)) if has_rows else None
         self.failed = False
         """Whether a stored row could not be read."""
 
-    def needless(self, stamps: Sequence[bytes]) -> list[int]:
+    def needless(self, stamps: Stamps) -> list[int]:
         """Which of these items are not to be encoded now. Any thread may ask."""
-        digits = np.array(stamps, DIGITS)
+        digits = np.asarray(stamps, DIGITS)
         numbers = _numbers(digits)
         stored = self._stored
         found = [] if stored is None else np.flatnonzero(stored.addresses(digits) >= 0).tolist()
         if self._taken_on is None:
             return found
         with self._lock:
-            listed, taken_on = numbers.tolist(), self._taken_on
+            listed = numbers.tolist()
+            taken_on = self._taken_on
             if len(new := set(listed)) == len(listed) and taken_on.isdisjoint(new):
                 taken_on |= new
                 return found
@@ -99,5 +102,5 @@ def _digits(stamps: pa.Array) -> Array:
 def _numbers(digits: Array) -> Array:
     """64 bits for each stamp, which sort and compare many times faster than its text."""
     words = np.ascontiguousarray(digits).view(np.uint64).reshape(-1, len(MIXERS))
-    numbers: Array = ((words ^ (words >> np.uint64(29))) * MIXERS).sum(axis=1)
+    numbers: Array = (words ^ (words >> np.uint64(29))) @ MIXERS
     return numbers

@@ -12,14 +12,17 @@ from typing import Any, Protocol, Self
 import pyarrow as pa
 
 from featcache.format.memory.device import callers_device
-from featcache.format.memory.rows import Ints
+from featcache.format.memory.rows import Array, Ints
 from featcache.writers.encode.faults import patiently
 from featcache.writers.encode.options import Load, Settings
 from featcache.writers.encode.workers import Answer, Dumps, Workers
 from featcache.writers.event_loop import awaited
+from featcache.writers.intake.work_list import rows_at
 
 Row = dict[str, Any]
-Needless = Callable[[Sequence[bytes]], list[int]]
+Stamps = Sequence[bytes] | Array
+"""The hashes of some items, as 32 digits each."""
+Needless = Callable[[Stamps], list[int]]
 """Gets the stamps of some items that have been read, and tells which of those the encoder is not to get."""
 
 
@@ -41,7 +44,7 @@ class Loader:
     """Runs a function in `threads` threads, or else in `workers` processes. None start before `prepare`."""
 
     ahead = 1
-    """How many batches must be under way to keep them all busy."""
+    """How many batches must be under way to keep all threads or processes busy. With 0, the caller's thread loads."""
     step = "load"
     """What the user calls the code that it runs."""
     encodes_once = False
@@ -76,7 +79,7 @@ class Loader:
 
     def start_at(self, table: pa.Table, positions: Ints, needless: Needless | None = None) -> Loading:
         """`start`, for some rows of the work list. `needless` is given only to a loader that `encodes_once`."""
-        return self.start(table.take(positions).to_pylist())
+        return self.start(rows_at(table, positions).to_pylist())
 
 
 class RowLoader(Loader):
@@ -87,7 +90,8 @@ class RowLoader(Loader):
         # Plain pickles, since torch would hold a file descriptor for each tensor of each item under way.
         super().__init__(functools.partial(_loaded, settings.load or dict), threads, workers, pickle.dumps)
         self._loads = settings.load is not None
-        self.ahead = 1 + self._loads * math.ceil((workers or threads) / settings.batch_size)
+        if self._loads:
+            self.ahead = 1 + math.ceil((workers or threads) / settings.batch_size)
 
     def start(self, rows: list[Row]) -> Loading:
         return _Items(rows, [self.submit(row) for row in rows] if self._loads else [])

@@ -13,12 +13,14 @@ from featcache.format.errors import SchemaError, brief, choices, count, some_row
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.imported import import_only_columns
 from featcache.format.memory.arrays import is_array, to_numpy
-from featcache.format.memory.rows import Flags, Ints, Rows
+from featcache.format.memory.rows import NUMBER_DTYPES, Flags, Ints, Rows
 from featcache.format.schema import ORIGIN, Schema
 from featcache.format.tensor import EXTENDED_DTYPES
 from featcache.writers.intake.tensors import Place, tensor_column
 from featcache.writers.tables.casts import cast, plain_column, to_array
 from featcache.writers.tables.read import read_table
+
+_ARROW_TYPES = {dtype: kind for kind, dtype in NUMBER_DTYPES.items()}
 
 
 def as_columns(schema: Schema, batch: Any, what: str) -> dict[str, Any]:
@@ -39,22 +41,32 @@ def as_columns(schema: Schema, batch: Any, what: str) -> dict[str, Any]:
 
 def length_of(columns: Mapping[str, Any], what: str, expected: int | None = None) -> int:
     """How many rows every column has."""
-    basis = "it was given" if expected is not None else None
+    first = None
     for name, values in columns.items():
-        listed = isinstance(values, Sized) and not isinstance(values, str | bytes | Mapping | set)
-        if not listed or getattr(values, "ndim", 1) == 0:
+        if (length := _length(values)) is None:
             raise SchemaError(
                 f"Column {brief(name)} of {what} is {brief(values)}. "
                 "Give a list or an array, with one value for each row."
             )
         if expected is None:
-            expected, basis = len(values), f"{brief(name)} has"
-        if len(values) != expected:
+            expected = length
+            first = name
+        if length != expected:
+            basis = "it was given" if first is None else f"{brief(first)} has"
             raise SchemaError(
-                f"Column {brief(name)} of {what} has {count(len(values), 'row')}, but {basis} {expected:,}. "
+                f"Column {brief(name)} of {what} has {count(length, 'row')}, but {basis} {expected:,}. "
                 "Give every column one value for each row."
             )
     return expected or 0
+
+
+def _length(values: Any) -> int | None:
+    """None for anything but a list or an array."""
+    # A tensor tells its shape several times sooner than its length.
+    if isinstance(shape := getattr(values, "shape", None), tuple):
+        return int(shape[0]) if shape else None
+    listed = isinstance(values, Sized) and not isinstance(values, str | bytes | Mapping | set)
+    return len(values) if listed and getattr(values, "ndim", 1) else None
 
 
 def rows_of(header: CacheHeader, columns: Mapping[str, Any], what: str) -> Rows:
@@ -63,17 +75,19 @@ def rows_of(header: CacheHeader, columns: Mapping[str, Any], what: str) -> Rows:
     length = length_of(columns, what)
     columns = {name: [None] * length for name in import_only_columns(header)} | dict(columns)
     _check_names(header, columns, what)
-    arrays = {name: scalar_column(header, name, columns[name]) for name in schema.key}
-    keys = pa.table(arrays)
-    check_keys(keys, f"{what} for {header.url}")
+    keys = {name: scalar_column(header, name, columns[name]) for name in schema.key}
+    if any(column.null_count for column in keys.values()):
+        check_keys(pa.table(keys), f"{what} for {header.url}")
+    arrays = dict(keys)
 
     def place(name: str, row: int) -> str:
-        return f"Column {name!r} of key {some_rows(keys.slice(row, 1))} in {header.url}"
+        return f"Column {name!r} of key {some_rows(pa.table(keys).slice(row, 1))} in {header.url}"
 
     for name in schema.scalars:
         if name not in arrays:
             arrays[name] = scalar_column(header, name, columns[name], functools.partial(place, name))
-    tensors, axes = {}, dict[str, tuple[Ints, Flags, list[str]]]()
+    tensors = {}
+    axes: dict[str, tuple[Ints, Flags, list[str]]] = {}
     for name, tensor in schema.tensors.items():
         given = columns[name] if name in columns else [None] * length
         tensors[name], shapes = tensor_column(tensor, given, functools.partial(place, name))
@@ -96,12 +110,15 @@ def rows_of(header: CacheHeader, columns: Mapping[str, Any], what: str) -> Rows:
 
 def scalar_column(header: CacheHeader, name: str, values: Any, place: Place | None = None) -> pa.Array:
     """A copy of `values`, with the declared type."""
-    kind, where = header.schema.scalars[name], f"Column {name!r} of {header.url}"
+    kind = header.schema.scalars[name]
     if isinstance(values, list | tuple):
         if any(hasattr(cls, "detach") or cls is np.ndarray for cls in set(map(type, values))):
             values = [_numbers(value).tolist() if is_array(value) else value for value in values]
     elif hasattr(values, "detach"):
         values = _numbers(values)
+    if type(values) is np.ndarray and values.ndim == 1 and _ARROW_TYPES.get(values.dtype) == kind:
+        return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values.copy())], 0)
+    where = f"Column {name!r} of {header.url}"
     array = to_array(values, where, kind)
     if array.type != kind:
         column = plain_column(array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array]))
@@ -111,7 +128,8 @@ def scalar_column(header: CacheHeader, name: str, values: Any, place: Place | No
 
 def _numbers(value: Any) -> Any:
     array = to_numpy(value)
-    return array.astype(np.float32) if array.dtype.name in EXTENDED_DTYPES else array
+    extended = array.dtype not in _ARROW_TYPES and array.dtype.name in EXTENDED_DTYPES
+    return array.astype(np.float32) if extended else array
 
 
 def check_keys(keys: pa.Table, what: str) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from featcache.format.manifests.header import CacheHeader
 from featcache.format.memory.rows import Rows, codes_of, pieces_of, places_of
 from featcache.format.parquet.data_file import DataFile
 from featcache.format.parquet.file_writer import FileWriter
-from featcache.format.storage.behind import Behind
+from featcache.format.storage.behind import in_background
 
 GROUP_BYTES = 8 << 20
 """A partition's rows are written once they come to this."""
@@ -26,6 +26,8 @@ MOST_FILE_GROUPS = 1024
 MOST_LOOSE_PARTS = 128
 LEAST_BEHIND_BYTES = 1 << 20
 """A smaller row group is written sooner than a thread is started."""
+MOST_GROUPS_BEHIND = 2
+"""While the caller adds rows, one thread encodes a row group and another appends the group before."""
 
 
 @dataclass(slots=True)
@@ -34,6 +36,7 @@ class _Partition:
     file: FileWriter | None = None
     parts: list[Rows] = field(default_factory=list)
     loose: int = 0
+    """How many of the last parts are small enough to be worth joining."""
     size: int = 0
     rows: int = 0
 
@@ -43,11 +46,13 @@ class PartitionWriter:
 
     def __init__(self, header: CacheHeader, partition: dict[str, Any] | None = None) -> None:
         """With `partition`, all rows are taken to be in it, and the files hold them in the order given."""
-        self._header, self._only = header, partition
+        self._header = header
+        self._only = partition
         self._partitions: dict[tuple[Any, ...], _Partition] = {}
         self._files: list[DataFile] = []
-        self._held, self._behind = 0, Behind()
-        """It hashes and writes one row group while the caller prepares the next."""
+        self._held = 0
+        self._behind: deque[tuple[Future[object], int]] = deque()
+        """The row groups that threads are writing, oldest first, each with its size."""
         self.size = 0
         """About how many bytes have been added."""
 
@@ -57,10 +62,10 @@ class PartitionWriter:
     def __exit__(self, *_: object) -> None:
         self.abort()
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Rows, known_size: int | None = None) -> None:
         """`rows` need their origin columns. What is borrowed is written or copied before this returns."""
         for partition, part in self._split(rows):
-            size = part.size()
+            size = known_size if known_size and part is rows else part.size()
             self.size += size
             if partition.size + size >= GROUP_BYTES or partition.rows + len(part) >= MOST_GROUP_ROWS:
                 self._write(partition, part.kept() if size < GROUP_BYTES else part)
@@ -74,17 +79,23 @@ class PartitionWriter:
         for partition in self._partitions.values():
             self._write(partition)
             self._close(partition)
-        files, self._files, self._partitions, self.size = self._files, [], {}, 0
+        files = self._files
+        self._reset()
         return files
 
     def abort(self) -> None:
         """Drop all that `finish` has not returned. What cannot be removed now is left to gc."""
-        with contextlib.suppress(Exception):
-            self._behind.wait()
+        wait([writing for writing, _ in self._behind])
         for partition in self._partitions.values():
             if partition.file:
                 partition.file.abort()
-        self._files, self._partitions, self._held, self.size = [], {}, 0, 0
+        self._reset()
+
+    def _reset(self) -> None:
+        self._files = []
+        self._partitions = {}
+        self._behind.clear()
+        self._held = self.size = 0
 
     def _split(self, rows: Rows) -> Iterator[tuple[_Partition, Rows]]:
         if self._only is not None:
@@ -100,7 +111,8 @@ class PartitionWriter:
 
     def _hold(self, partition: _Partition, part: Rows, size: int) -> None:
         partition.parts.append(part.kept())
-        partition.size, partition.rows = partition.size + size, partition.rows + len(part)
+        partition.size += size
+        partition.rows += len(part)
         self._held += size
         # A batch of one small row takes far more memory than its values.
         partition.loose = partition.loose + 1 if size < GROUP_BYTES // MOST_LOOSE_PARTS else 0
@@ -110,33 +122,58 @@ class PartitionWriter:
 
     def _write(self, partition: _Partition, more: Rows | None = None) -> None:
         """Write what is held, and then `more`, in as few row groups as the limits allow."""
-        held, weights = partition.parts, more.weights() if more else np.empty(0, np.int64)
-        if held and (partition.size + weights.sum() > MOST_GROUP_BYTES):
-            groups, held = [held], []
+        held = partition.parts
+        weights = more.weights() if more else np.empty(0, np.int64)
+        size = partition.size
+        self._held -= size
+        partition.parts = []
+        partition.loose = partition.size = partition.rows = 0
+        if held and (not more or size + weights.sum() > MOST_GROUP_BYTES):
+            self._write_group(partition, held, size)
+            held = []
+            size = 0
+        if not more:
+            return
+        borrowed = any(values.borrowed for values in more.tensors.values())
+        for start, stop in pieces_of(weights, MOST_GROUP_BYTES, MOST_GROUP_ROWS):
+            size += int(weights[start:stop].sum())
+            self._write_group(partition, [*held, more.slice(start, stop)], size, borrowed=borrowed)
+            held = []
+            size = 0
+
+    def _write_group(
+        self, partition: _Partition, parts: list[Rows], size: int, *, borrowed: bool = False
+    ) -> None:
+        file = partition.file or FileWriter(self._header.store, self._header.schema, partition.values)
+        partition.file = file
+        self._await_all_but(MOST_GROUPS_BEHIND - 1)
+        before = self._behind[-1][0] if self._behind else None
+
+        def write() -> None:
+            group = file.encode_group(parts)
+            if before:
+                before.result()
+            file.append(group)
+
+        if not borrowed and LEAST_BEHIND_BYTES <= size <= MOST_GROUP_BYTES:
+            self._behind.append((in_background(write), size))
         else:
-            groups = [] if more or not held else [held]
-        if more:
-            for start, stop in pieces_of(weights, MOST_GROUP_BYTES, MOST_GROUP_ROWS):
-                groups.append([*held, more.slice(start, stop)])
-                held = []
-        self._held -= partition.size
-        partition.parts, partition.loose, partition.size, partition.rows = [], 0, 0, 0
-        borrowed = more is not None and any(values.borrowed for values in more.tensors.values())
-        for parts in groups:
-            partition.file = partition.file or FileWriter(
-                self._header.store, self._header.schema, partition.values
-            )
-            encoded = partition.file.encode_group(parts)
-            self._behind.wait()
-            if not borrowed and LEAST_BEHIND_BYTES <= sum(map(len, encoded)) <= MOST_GROUP_BYTES:
-                self._behind.start(functools.partial(partition.file.append, encoded))
-            else:
-                partition.file.append(encoded)
-            if partition.file.size >= FILE_BYTES or len(partition.file.groups) >= MOST_FILE_GROUPS:
+            write()
+            self._await_all_but(0)
+        # A file's size is only known once its groups are written. It must end at the same row however quick they are.
+        most_size = file.size + 2 * sum(size for _, size in self._behind)
+        if most_size >= FILE_BYTES or len(file.groups) + len(self._behind) >= MOST_FILE_GROUPS:
+            self._await_all_but(0)
+            if file.size >= FILE_BYTES or len(file.groups) >= MOST_FILE_GROUPS:
                 self._close(partition)
+
+    def _await_all_but(self, groups: int) -> None:
+        while len(self._behind) > groups:
+            self._behind[0][0].result()
+            self._behind.popleft()
 
     def _close(self, partition: _Partition) -> None:
         if partition.file:
-            self._behind.wait()
+            self._await_all_but(0)
             self._files.append(partition.file.finish())
             partition.file = None

@@ -5,6 +5,7 @@ Each stamp names its scheme, so a cache remembers how it is stamped, and so does
 
 from __future__ import annotations
 
+import binascii
 import json
 import re
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ import pyarrow.compute as pc
 
 from featcache.format.errors import IdentityError, brief
 from featcache.format.memory import kernel
+from featcache.format.memory.digest import side_by_side
 from featcache.format.memory.rows import Array, Flags, one_array
 
 WHOLE_ITEM = "item"
@@ -24,6 +26,7 @@ PARENTS = "parents"
 PLAIN = "plain"
 """Stands for the scheme of a stamp that names none. Release 0.2 stored a source's own text as its stamp."""
 DIGITS = np.dtype("S32")
+LARGE_TEXT = pa.large_string()
 _STAMP = re.compile(rf"({WHOLE_ITEM}|{FUNCTION}|{VALUES}|{PARENTS}|\[\".*\"\])#[0-9a-f]{{32}}(/[0-9a-f]+)*")
 
 
@@ -63,10 +66,10 @@ def still_count(stored: pa.Array, plain: pa.Array) -> Flags:
     return np.asarray(same.fill_null(False))
 
 
-def stamps_with(scheme: str, digits: Array) -> pa.Array:
+def stamps_with(scheme: str, digits: Array, kind: pa.DataType = LARGE_TEXT) -> pa.Array:
     """A stamp for each hash in `digits`, and null for each that is empty."""
     matrix = np.ascontiguousarray(digits).view(np.uint8).reshape(-1, DIGITS.itemsize)
-    return texts_of([f"{scheme}#".encode(), matrix], len(digits))
+    return texts_of([f"{scheme}#".encode(), matrix], len(digits), kind)
 
 
 def with_marks(stamps: pa.Array, marks: pa.Array | None) -> pa.Array:
@@ -74,18 +77,17 @@ def with_marks(stamps: pa.Array, marks: pa.Array | None) -> pa.Array:
     return stamps if marks is None else pc.binary_join_element_wise(stamps, marks, pa.scalar("", stamps.type))
 
 
-def texts_of(parts: Sequence[Array | bytes], rows: int) -> pa.Array:
+def texts_of(parts: Sequence[Array | bytes], rows: int, kind: pa.DataType = LARGE_TEXT) -> pa.Array:
     """Constants and matrices of characters, side by side. A row that ends in a zero byte is null."""
-    columns = [np.frombuffer(part, np.uint8) if isinstance(part, bytes) else part for part in parts]
-    text = np.hstack([np.broadcast_to(column, (rows, column.shape[-1])) for column in columns])
-    valid = np.packbits(text[:, -1] > 0, bitorder="little")
-    buffers = [valid, np.arange(rows + 1) * text.shape[1], np.ascontiguousarray(text)]
-    return pa.Array.from_buffers(pa.large_string(), rows, list(map(pa.py_buffer, buffers)))
+    text = side_by_side(parts, rows)
+    valid = np.packbits(text[:, -1], bitorder="little")
+    offsets = np.arange(0, text.size + 1, text.shape[1], np.int64 if kind == LARGE_TEXT else np.int32)
+    return pa.Array.from_buffers(kind, rows, list(map(pa.py_buffer, [valid, offsets, text])))
 
 
 def digits_of(hashes: Array) -> Array:
     """Rows of 16 bytes as `DIGITS`."""
-    return np.frombuffer(hashes.tobytes().hex().encode(), DIGITS)
+    return np.frombuffer(binascii.hexlify(hashes.tobytes()), DIGITS)
 
 
 def hashes_of(texts: pa.Array | pa.ChunkedArray) -> Array:

@@ -61,20 +61,28 @@ def _from_batch(tensor: Tensor, given: Any, place: Place) -> Flattened:
 
 
 def _from_rows(tensor: Tensor, given: Any, place: Place) -> Flattened:
-    shapes, valid = np.zeros((len(given), len(tensor.shape)), np.int64), np.zeros(len(given), bool)
+    shapes = np.zeros((len(given), len(tensor.shape)), np.int64)
+    valid = np.zeros(len(given), bool)
     arrays = []
     for row, value in enumerate(given):
         if value is None:
             continue
-        array, python = _array(value, place, row), not is_array(value)
+        array = _array(value, place, row)
+        python = not is_array(value)
         if python and array.shape == (0,) and tensor.shape and isinstance(tensor.shape[0], str):
             array = array.reshape([0 if isinstance(axis, str) else axis for axis in tensor.shape])
         _check_shape(tensor, array.shape, place, row)
         arrays.append(_typed(tensor, array, place, row, by_value=python).ravel())
-        shapes[row], valid[row] = array.shape, True
+        shapes[row] = array.shape
+        valid[row] = True
     if len(arrays) == 1:
         return arrays[0], shapes, valid, True
-    return np.concatenate(arrays) if arrays else np.empty(0, DTYPES[tensor.dtype]), shapes, valid, False
+    # Arrow's allocator uses freed pages again. With malloc's fresh ones, the faults cost more than the copy.
+    memory = np.frombuffer(pa.allocate_buffer(sum(array.nbytes for array in arrays)), np.uint8)
+    flat = memory.view(DTYPES[tensor.dtype])
+    if arrays:
+        np.concatenate(arrays, out=flat)
+    return flat, shapes, valid, False
 
 
 def _from_arrow(tensor: Tensor, given: pa.Array, place: Place) -> Flattened:
@@ -82,9 +90,12 @@ def _from_arrow(tensor: Tensor, given: pa.Array, place: Place) -> Flattened:
     valid = given.is_valid().to_numpy(zero_copy_only=False)
     if not valid.any():
         return _from_rows(tensor, [None] * len(given), place)
-    values, counts, axes = given.drop_null(), valid.astype(np.int64), []
+    values = given.drop_null()
+    counts = valid.astype(np.int64)
+    axes = []
     while is_list(values.type) and not values.null_count:
-        lengths, owners = ints_of(pc.list_value_length(values)), np.repeat(np.arange(len(given)), counts)
+        lengths = ints_of(pc.list_value_length(values))
+        owners = np.repeat(np.arange(len(given)), counts)
         size = np.zeros(len(given), np.int64)
         size[owners] = lengths
         if (uneven := size[owners] != lengths).any():
@@ -92,7 +103,8 @@ def _from_arrow(tensor: Tensor, given: pa.Array, place: Place) -> Flattened:
                 f"{place(int(owners[uneven.argmax()]))} holds lists of different lengths. Pad them to one."
             )
         axes.append((size, counts > 0))
-        values, counts = values.flatten(), counts * size
+        values = values.flatten()
+        counts = counts * size
     if values.null_count:
         first = int(values.is_null().to_numpy(zero_copy_only=False).argmax())
         row = int(np.searchsorted(bounds_of(counts), first, "right")) - 1

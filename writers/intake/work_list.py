@@ -83,7 +83,7 @@ class WorkList:
     def row_stamps(self, positions: Ints) -> pa.Array:
         """The stamps to store in the rows that the encoder has just made."""
         if self.stamps_as_read:
-            return self.stamps_as_read(self.table.take(positions))
+            return self.stamps_as_read(rows_at(self.table, positions))
         return self.stamps_at(positions)
 
     def declared(self) -> Iterator[pa.Table]:
@@ -139,6 +139,13 @@ class WorkList:
         return pa.array([partition_text(self.header, row) for row in table.take(firsts).to_pylist()]).take(
             codes
         )
+
+
+def rows_at(table: pa.Table | pa.ChunkedArray | pa.Array, places: Ints) -> Any:
+    """`table.take(places)`. A batch's rows usually follow each other, and a slice is ten times quicker."""
+    if len(places) and places[-1] - places[0] == len(places) - 1 and (places[1:] > places[:-1]).all():
+        return table.slice(int(places[0]), len(places))
+    return table.take(places)
 
 
 def read_keys(header: CacheHeader, source: Any, what: str) -> pa.Table:

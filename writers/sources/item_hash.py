@@ -186,12 +186,12 @@ class _Hasher:
 
     def ndarray(self, value: np.ndarray[Any, Any]) -> None:
         if value.dtype.kind in "biufc":
-            self.state.update(_array_tag(value.dtype, value.shape))
+            self.state.update(array_tag(value.dtype, value.shape))
             self.state.update(value if value.flags.c_contiguous else value.copy())  # type: ignore[arg-type]
         elif value.dtype.kind in "OSTU" or value.dtype.names:
             self.add(value.tolist())
         else:
-            self.state.update(_array_tag(value.dtype, value.shape) + value.tobytes())
+            self.state.update(array_tag(value.dtype, value.shape) + value.tobytes())
 
     def masked(self, value: Any) -> None:
         self.sequence([value.filled(0), np.ma.getmaskarray(value)])
@@ -205,7 +205,7 @@ class _Hasher:
         except (RuntimeError, TypeError):
             if (parts := dense(value, "An item's tensor")) is not value:
                 return self.add(parts)
-            self.state.update(_array_tag(str(value.dtype).removeprefix("torch."), tuple(value.shape)))
+            self.state.update(array_tag(str(value.dtype).removeprefix("torch."), tuple(value.shape)))
             for chunk in tensor_bytes(value):
                 self.state.update(chunk)
             return None
@@ -264,7 +264,7 @@ def _order(field: tuple[Any, ...]) -> str:
 
 
 @functools.lru_cache(1024)
-def _array_tag(dtype: Any, shape: tuple[int, ...]) -> bytes:
+def array_tag(dtype: Any, shape: tuple[int, ...]) -> bytes:
     name = dtype if isinstance(dtype, str) else dtype.name if dtype.isnative else dtype.str
     return b"a%b%a:" % (name.encode(), shape)
 

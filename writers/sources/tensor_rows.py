@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import binascii
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +10,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from featcache.format.memory.rows import Ints
+from featcache.format.memory.digest import side_by_side
+from featcache.format.memory.rows import Array, Ints
 from featcache.format.tensor import DTYPES, EXTENDED_DTYPES
+from featcache.writers.intake.stamps import digits_of
+from featcache.writers.sources.item_hash import array_tag
 
 MOST_ROW_BYTES = 16_384
 """For larger items, the copy that hashing them together needs would cost more than it saves."""
@@ -22,7 +24,8 @@ MOST_ROW_BYTES = 16_384
 class TensorRows:
     """A tensor or a `TensorDataset`, in any number of `Subset`s."""
 
-    tensors: Sequence[Any]
+    arrays: Sequence[Array]
+    """Views of the tensors."""
     bare: bool
     """Whether an item is a tensor, and not a tuple of tensors."""
     rows: Ints | None = None
@@ -36,7 +39,8 @@ class TensorRows:
         if type(dataset) is data.Subset:
             if (inner := TensorRows.of(dataset.dataset)) is None:
                 return None
-            rows, length = np.asarray(dataset.indices, np.int64), len(dataset.dataset)
+            rows = np.asarray(dataset.indices, np.int64)
+            length = len(dataset.dataset)
             if not ((-length <= rows) & (rows < length)).all():
                 return None
             return replace(inner, rows=rows if inner.rows is None else inner.rows[rows])
@@ -44,33 +48,28 @@ class TensorRows:
         tensors = [dataset] if bare else dataset.tensors
         if not all(map(_is_plain, tensors)) or sum(tensor[:1].nbytes for tensor in tensors) > MOST_ROW_BYTES:
             return None
-        return TensorRows(tensors, bare)
+        return TensorRows([tensor.numpy() for tensor in tensors], bare)
 
-    def take(self, indices: list[int]) -> list[Any]:
-        """Each tensor's rows for these items."""
+    def take(self, indices: list[int]) -> list[Array]:
+        """A copy of each tensor's rows for these items. NumPy copies so few bytes sooner than torch."""
         rows = np.array(indices, np.int64) if self.rows is None else self.rows[indices]
-        from_numpy = sys.modules["torch"].from_numpy
-        # NumPy copies so few bytes sooner than torch wakes its threads.
-        return [from_numpy(np.ascontiguousarray(tensor.numpy()[rows])) for tensor in self.tensors]
+        return [np.ascontiguousarray(array[rows]) for array in self.arrays]
 
-    def collated(self, parts: list[Any]) -> Any:
+    def collated(self, parts: list[Array]) -> Any:
         """What torch's `default_collate` makes of the items that were taken."""
-        return parts[0] if self.bare else parts
+        tensors = list(map(sys.modules["torch"].from_numpy, parts))
+        return tensors[0] if self.bare else tensors
 
-    def hashes(self, parts: list[Any]) -> list[bytes]:
+    def hashes(self, parts: list[Array]) -> Array:
         """The `item_hash` of each item that was taken."""
-        rows, pieces = len(parts[0]), []
-        head = b"" if self.bare else b"l%d:" % len(parts)
-        for array in (part.numpy() for part in parts):
-            head += b"a%b%a:" % (array.dtype.name.encode(), array.shape[1:])
-            pieces.append(np.broadcast_to(np.frombuffer(head, np.uint8), (rows, len(head))))
-            pieces.append(array.reshape(rows, -1).view(np.uint8))
-            head = b""
-        joined = np.empty((rows, sum(piece.shape[1] for piece in pieces)), np.uint8)
-        np.concatenate(pieces, axis=1, out=joined)
-        content, width = joined.tobytes(), joined.shape[1]
-        items = [content[at : at + width] for at in range(0, len(content), width)]
-        return list(map(binascii.hexlify, map(xxhash.xxh3_128_digest, items)))
+        rows = len(parts[0])
+        pieces: list[Array | bytes] = [] if self.bare else [b"l%d:" % len(parts)]
+        for part in parts:
+            pieces += [array_tag(part.dtype, part.shape[1:]), part.reshape(rows, -1).view(np.uint8)]
+        joined = side_by_side(pieces, rows)
+        # The kernel would wake a thread for each batch, which disturbs torch's own.
+        hashes = b"".join(map(xxhash.xxh3_128_digest, joined.view(f"V{joined.shape[1]}").ravel().tolist()))
+        return digits_of(np.frombuffer(hashes, np.uint8))
 
 
 def _is_plain(tensor: Any) -> bool:

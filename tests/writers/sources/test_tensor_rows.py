@@ -25,7 +25,7 @@ def test_rows_that_are_taken_together_have_the_batch_and_the_stamps_of_the_items
     parts = rows.take(indices)
     torch.testing.assert_close(rows.collated(parts), default_collate(items), rtol=0, atol=0)
     assert type(rows.collated(parts)) is type(default_collate(items))
-    assert rows.hashes(parts) == list(map(item_hash, items))
+    assert rows.hashes(parts).tolist() == list(map(item_hash, items))
 
 
 class Scaled(TensorDataset):
