@@ -111,7 +111,8 @@ class Cache:
         So each new model gets a cache of its own, where `Cache` would raise `IdentityError`. When a new cache is
         made, a warning says how it differs from the nearest one. The other arguments are those of `Cache`.
         """
-        store, identity = open_store(root, storage_options, follow_links), plain_identity(identity)
+        store = open_store(root, storage_options, follow_links)
+        identity = plain_identity(identity)
         path = f"{store.url}/{folder_under(store, declare(columns, key, partition_by), identity)}"
         declared = {"key": key, "columns": columns, "partition_by": partition_by}
         return cls(
@@ -199,26 +200,8 @@ class Cache:
                 and however often.
             wait: `False` returns as soon as no work is left for this process, even if others are still busy.
         """
-        settings = Settings(
-            encode,
-            batch_size=batch_size,
-            budget=budget,
-            bucket_by=bucket_by,
-            load=load,
-            load_threads=load_threads,
-            load_workers=load_workers,
-            concurrency=concurrency,
-            stamp=stamp,
-            keep_together=keep_together,
-            commit_seconds=commit_seconds,
-            on_error=on_error,
-            max_failed=max_failed,
-            retry=retry,
-            recheck=recheck,
-            prune=prune,
-            force=force,
-            wait=wait,
-        )
+        arguments = locals()
+        settings = Settings(encode, **{name: arguments[name] for name in BuildOptions.__annotations__})
         with RowLoader(settings) as loader:
             done, pruned = from_work_list.build(self._header, todo, settings, loader)
         snapshot = self._at(done.complete) if done.complete else None
@@ -236,7 +219,8 @@ class Cache:
             rows: How many keys of each partition to encode.
             **options: Any other arguments of `build`.
         """
-        header, trial = self._header, copy.copy(self)
+        header = self._header
+        trial = copy.copy(self)
         trial._header = create_header(
             ScratchStore(), header.schema, header.identity, header.metadata, header.libraries
         )

@@ -104,16 +104,18 @@ def cached(
             raise CacheError(f"{name} is {brief(function)}. Give a function, or None.")
     encoder = functools.partial(encoded, as_rows if encode is None else encode, declared=columns or ())
     settings = Settings(encoder, batch_size=batch_size, recheck=recheck, **build_options)
-    store, workers = open_store(path, storage_options, follow_links), whole_number(num_workers, "num_workers")
+    store = open_store(path, storage_options, follow_links)
+    workers = whole_number(num_workers, "num_workers")
     views = None if views is None else whole_number(views, "views", 1)
     given = run.Declaration(
         key, {} if columns is None else columns, partition_by, identity, metadata, stamp, views
     )
     collate: Collate | None = None if collate_fn is None else functools.partial(on_copies, collate_fn)
-    if (parent := _parent_rows(dataset)) is not None and not _is_by_position(store, key, parent):
+    if (parent := _parent_rows(dataset)) is not None and not _is_keyed_by_index(store, key, parent):
         given = _as_child(given, parent)
         if isinstance(dataset, Snapshot | Plan) or (collate is None and not _reads_its_own_way(dataset)):
-            dataset, collate = parent, _collate_of(parent, collate_fn, encode)
+            dataset = parent
+            collate = _collate_of(parent, collate_fn, encode)
         elif stamp is None and _reads_its_own_way(dataset):
             given = replace(given, stamp=True)
     if collate is None:
@@ -136,7 +138,7 @@ def _parent_rows(dataset: Any) -> ParentRows | None:
     return ParentRows(dataset._examples._reader.plan) if is_a(dataset, "featcache.torch", "Examples") else None
 
 
-def _is_by_position(store: Store, key: Key, parent: ParentRows) -> bool:
+def _is_keyed_by_index(store: Store, key: Key, parent: ParentRows) -> bool:
     """Whether release 0.2 has made the cache, and so has keyed it by the places of the parent's examples."""
     if key is not None or parent.key == ("index",) or not store.has(HEADER):
         return False
@@ -171,5 +173,5 @@ def _collate_of(parent: ParentRows, collate_fn: Collate | None, encode: Encode |
     return functools.partial(_collated, parent, collate_fn or list)
 
 
-def _collated(parent: ParentRows, collate_fn: Collate, positions: list[int]) -> Any:
-    return collate_fn(parent.examples(positions))
+def _collated(parent: ParentRows, collate_fn: Collate, indices: list[int]) -> Any:
+    return collate_fn(parent.examples(indices))

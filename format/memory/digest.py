@@ -105,7 +105,10 @@ def _present(values: Array | Ints) -> pa.Array:
 
 def _fixed_records(fields: Sequence[Sequence[Array]]) -> pa.Array:
     """For each field the byte 1, then a row of each of its matrices of bytes."""
-    data = side_by_side([part for field in fields for part in (b"\1", *field)], len(fields[0][0]))
+    parts: list[Array | bytes] = []
+    for field in fields:
+        parts += [b"\1", *field]
+    data = side_by_side(parts, len(fields[0][0]))
     offsets = np.arange(len(data) + 1) * data.shape[1]
     return pa.Array.from_buffers(RECORD, len(data), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
 

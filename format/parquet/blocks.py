@@ -21,7 +21,7 @@ from featcache.format.storage.store import Bytes, Store
 Sums = npt.NDArray[np.uint32]
 MARK = b"FCBLOCK1"
 RECORD = np.dtype([("covered", "<i8"), ("mark", "S8")])
-"""It follows the checksums and precedes the footer. The checksums cover the file's first `covered` bytes."""
+"""This record lies between the checksums and the footer. The checksums cover the file's first `covered` bytes."""
 WRONG_BLOCK = "a block of it does not match its checksum"
 PAGE_BLOCKS = 16_384
 """The checksums of this many blocks, or 64 MiB of a file, are fetched together."""
@@ -94,11 +94,11 @@ class BlockWriter:
             self._sums.append(sums_of(pieces, np.arange(len(sizes)), np.zeros_like(sizes), sizes))
 
     def sums(self) -> Sums:
-        """Of all the bytes so far, not yet salted."""
+        """The checksums of all the bytes so far, not yet salted."""
         return np.concatenate([*self._sums, _sums_of_one(self._waiting)])
 
     def table(self, footer_checksum: str) -> bytes:
-        """What goes between those bytes and the footer."""
+        """The salted checksums and the record, which go before the footer."""
         salted = self.sums() ^ np.uint32(salt_of(footer_checksum))
         return salted.tobytes() + np.array((self._size, MARK), RECORD).tobytes()
 

@@ -38,7 +38,7 @@ OUTSIDE_THE_CHUNK = (10, 14, 15)
 CONTENT_KEY = b"featcache.blocks"
 
 
-Ranges = dict[str, list[Any] | None]
+ValueRanges = dict[str, list[Any] | None]
 """The least and the greatest value by column, or None for a column that can have no range."""
 
 
@@ -50,7 +50,7 @@ class EncodedGroup:
     entry: thrift.Struct
     """The footer's entry for the chunks in `scalars`, as if they were at the start of a file."""
     pages: dict[str, Page]
-    ranges: Ranges
+    ranges: ValueRanges
 
 
 class FileWriter:
@@ -66,7 +66,7 @@ class FileWriter:
         self._hash = xxhash.xxh3_128()
         self._blocks = BlockWriter()
         self._footers: list[thrift.Struct] = []
-        self._ranges: Ranges = {}
+        self._ranges: ValueRanges = {}
         self.groups: list[int] = []
         self.size = 0
 
@@ -188,9 +188,9 @@ class FileWriter:
             self._ranges[name] = [min(known[0], found[0]), max(known[1], found[1])]
 
 
-def _ranges_of(table: pa.Table) -> Ranges:
+def _ranges_of(table: pa.Table) -> ValueRanges:
     """A column that holds NaN gets None. One that is all null, or of a type without an order, is left out."""
-    ranges: Ranges = {}
+    ranges: ValueRanges = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         floating = pa.types.is_floating(column.type)
         ordered = floating or pa.types.is_integer(column.type) or column.type in (pa.string(), pa.bool_())

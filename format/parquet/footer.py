@@ -78,7 +78,8 @@ def _number(parent: thrift.Struct, field: int) -> int:
 
 def _chunk(metadata: thrift.Struct, end: int) -> Chunk:
     dictionary = _number(metadata, 11) if 11 in metadata else 0
-    start, size = dictionary or _number(metadata, 9), _number(metadata, 7)
+    start = dictionary or _number(metadata, 9)
+    size = _number(metadata, 7)
     if start < len(MAGIC) or start + size > end:
         raise ValueError("a column chunk lies outside the file")
     direct = not dictionary and 13 in metadata and _number(metadata, 4) == UNCOMPRESSED
@@ -91,7 +92,8 @@ def _chunk(metadata: thrift.Struct, end: int) -> Chunk:
 def leaves_of(elements: list[thrift.Struct]) -> dict[str, list[int]]:
     """The leaf columns under each top-level column. The schema tree is stored depth first."""
     leaves: dict[str, list[int]] = {}
-    at, leaf = 1, 0
+    at = 1
+    leaf = 0
     while at < len(elements):
         found = leaves[elements[at][4][1].decode()] = []
         unvisited = 1

@@ -14,8 +14,10 @@ from featcache.format.parquet.thrift import BINARY, I32, I64, LIST, STRUCT, vari
 from featcache.format.storage.store import Bytes
 from featcache.format.tensor import DTYPES, Tensor
 
-PLAIN, RLE = 0, 3
-DATA_PAGE, DATA_PAGE_V2 = 0, 3
+PLAIN = 0
+RLE = 3
+DATA_PAGE = 0
+DATA_PAGE_V2 = 3
 UNCOMPRESSED = 0
 BYTE_ARRAY = 6
 PHYSICAL = {"int32": 1, "uint32": 1, "int64": 2, "uint64": 2, "float32": 4, "float64": 5, "float16": 7}
@@ -66,7 +68,8 @@ def page_of(tensor: Tensor, parts: Sequence[Values]) -> Page:
         levels = [_runs(valid, slots)] if tensor.nullable else []
     prefix = b"".join(struct.pack("<I", len(level)) + level for level in levels)
     tail = tail_of(tensor, parts)
-    size, num_values = len(prefix) + sum(map(len, tail)), int(slots.sum())
+    size = len(prefix) + sum(map(len, tail))
+    num_values = int(slots.sum())
     header = {1: (I32, num_values), 2: (I32, PLAIN), 3: (I32, RLE), 4: (I32, RLE)}
     head = thrift.encode({1: (I32, DATA_PAGE), 2: (I32, size), 3: (I32, size), 5: (STRUCT, header)})
     return Page(head + prefix, tail, len(head) + size, num_values)

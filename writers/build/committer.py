@@ -40,7 +40,7 @@ def _bytes_held(rows: Rows) -> int:
 
 
 class Committer:
-    """Closing it commits what it was given, also on an exception."""
+    """Stores rows on a thread. `close` commits all rows that were put, so call it after an exception too."""
 
     def __init__(
         self,
@@ -166,7 +166,8 @@ class Committer:
     def _changed(self, held: EncodedRows) -> Ints:
         """The positions of the groups in which a source no longer has the stamp that it had at the start."""
         assert self._stamp is not None
-        positions, groups = np.concatenate(held.positions), np.concatenate(held.groups)
+        positions = np.concatenate(held.positions)
+        groups = np.concatenate(held.groups)
         stale = restamped(self._work, self._stamp, positions)
         changed: Ints = positions[np.isin(groups, groups[stale])]
         return changed

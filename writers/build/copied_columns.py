@@ -46,7 +46,7 @@ class Sources(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Changes when a field does."""
+        """A hash that changes when any field does."""
 
     def fields_for(self, column: str, source: SnapshotReader, positions: Ints, addresses: Ints) -> list[str]:
         """The fields that a column may be a copy of."""
@@ -83,7 +83,10 @@ class Edits:
 class CopiedColumns:
     def __init__(self, work: WorkList, sources: Sources, caller: Caller, *, doubting: bool) -> None:
         """If `doubting`, the encoder is asked before any column follows its source."""
-        self._work, self._sources, self._caller, self._doubting = work, sources, caller, doubting
+        self._work = work
+        self._sources = sources
+        self._caller = caller
+        self._doubting = doubting
         self._header = work.header
         self._last: tuple[int, Edits] | None = None
         """The version that was last compared whole, and the result."""
@@ -96,10 +99,12 @@ class CopiedColumns:
         """Compare the rows at the `current` positions. Those that are `new` were made from the sources as they are."""
         if self._last and self._last[0] == held.head.version:
             return self._last[1]
-        note, schema = _read_note(self._header), self._header.schema
+        note = _read_note(self._header)
+        schema = self._header.schema
         positions = np.flatnonzero(current & (held.rows >= 0))
         positions = positions[np.argsort(held.addresses[held.rows[positions]])]
-        addresses, found = held.addresses[held.rows[positions]], Edits(note)
+        addresses = held.addresses[held.rows[positions]]
+        found = Edits(note)
         for column in (name for name in schema.columns if name not in schema.key and len(positions)):
             known = note.fields.get(column)
             names = (
@@ -127,7 +132,8 @@ class CopiedColumns:
 
         `look` gives the arguments of `edits`. Of the processes that call together, one reads the columns.
         """
-        head, done = read_head(self._header), False
+        head = read_head(self._header)
+        done = False
 
         def task() -> None:
             nonlocal done
@@ -199,7 +205,8 @@ class CopiedColumns:
         return [name for name in names if answers and all(name in answer for answer in answers)]
 
     def _asked(self, positions: Ints, convert: Callable[[Any, Ints], set[str]]) -> Iterator[set[str]]:
-        work, groups = self._work, positions
+        work = self._work
+        groups = positions
         if work.keep_together:
             codes = work.codes(work.keep_together)
             positions = np.flatnonzero(codes == codes[positions[0]])
@@ -216,11 +223,13 @@ class WorkListColumns:
     """`Sources` for a build: a stored column can be a copy of the work list's column of the same name."""
 
     def __init__(self, work: WorkList) -> None:
-        schema, self._work = work.header.schema, work
+        schema = work.header.schema
+        self._work = work
         self.names = [
             name for name in schema.columns if name in work.table.column_names and name not in schema.key
         ]
-        digest, table = xxhash.xxh3_128(), work.table.select([*schema.key, *self.names])
+        digest = xxhash.xxh3_128()
+        table = work.table.select([*schema.key, *self.names])
         for _, positions in work.pieces() if self.names else ():
             with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as stream:
                 stream.write_table(table.take(positions))

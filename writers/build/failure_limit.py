@@ -39,7 +39,9 @@ class FailureLimit:
     """Counts the failures of one process, to stop it early. The round's leader counts those of all."""
 
     def __init__(self, work: WorkList, settings: Settings) -> None:
-        self._work, self._settings, self.most = work, settings, most_failed(settings, len(work))
+        self._work = work
+        self._settings = settings
+        self.most = most_failed(settings, len(work))
         self._failed: set[tuple[Any, ...]] = set()
         self._in_a_row = 0
         self._passing: list[Failure] = []
@@ -73,7 +75,8 @@ class FailureLimit:
             raise too_many(url, len(self._failed), len(self._work), self.most, self.last_cause)
 
     def check(self) -> None:
-        url, skips = self._work.header.url, self._settings.on_error == "skip"
+        url = self._work.header.url
+        skips = self._settings.on_error == "skip"
         if len(self._failed) > self.most:
             raise too_many(url, len(self._failed), len(self._work), self.most, self.last_cause)
         if self._settings.max_failed is None and self._in_a_row >= MOST_FAILURES_IN_A_ROW:

@@ -38,7 +38,7 @@ class Round:
     complete: bool = False
     work: ListFile | None = None
     fresh: int = 0
-    """So many rows of `work` have not failed before. They come first."""
+    """How many rows of `work` have not failed before. Those rows come first."""
     units: list[int] = field(default_factory=list)
     """Unit i is rows `units[i]` to `units[i + 1]` of `work`."""
     company: list[str] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Round:
     declared: int = -1
     """The version at which this build last made sure that its keys are wanted."""
     skipped: int = 0
-    """So many keys of the work list are skipped. They are neither in `work` nor among the `failed`."""
+    """How many keys of the work list are skipped. They are neither in `work` nor among the `failed`."""
 
 
 def find_work(

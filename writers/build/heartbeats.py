@@ -30,7 +30,8 @@ def member_name() -> str:
 def heartbeat(store: Store, path: str, report: Callable[[], dict[str, Any]]) -> Iterator[None]:
     """Say at `path` that this process is busy, until the block ends."""
     process = this_process()
-    stopped, interval = threading.Event(), takeover_seconds() / BEATS
+    stopped = threading.Event()
+    interval = takeover_seconds() / BEATS
 
     def beat(busy: bool = True) -> None:
         store.put(path, json.dumps({**process, "busy": busy, **report()}).encode())

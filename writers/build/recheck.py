@@ -13,12 +13,13 @@ import pyarrow.compute as pc
 from featcache.format.errors import CacheError, IdentityError, brief, log, some_rows
 from featcache.format.manifests.commits import commit_ids
 from featcache.format.manifests.imported import import_only_columns
+from featcache.format.manifests.state import read_state
 from featcache.format.manifests.versions import Version, read_head
 from featcache.format.memory.rows import Flags, Ints
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.snapshot.take import take_rows
 from featcache.readers.state.open_snapshot import open_snapshot, snapshot_at
-from featcache.writers.build.stored_rows import stored_rows
+from featcache.sql.ledger.key_order import flags_of
 from featcache.writers.encode.calls import Caller, Failed
 from featcache.writers.encode.difference import MOST_PEERS, Results
 from featcache.writers.encode.options import Settings
@@ -26,6 +27,7 @@ from featcache.writers.encode.trial import POOL_ROWS, Row, Sample, Trial, try_co
 from featcache.writers.encode.trial import Sizes as Sizes
 from featcache.writers.encode.watching import uncompiled
 from featcache.writers.intake.work_list import WorkList
+from featcache.writers.upkeep.holdings import Holdings
 from featcache.writers.upkeep.wanted_keys import declaration
 
 USUAL_ROWS = 4
@@ -74,7 +76,7 @@ def recheck(work: WorkList, settings: Settings, caller: Caller) -> int:
 def candidates(
     work: WorkList, settings: Settings, sizes: Sizes | None = None, stored: Stored | None = None
 ) -> Candidates:
-    """Other rows on each call, of those that the build will keep, or else of the `stored` rows.
+    """A few rows, drawn anew on each call from `stored`, or by default from the rows that the build will keep.
 
     `sizes` gives the size of the items at some positions.
     """
@@ -86,7 +88,9 @@ def candidates(
         # The build encodes a group again if any of its rows is missing, and a part would give other results.
         every = work.codes(work.keep_together)
         whole = ~np.isin(every[positions], np.delete(every, positions))
-        positions, addresses, codes = positions[whole], addresses[whole], every[positions[whole]]
+        positions = positions[whole]
+        addresses = addresses[whole]
+        codes = every[positions]
     if not len(positions):
         return Candidates()
     count = min(settings.recheck or USUAL_ROWS, len(positions))
@@ -123,7 +127,7 @@ def compare(
     for _ in rows.source.verified_rows(addresses):
         pass
     examples = take_rows(rows.source, addresses, None, checksums=False).examples(0, len(addresses))
-    # The peers are at no position.
+    # The peers are not rows of the work list, so they get negative positions.
     stored = dict(zip([*rows.positions.tolist(), *range(-len(rows.peers), 0)], examples, strict=True))
     sample = Sample(work, caller, rows.positions, rows.groups)
     with uncompiled():
@@ -138,8 +142,9 @@ def compare(
 
 
 def _kept_rows(work: WorkList, settings: Settings) -> Stored | None:
-    """With `recheck=None` there are none unless the build has rows to add."""
-    header, head = work.header, read_head(work.header)
+    """The stored rows that the build will keep. With `recheck=None`, only if the build has rows to add."""
+    header = work.header
+    head = read_head(work.header)
     if _forces(head, settings) or not _has_rows(work, head):
         return None
     only_to_add = settings.recheck is None
@@ -147,10 +152,22 @@ def _kept_rows(work: WorkList, settings: Settings) -> Stored | None:
     if may_be_built and head.work_list == declaration(work, bool(settings.prune), settings.token):
         return None
     source = snapshot_at(header, head) if head.complete else open_snapshot(header, None, partial=True)
-    positions, addresses = stored_rows(work, source, head.forced[settings.token] if settings.token else 0)
+    positions, addresses = _stored_rows(work, source, head.forced[settings.token] if settings.token else 0)
     if only_to_add and not _has_keys_to_add(work, settings, source, positions):
         return None
     return source, positions, addresses
+
+
+def _stored_rows(work: WorkList, source: SnapshotReader, floor: int) -> tuple[Ints, Ints]:
+    """The positions in the work list, ascending, for which `source` has a row, and those rows' addresses.
+
+    Rows whose stamp has changed are left out, and so are those from before the version `floor`.
+    """
+    held = Holdings(work, read_state(work.header, strict=False), source)
+    kept = held.bases >= floor
+    if work.stamps is not None:
+        kept &= ~flags_of(pc.not_equal(held.stamps, work.stamps))
+    return np.flatnonzero(kept), held.addresses[held.rows[kept]]
 
 
 def _has_keys_to_add(work: WorkList, settings: Settings, source: SnapshotReader, stored: Ints) -> bool:

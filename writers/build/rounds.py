@@ -78,7 +78,7 @@ class Rounds:
         ]
 
     def encoded_by_others(self) -> int:
-        """Among many, an estimate from a few: if each read every other, requests would grow as their square."""
+        """The rows of the other members. It is estimated from a few of many, or requests would grow as their square."""
         paths = [f"{self.folder}/members/{name}.json" for name in sorted(self.members()) if name != self._name]
         self.others = len(paths)
         some = paths[:: 1 + len(paths) // SAMPLED_MEMBERS]
@@ -86,7 +86,7 @@ class Rounds:
         return rows * len(paths) // max(1, len(some))
 
     def begin(self, lead: Callable[[], Round], *, wait: bool) -> Round | None:
-        """The round, made by this process or another. None if a later one has begun, or unless `wait`."""
+        """Lead the round or wait for its leader. None if a later round has begun, or if it may not `wait`."""
         self._led = False
         for _ in pauses():
             names = self._store.names(self.folder)
@@ -136,7 +136,7 @@ class Rounds:
         self.number = max(self.number + 1, self._newest())
 
     def leave(self, company: Collection[str]) -> None:
-        """After the last round. Its outcome stays if anyone else, such as the `company`, may look for it."""
+        """Clear the job's folder after the last round, unless a member or one of `company` may still read it."""
         if {*company, *self.members()} <= {self._name} and not self.is_superseded():
             self._store.clear(self._job)
 
@@ -146,7 +146,8 @@ class Rounds:
 
     def _lead(self, lead: Callable[[], Round]) -> Round | None:
         try:
-            found, self._led = lead(), True
+            found = lead()
+            self._led = True
         except UploadGone:
             # Others took this process for gone, and have cleared its round.
             return None

@@ -86,8 +86,13 @@ def _warn_of_skips(url: str, keys: int, skipped: int) -> None:
 
 class _Build:
     def __init__(self, work: WorkList, settings: Settings, loader: Loader, explain: Explain | None) -> None:
-        self._work, self._header, self._settings, self._name = work, work.header, settings, member_name()
-        self._loader, self._caller, self._explain = loader, Caller(work, settings, loader), explain
+        self._work = work
+        self._header = work.header
+        self._settings = settings
+        self._name = member_name()
+        self._loader = loader
+        self._caller = Caller(work, settings, loader)
+        self._explain = explain
         self._limit = FailureLimit(work, settings)
         self._job = declaration(work, bool(settings.prune), settings.token)
         self._declared = -1
@@ -95,7 +100,7 @@ class _Build:
         self._company = {self._name}
         self._encoded = self._committed = self._failed = self._skipped = self._in_round = 0
         self._reused: int | None = None
-        """Known from the first round that this process takes part in."""
+        """How many keys had a row before the first round that this process took part in."""
         self._solo: list[tuple[int, int]] = []
         """The version and the size of each round that this process went through alone."""
         self._began: float | None = None
@@ -106,7 +111,8 @@ class _Build:
         self._equal_items: EqualItems | None = None
 
     def run(self) -> Outcome:
-        work, settings = self._work, self._settings
+        work = self._work
+        settings = self._settings
         repairing(self._header, lambda: recheck(work, settings, self._caller))
         if settings.force is True:
             self._declare(force=True)
@@ -136,14 +142,16 @@ class _Build:
 
     def _work_from(self, start: Version) -> Round | None:
         """Go through rounds, and return the last. None if this process is not to wait for it."""
-        rounds, straggled = Rounds(self._header, self._job, self._name), False
+        rounds = Rounds(self._header, self._job, self._name)
+        straggled = False
         while True:
-            wait, self._in_round = self._settings.wait or self._reused is None, 0
+            wait = self._settings.wait or self._reused is None
+            self._in_round = 0
             with rounds.attending(self._report):
                 found = rounds.begin(lambda: self._lead(rounds, start), wait=wait)
                 if found is None and not wait and not rounds.is_superseded():
                     return None
-                # Its rows might be dead on arrival, or it might leave out keys that were deleted before this call.
+                # A round from before the last invalidation might store dead rows, or leave out keys deleted since.
                 if found and found.declared < start.invalidated:
                     found = None
                 if found and found.work:
@@ -155,7 +163,8 @@ class _Build:
                 self._await(rounds, found)
             elif found and straggled:
                 # The others may have ended before this process's last commit. One more round absorbs it.
-                self._company, straggled = self._company | set(found.company), False
+                self._company = self._company | set(found.company)
+                straggled = False
             elif found and found.version >= start.version:
                 rounds.leave(self._company)
                 return found
@@ -167,7 +176,8 @@ class _Build:
         complete = read_version(self._header, last.version) if last and last.complete else None
         counts = _counts(reused, failed, skipped)
         if self._began is not None:
-            took, done = duration(time.monotonic() - self._began), count(self._committed, "row")
+            took = duration(time.monotonic() - self._began)
+            done = count(self._committed, "row")
             say(f"{self._header.url}: encoded {done} in {took}, {counts}")
         elif complete:
             say(f"{self._header.url}: nothing to encode, {counts}")
@@ -188,7 +198,7 @@ class _Build:
         self._declared = repairing(self._header, declare).version
 
     def _lead(self, rounds: Rounds, start: Version) -> Round:
-        # Once only: what others delete or restamp while this build runs is not undone by it.
+        # The keys are declared only once, so this build does not undo what others delete or restamp meanwhile.
         if self._declared < start.invalidated:
             self._declare()
         most = self._limit.most if self._settings.on_error == "skip" else 0
@@ -197,7 +207,8 @@ class _Build:
 
     def _take_part(self, rounds: Rounds, found: Round) -> None:
         assert found.work is not None
-        work, loader = self._work, self._loader
+        work = self._work
+        loader = self._loader
         self._declared = max(self._declared, found.declared)
         equal_items = self._equal_items = self._find_equal_items(found.work.rows)
         if self._reused is None:
@@ -236,12 +247,14 @@ class _Build:
             self._copies_rows = False
         if not self._copies_rows:
             return None
-        first_round, has_rows = self._reused is None, missing < len(work)
+        first_round = self._reused is None
+        has_rows = missing < len(work)
         return repairing(self._header, lambda: EqualItems(work, first_round=first_round, has_rows=has_rows))
 
     @contextlib.contextmanager
     def _committing(self, rounds: Rounds, found: Round) -> Iterator[Committer]:
-        seconds, stamp = self._settings.commit_seconds, self._settings.stamp
+        seconds = self._settings.commit_seconds
+        stamp = self._settings.stamp
         committer = self._committer = Committer(
             self._work, self._name, found.version, rounds.folder, seconds, stamp if callable(stamp) else None
         )
@@ -286,7 +299,8 @@ class _Build:
     @contextlib.contextmanager
     def _showing(self, rounds: Rounds, found: Round) -> Iterator[Progress]:
         """The progress of the whole build. Other processes' rows are looked up less often the more there are."""
-        others, stopped = rounds.encoded_by_others(), threading.Event()
+        others = rounds.encoded_by_others()
+        stopped = threading.Event()
         done = len(self._work) - (found.work.rows if found.work else 0) + others + self._in_round
 
         def follow(others: int) -> None:
@@ -312,7 +326,7 @@ class _Build:
         return self._encoded / seconds if seconds else 0.0
 
     def _report(self) -> dict[str, Any]:
-        """For the heartbeat."""
+        """What this process says of itself in its heartbeat."""
         began = self._batch_began
         committer = self._committer
         patience = FIRST_BATCH_SECONDS if self._slowest is None else STUCK_FACTOR * self._slowest

@@ -47,7 +47,8 @@ def shared(
 
     The numbers are those of the process that came first. A unit whose process has died has no result.
     """
-    store, rounds = header.store, Rounds(header, job, member_name())
+    store = header.store
+    rounds = Rounds(header, job, member_name())
 
     def lead() -> Round:
         table = pa.table([numbers, np.ones(len(numbers), bool)], schema=WORK)

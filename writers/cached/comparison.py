@@ -27,7 +27,7 @@ class Comparison:
     held: Holdings
     scheme: str
     stamps: pa.Array
-    """Of the items as they are now, or null."""
+    """The stamp of each item as it is now, or null where that is not known."""
     counted: Flags
     """The keys that have a row or a skip which no `force` replaces."""
     floor: int
@@ -35,7 +35,7 @@ class Comparison:
     restamped: Flags
     """The items that are the same as their rows by the scheme that those rows were stamped in."""
     doubted: Flags
-    """The skips with no stamp that may be of an item as it was before."""
+    """The skips and rows that have no stamp, and may stand for an earlier state of their item."""
 
     @cached_property
     def known(self) -> Flags:
@@ -59,7 +59,8 @@ class Comparison:
     def spare(self) -> Ints:
         """The rows that an item under another key may take over.
 
-        Those of other calls count unless they are older than all of this dataset's, which a `force` may have renewed.
+        A row of another dataset is left out if it is older than all of this dataset's rows, since a `force` may have
+        renewed only those.
         """
         held = self.held
         if self.scheme != WHOLE_ITEM or held.work.keep_together:
@@ -91,7 +92,7 @@ class Comparison:
         return positions, self.held.addresses[rows[positions]]
 
     def check_same_dataset(self) -> None:
-        """Raise if most stored items are gone and others stand in their places. Moves and insertions do neither."""
+        """Raise if most stored items are gone and others stand in their places. Moves and insertions never count."""
         held = self.held
         changed = np.flatnonzero(self.changed & (held.rows >= 0))
         compared = int((self.counted & (held.rows >= 0)).sum())
@@ -109,11 +110,12 @@ class Comparison:
             )
 
     def revision(self, retrying: Flags) -> Revision | None:
-        """What makes the cache lack exactly the items that are to be encoded. None if that is so already.
+        """The change after which the cache lacks exactly the items that are to be encoded. None if none is needed.
 
         A new row has its own stamp, so the key list keeps none for a key that is to get a row.
         """
-        held, work = self.held, self.held.work
+        held = self.held
+        work = self.held.work
         moved, origins = self.moves
         ended = self._in_groups_of(self.changed)
         restamped = self.restamped & self.known & (held.rows >= 0) & ~ended
@@ -125,7 +127,8 @@ class Comparison:
         if not len(named := np.flatnonzero(ended | adopted | cleared)):
             return None
         stamps = pc.if_else(adopted[named], self.stamps.take(named), None)
-        positions, rows = np.concatenate([moved, copied]), np.concatenate([origins, held.rows[copied]])
+        positions = np.concatenate([moved, copied])
+        rows = np.concatenate([origins, held.rows[copied]])
         order = np.argsort(positions)
         copies = Copies(rows[order], work.keys(positions[order]), self.stamps.take(positions[order]))
         return Revision(entries_of(work.keys(named), stamps, ended[named]), [copies])

@@ -41,15 +41,14 @@ def checked_length(dataset: Any) -> int:
         )
     if isinstance(dataset, str | bytes | os.PathLike) or hasattr(dataset, "__arrow_c_stream__"):
         raise CacheError(
-            f"dataset is a {kind}. Give a list of its items, or use fc.Cache.build, which takes tables."
+            f"dataset is a {kind}. Give a list of its items, or use fc.Cache.build, which takes tables. To make a "
+            "cache from another cache, give fc.open(path)."
         )
-    streams = is_a(dataset, "torch.utils.data", "IterableDataset") or is_a(
-        dataset, "datasets", "IterableDataset"
-    )
-    if streams or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise CacheError(
-            f"The items of this {kind} cannot be asked for by index, so a build could not resume. As dataset, give "
-            "something with len() and [index], such as a list; or write a stream with fc.Cache.writer."
+            f"The items of this {kind} cannot be asked for by index, and it is no iterable in a fixed order. Give "
+            "something with len() and [index], such as a list, or a stream: call a generator function, or use "
+            "fc.Shards."
         )
     if not (length := len(dataset)):
         raise SchemaError("The dataset is empty. Check the path or filter that made it.")
@@ -98,7 +97,7 @@ def copied(value: Any) -> Any:
     return value.copy() if type(value) is np.ndarray else value
 
 
-class Stamping(Protocol):
+class StampTaker(Protocol):
     """Stamps the items while they are loaded for the encoder, so that no item is read for its stamp alone."""
 
     stamp: Callable[[Any], bytes]
@@ -111,7 +110,7 @@ class Stamping(Protocol):
 @dataclass(frozen=True, slots=True)
 class _Fetched:
     errors: dict[int, Exception]
-    """By index."""
+    """The errors of the items that could not be read, by index."""
     stamps: Stamps
     """Of the items in the batch."""
     passed_over: dict[int, bytes]
@@ -224,7 +223,7 @@ def _reads_together(dataset: Any) -> bool:
 
 
 class DatasetLoader(Loader):
-    """Without workers it reads in the caller's thread, since many datasets cannot be shared between threads."""
+    """Without workers, items are read in the caller's thread, since many datasets cannot be shared between threads."""
 
     step = "the dataset"
 
@@ -234,7 +233,7 @@ class DatasetLoader(Loader):
         collate: Collate,
         workers: int,
         unreadable: Mapping[int, Exception],
-        stamping: Stamping | None = None,
+        stamping: StampTaker | None = None,
         *,
         encodes_once: bool = False,
     ) -> None:
@@ -265,19 +264,19 @@ class DatasetLoader(Loader):
     def _request(self, indices: list[int], needless: Needless | None) -> Callable[[], _Fetched]:
         if not self._in_workers:
             return functools.partial(self._fetch, (indices, needless))
-        # The worker asks before it collates, so that no item is read twice for another's sake.
+        # The worker asks before it collates, so that leaving out a needless item costs no second read of the rest.
         return self.submit((indices, needless and ask_parent), needless).result
 
 
 class _LoadingItems:
-    """A collated batch cannot be taken apart, so for any other part than the whole its items are read again."""
+    """The items of one batch. A collated batch cannot be taken apart, so the items of a part are read again."""
 
     def __init__(
         self,
         request: Callable[[list[int], Needless | None], Callable[[], _Fetched]],
         indices: list[int],
         unreadable: Mapping[int, Exception],
-        stamping: Stamping | None,
+        stamping: StampTaker | None,
         needless: Needless | None,
     ) -> None:
         self._request = request

@@ -45,12 +45,15 @@ class Beside:
     note: Callable[[list[int], list[Any]], None]
     """Gets some items' indices and the getter's results."""
     needed: bool
-    """Whether the items are read for this alone."""
+    """Whether the items must be read for the getter even if no field is needed."""
 
 
 class Lister:
     def __init__(self, dataset: Any, key: Key, settings: Settings, workers: int, url: str) -> None:
-        self._dataset, self._settings, self._workers, self._url = dataset, settings, workers, url
+        self._dataset = dataset
+        self._settings = settings
+        self._workers = workers
+        self._url = url
         self._length = length = len(dataset)
         self._columns: dict[str, Any] = {ITEM: np.arange(length)}
         self._getters: dict[str, Getter] = {}
@@ -96,10 +99,12 @@ class Lister:
         return Listing(pa.table(self._columns), self._key, unreadable)
 
     def _scan(self, beside: Beside | None) -> tuple[dict[str, list[Any]], dict[int, Exception]]:
-        length, settings = self._length, self._settings
+        length = self._length
+        settings = self._settings
         values: dict[str, list[Any]] = {name: [None] * length for name in self._getters}
         unreadable: dict[int, Exception] = {}
-        failed, most = 0, most_failed(settings, length)
+        failed = 0
+        most = most_failed(settings, length)
         getter = functools.partial(_fields_of, list(self._getters.values()), beside.getter if beside else None)
         with (
             Scanner(self._dataset, getter, self._workers) as scanner,

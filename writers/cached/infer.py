@@ -44,7 +44,8 @@ def inferred(
 
     An encoder whose rows a later recheck could not make again is refused.
     """
-    url, seen = work.header.url, _Seen(work, declared)
+    url = work.header.url
+    seen = _Seen(work, declared)
     settings = refusing_training_mode(settings, url)
     caller = Caller(work, settings, loader)
     most = most_failed(settings, len(work))
@@ -173,7 +174,8 @@ def noticing_dtypes(encode: Encode, url: str, schema: Schema, declared: Mapping[
         first = result[0] if isinstance(result, list) and result else result
         for name in unseen.keys() & first.keys() if isinstance(first, Mapping) else ():
             value = first[name][0] if isinstance(first[name], list) and first[name] else first[name]
-            stored, given = unseen.pop(name, None), str(getattr(value, "dtype", "")).removeprefix("torch.")
+            stored = unseen.pop(name, None)
+            given = str(getattr(value, "dtype", "")).removeprefix("torch.")
             if stored and given in DTYPES and given != stored:
                 log.warning(
                     "%s stores %r as %s, but encode now returns %s. A column's dtype cannot change, so build into "
@@ -246,7 +248,8 @@ def _check_kind(name: str, kind: Kind, rows: int) -> None:
         except SchemaError:
             raise SchemaError(
                 f"The type of the column {brief(name)} cannot be inferred, since it is None or empty in the {rows} "
-                f"items that were tried. Declare it, as in {as_code(name, _filled(kind))}."
+                f"items that were tried. Declare it, as in {as_code(name, _filled(kind))}, or for a tensor with "
+                "fc.Tensor(dtype, shape, nullable=True)."
             ) from None
 
 

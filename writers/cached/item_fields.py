@@ -34,7 +34,10 @@ class ItemFields:
         self, items: Any, workers: int, hashes: Hashes | None, name: Callable[[Callable[[], Hashes]], str]
     ) -> None:
         """Without `hashes`, all `items` are read when they are first needed. `name` gives the fingerprint."""
-        self._items, self._workers, self._given, self._name = items, workers, hashes, name
+        self._items = items
+        self._workers = workers
+        self._given = hashes
+        self._name = name
 
     @cached_property
     def fingerprint(self) -> str:

@@ -18,7 +18,6 @@ from featcache.writers.cached.scan import Scanner
 from featcache.writers.encode.calls import ColumnMismatch
 from featcache.writers.encode.loading import Stamps
 from featcache.writers.intake.stamps import DIGITS, WHOLE_ITEM, stamps_with, with_marks
-from featcache.writers.intake.work_list import rows_at
 from featcache.writers.progress import Progress, duration, say
 from featcache.writers.sources.memo import Memo
 
@@ -33,7 +32,10 @@ OnError = Callable[[int, Exception], None]
 
 class ItemStamps:
     def __init__(self, url: str, scheme: str, length: int, scanner: Scanner, memo: Memo | None) -> None:
-        self._url, self.scheme, self._scanner, self._memo = url, scheme, scanner, memo
+        self._url = url
+        self.scheme = scheme
+        self._scanner = scanner
+        self._memo = memo
         self.stamp = scanner.stamp
         self._digits = memo.recall() if memo else np.zeros(length, DIGITS)
         self._read = np.zeros(length, bool)
@@ -72,7 +74,7 @@ class ItemStamps:
         return self.texts(indices).cast(pa.string())
 
     def note(self, indices: list[int], stamps: Stamps) -> None:
-        """Take in the hashes of items that have just been read."""
+        """Take in the hashes of items that have just been read, and notice any that differs from the one known."""
         at = np.array(indices, np.int64)
         found = np.asarray(stamps, DIGITS)
         before = self._digits[at]
@@ -135,7 +137,8 @@ class ItemStamps:
     def _seconds_each(self, indices: Ints, on_error: OnError | None) -> float:
         # The first read is not timed, since it may start workers or open files.
         self.read(indices[:1], on_error)
-        began, sample = time.monotonic(), spread(indices[1:])
+        began = time.monotonic()
+        sample = spread(indices[1:])
         self.read(sample, on_error)
         return (time.monotonic() - began) / max(1, len(sample))
 
@@ -149,7 +152,7 @@ class ItemStamps:
             some = some[self._digits[some] != UNREADABLE]
             return np.rec.fromarrays([some, self._digits[some]], dtype=record).tobytes()
 
-        # Only processes whose datasets agree in these items, and in all marks, take each other's word.
+        # Processes share their hashes only if their datasets agree in these items and in all marks.
         self.read(sample := spread(np.arange(len(self._digits))), on_error)
         job = hashed(
             "compare",
@@ -182,7 +185,7 @@ class GivenStamps(ItemStamps):
         self.kept = stamps
 
     def texts(self, indices: Ints | None = None) -> pa.Array:
-        return self.kept if indices is None else rows_at(self.kept, indices)
+        return self.kept if indices is None else self.kept.take(indices)
 
     def check_repeatable(self, indices: Ints) -> None:
         pass

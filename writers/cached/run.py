@@ -27,7 +27,7 @@ from featcache.writers.cached.infer import explain, inferred, noticing_dtypes
 from featcache.writers.cached.item_fields import Hashes, ItemFields, add_hashes, field_hashes, no_hashes
 from featcache.writers.cached.item_stamps import GivenStamps, ItemStamps
 from featcache.writers.cached.stamping import DatasetStamp, Stamping, repeated, stamping_for, stored_scheme
-from featcache.writers.cached.update import Call, updated
+from featcache.writers.cached.update import PreparedCall, updated
 from featcache.writers.encode.calls import Caller
 from featcache.writers.encode.loading import Loader
 from featcache.writers.encode.options import Settings
@@ -37,9 +37,9 @@ from featcache.writers.identity.as_json import plain
 from featcache.writers.identity.create import check_shape_names, open_header, plain_identity
 from featcache.writers.intake.stamps import PARENTS, PLAIN, VALUES, WHOLE_ITEM, fields_of
 from featcache.writers.intake.work_list import WorkList, plain_stamps, read_work_list, stamp_text
-from featcache.writers.sources.item_sizes import item_sizes
 from featcache.writers.sources.memo import Memo
 from featcache.writers.sources.parents import ParentRows
+from featcache.writers.sources.records import item_sizes
 from featcache.writers.sources.views import VIEW, Views
 from featcache.writers.upkeep.holdings import force_floor
 from featcache.writers.upkeep.repair import repairing
@@ -97,8 +97,12 @@ class _Preparation:
         settings: Settings,
         closing: contextlib.ExitStack,
     ) -> None:
-        self._store, self._dataset, self._workers, self._given = store, dataset, workers, given
-        self._settings, self._closing = settings, closing
+        self._store = store
+        self._dataset = dataset
+        self._workers = workers
+        self._given = given
+        self._settings = settings
+        self._closing = closing
         self._lister = Lister(dataset, given.key, settings, workers, store.url)
         self._scheme: str | None = None
         """How the cache has been stamped so far."""
@@ -118,8 +122,10 @@ class _Preparation:
         self._stamps = self._stamping.stamps(store, workers, closing) if self._stamping else None
         self._hashes: Hashes | None = None
 
-    def call(self, collate: Collate) -> Call:
-        settings, stamps, listing = self._settings, self._stamps, self._listed()
+    def call(self, collate: Collate) -> PreparedCall:
+        settings = self._settings
+        stamps = self._stamps
+        listing = self._listed()
         parents = self._parent.parents(self._store.url, listing.key) if self._parent else []
         if self._parent:
             stamps = self._stamps = GivenStamps(
@@ -156,7 +162,7 @@ class _Preparation:
         )
         caller = Caller(work, refusing_training_mode(first, header.url), loader)
         fields = self._fields(listing)
-        return Call(
+        return PreparedCall(
             work,
             first,
             caller,
@@ -175,8 +181,11 @@ class _Preparation:
         return None if records is None else functools.partial(item_sizes, records)
 
     def _listed(self) -> Listing:
-        """Stamps that need every item are taken in the same pass as the keys."""
-        lister, stamping, stamps, beside = self._lister, self._stamping, self._stamps, None
+        """List the keys and fields. Stamps for which every item must be read are taken in the same pass."""
+        lister = self._lister
+        stamping = self._stamping
+        stamps = self._stamps
+        beside = None
         if stamping and stamps:
             if self._scheme == PLAIN and callable(stamping.given):
                 lister.add([PLAIN_STAMP], functools.partial(_plain_stamp, stamping.given))
@@ -208,7 +217,9 @@ class _Preparation:
         return Beside(functools.partial(_stamp_and_fields, stamping.function), note, needed=True)
 
     def _create(self, listing: Listing, loader: Loader) -> CacheHeader:
-        given, settings, stamps = self._given, self._settings, self._stamps
+        given = self._given
+        settings = self._settings
+        stamps = self._stamps
         keys = {name: given.columns.get(name, kind) for name, kind in _key_columns(listing).items()}
         bare = CacheHeader(self._store, "", declare(keys, listing.key), given.identity, {}, {})
         work = read_work_list(bare, listing.table, settings.keep_together)
@@ -229,7 +240,8 @@ class _Preparation:
         return open_header(self._store, columns, listing.key, partition_by, given.identity, given.metadata)
 
     def _work_list(self, header: CacheHeader, listing: Listing) -> WorkList:
-        work, stamps = read_work_list(header, listing.table, self._settings.keep_together), self._stamps
+        work = read_work_list(header, listing.table, self._settings.keep_together)
+        stamps = self._stamps
         return (
             replace(work, stamps_as_read=lambda rows: stamps.for_rows(ints_of(rows[ITEM]))) if stamps else work
         )
@@ -245,7 +257,8 @@ class _Preparation:
 
     def _fields(self, listing: Listing) -> ItemFields | None:
         """None where the fields could only be had by reading every item, which `stamp` is there to spare."""
-        stamping, dataset = self._stamping, self._dataset
+        stamping = self._stamping
+        dataset = self._dataset
         if stamping is None:
             return None
 

@@ -59,7 +59,7 @@ class Stamping:
 
     @cached_property
     def records(self) -> RecordDataset | None:
-        """The dataset's own, if it is of a known kind."""
+        """The records from which the dataset makes its items, if the dataset is of a known kind."""
         return records_of(self.dataset)
 
     @cached_property
@@ -119,14 +119,14 @@ def stamping_for(
 
 
 def repeated(dataset: Any, scheme: str) -> Stamping | None:
-    """The stamping that has this scheme, if the scheme says all that it takes."""
+    """The stamping that has this scheme. None if it would need a function or values that the scheme does not hold."""
     if scheme == WHOLE_ITEM:
         return Stamping(dataset, True)
     return Stamping(dataset, list(names)) if (names := fields_of(scheme)) else None
 
 
 def stored_scheme(header: CacheHeader) -> str | None:
-    """How a cache has been stamped of late, as far as a few of its rows tell. Stamps of release 0.2 go first."""
+    """How a cache has been stamped of late, as far as a few of its rows tell. Any stamp of release 0.2 decides."""
     state = read_state(header, strict=False)
     if has_plain_stamps(header, state.head):
         return PLAIN

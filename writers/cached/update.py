@@ -44,7 +44,7 @@ RESUMING_ITEMS = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class PreparedCall:
     """What one call of `fc.cached` has at hand."""
 
     work: WorkList
@@ -67,13 +67,16 @@ class Call:
     """The caches that the items are rows of."""
 
 
-def updated(call: Call) -> SnapshotReader:
+def updated(call: PreparedCall) -> SnapshotReader:
     return _Update(call).run()
 
 
 class _Update:
-    def __init__(self, call: Call) -> None:
-        self._call, self._work, self._settings, self._stamps = call, call.work, call.settings, call.stamps
+    def __init__(self, call: PreparedCall) -> None:
+        self._call = call
+        self._work = call.work
+        self._settings = call.settings
+        self._stamps = call.stamps
         self._header = call.work.header
         self._built = False
         self._restamped = np.zeros(len(call.work), bool)
@@ -82,7 +85,7 @@ class _Update:
         self._old = self._counted.copy()
         """The rows and skips from before this call, until they are ended."""
         self._trusts_skips = not call.created and self._held.settled and not self._stamped_rows().any()
-        """Whether the skips are those of a release or a call that gave no stamps."""
+        """Whether the cache was made without stamps, so that a skip is not doubted for lacking one."""
         self._copied = None
         if call.fields and call.stamps and (call.stamps.scheme != WHOLE_ITEM or self._has_unstamped_rows()):
             self._copied = CopiedColumns(
@@ -143,7 +146,8 @@ class _Update:
         return self._copied is not None and self._copied.follow(self._for_copies)
 
     def _needs_build(self) -> bool:
-        held, work = self._held, self._work
+        held = self._held
+        work = self._work
         if not self._counted.all():
             return True
         if self._built:
@@ -177,7 +181,8 @@ class _Update:
 
     def _compare_first(self, stamps: ItemStamps) -> None:
         """Compare all that is stored, unless a build was cut off and a sample shows that its items are the same."""
-        held, missing = self._held, np.flatnonzero(~self._counted)
+        held = self._held
+        missing = np.flatnonzero(~self._counted)
         if self._call.plain_stamps is not None:
             stamps.kept = pc.if_else(still_count(held.stamps, self._call.plain_stamps), held.stamps, None)
         if not self._call.created:
@@ -190,7 +195,8 @@ class _Update:
         self._compare_all(stamps)
 
     def _compare_all(self, stamps: ItemStamps) -> None:
-        held, missing = self._held, np.flatnonzero(~self._held.held)
+        held = self._held
+        missing = np.flatnonzero(~self._held.held)
         stamps.learn(self._header, np.flatnonzero(self._old | held.skipped), self._unreadable)
         self._compare_other_schemes(stamps)
         found = self._comparison(stamps)
@@ -200,7 +206,7 @@ class _Update:
         if not stamps.known[self._old].all():
             # A recalled hash has turned out wrong, and the others have been dropped.
             return self._compare_all(stamps)
-        # However many rows of its parents have changed, a child is still theirs.
+        # A child of the same parents is the same dataset, however many of the parents' rows have changed.
         return None if self._has_these_parents() else self._comparison(stamps).check_same_dataset()
 
     def _has_these_parents(self) -> bool:
@@ -218,7 +224,7 @@ class _Update:
                 self._restamped[positions] |= flags_of(pc.equal(other.texts(positions), stored.take(positions)))
 
     def _compare_rest(self, stamps: ItemStamps) -> None:
-        """After a build: the rows from before that were left for later, and a sample of other processes' rows."""
+        """After a build, compare the old rows that `_compare_first` put off, and a sample of other processes' rows."""
         held = self._held
         if not stamps.known[self._old | held.skipped].all():
             self._compare_all(stamps)
@@ -253,7 +259,8 @@ class _Update:
 
     def _check_groups(self) -> None:
         """A group's rows were made with all its keys, so a dataset that lacks some of them cannot use the rows."""
-        held, work = self._held, self._work
+        held = self._held
+        work = self._work
         if not work.keep_together or self._settings.prune or not len(held.entries):
             return
         others = np.ones(len(held.entries) + 1, bool)
@@ -266,7 +273,8 @@ class _Update:
 
     def _recheck(self) -> None:
         """Encode a few of the rows again that are to be used. Their items are read first, whatever their marks say."""
-        call, stamps = self._call, self._stamps
+        call = self._call
+        stamps = self._stamps
         if call.created and not self._old.any():
             return
         if self._held.head.version != read_head(self._header).version:
@@ -283,7 +291,8 @@ class _Update:
         copied: list[str] = []
         if self._copied and not self._copied.agree(self._held.head):
             edits = self._copied.edits(*self._for_copies(self._held))
-            copied, rows = list(edits.copied), rows.only(~np.isin(rows.positions, edits.computed))
+            copied = list(edits.copied)
+            rows = rows.only(~np.isin(rows.positions, edits.computed))
         if len(rows.positions) or self._needs_build() or (stamps and self._comparison(stamps).changed.any()):
             compare(self._work, self._settings, call.caller, rows, copied)
 
@@ -321,7 +330,8 @@ class _Update:
         return True
 
     def _say_revised(self, found: Comparison) -> None:
-        url, has_row = self._header.url, found.held.rows >= 0
+        url = self._header.url
+        has_row = found.held.rows >= 0
         if adopted := int((found.unstamped & has_row).sum()):
             say_adopted(url, adopted)
         if moved := len(found.moves[0]):
@@ -346,7 +356,7 @@ def _dataset_rows(held: Holdings) -> DatasetRows:
 
 
 def _merged_if_same(held: Holdings) -> Holdings:
-    """Beside an unfinished build of other keys, the last snapshot will do if it has these rows. It can be pinned."""
+    """While a build of other keys is unfinished, use the last snapshot if it has the same rows: a plan can pin that."""
     if held.settled or held.head.snapshot is None:
         return held
     with contextlib.suppress(CorruptError):

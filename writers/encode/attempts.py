@@ -13,7 +13,7 @@ import numpy as np
 from featcache.format.errors import CacheError, IdentityError
 from featcache.format.memory.device import finish_device_work
 from featcache.format.memory.rows import Ints
-from featcache.writers.encode.batching import Batch
+from featcache.writers.encode.batching import WorkBatch
 from featcache.writers.encode.faults import Fault, pause_after
 from featcache.writers.encode.lanes import Call, Pause
 from featcache.writers.encode.loading import Loader
@@ -23,7 +23,8 @@ from featcache.writers.intake.work_list import WorkList
 
 T = TypeVar("T")
 Convert = Callable[[Any, Ints], T]
-Steps = Generator[Call, None, T]
+Calling = Generator[Call, None, T]
+"""Work that yields its calls of the encoder for someone else to make, and then returns a `T`."""
 COUNTING_BACKENDS = ("gloo", "nccl", "ucc", "xccl")
 MOST_SEARCHED = 4_096
 MOST_SEARCH_ERRORS = 64
@@ -38,7 +39,8 @@ class Attempts:
     """Calls the encoder, and remembers a *witness*: items that have worked in this process."""
 
     def __init__(self, work: WorkList, encode: Encode, loader: Loader) -> None:
-        self._work, self._loader = work, loader
+        self._work = work
+        self._loader = loader
         self._encode = functools.partial(_called, encode)
         self._searched = False
         self.witness: Ints = np.empty(0, np.int64)
@@ -47,12 +49,12 @@ class Attempts:
         self.flaky = False
         """Whether something has failed and then worked, so that a few failures prove little."""
 
-    def batch(self, positions: Ints, groups: Ints | None = None) -> Batch:
+    def batch(self, positions: Ints, groups: Ints | None = None) -> WorkBatch:
         self._loader.prepare()
         items = self._loader.start_at(self._work.table, positions)
-        return Batch(positions, positions if groups is None else groups, items)
+        return WorkBatch(positions, positions if groups is None else groups, items)
 
-    def once(self, batch: Batch, places: Ints, convert: Convert[T]) -> Steps[T | Fault]:
+    def once(self, batch: WorkBatch, places: Ints, convert: Convert[T]) -> Calling[T | Fault]:
         try:
             yield (call := Call(self._encode, batch.items.part(places.tolist())))
             value = convert(call.result(), batch.positions[places])
@@ -63,7 +65,9 @@ class Attempts:
         self.worked = True
         return value
 
-    def with_retries(self, batch: Batch, places: Ints, convert: Convert[T], patient: bool) -> Steps[T | Fault]:
+    def with_retries(
+        self, batch: WorkBatch, places: Ints, convert: Convert[T], patient: bool
+    ) -> Calling[T | Fault]:
         pauses = 0
         while isinstance(outcome := (yield from self.once(batch, places, convert)), Fault) and outcome.passing:
             if (seconds := pause_after(outcome.error, pauses, patient=patient)) is None:
@@ -74,11 +78,11 @@ class Attempts:
         return outcome
 
     def remember(self, positions: Ints) -> None:
-        """These items have worked, and their groups are finished."""
+        """Take these items as the witness, unless a larger one is known. Their groups must be finished."""
         if len(positions) >= len(self.witness):
             self.witness = positions
 
-    def outage(self, after: Fault, check: Convert[Any] | None) -> Steps[Fault | None]:
+    def outage(self, after: Fault, check: Convert[Any] | None) -> Calling[Fault | None]:
         """Try the witness, with pauses, until it works. Returns its fault if it never does.
 
         Without a `check` of the result, the witness is only loaded.
@@ -98,7 +102,7 @@ class Attempts:
             yield Pause(seconds)
         return None
 
-    def search(self, avoid: Callable[[Ints], bool], check: Convert[Any]) -> Steps[None]:
+    def search(self, avoid: Callable[[Ints], bool], check: Convert[Any]) -> Calling[None]:
         """Look once, all over the work list, for an item that works, since none has in this process."""
         if self._searched:
             return
@@ -119,7 +123,7 @@ class Attempts:
             if fault.breaks_device or errors >= MOST_SEARCH_ERRORS or outages >= MOST_SEARCH_OUTAGES:
                 return
 
-    def _fault_of(self, positions: Ints, check: Convert[Any] | None) -> Steps[Fault | None]:
+    def _fault_of(self, positions: Ints, check: Convert[Any] | None) -> Calling[Fault | None]:
         batch = self.batch(positions)
         for error in batch.items.errors().values():
             return Fault.of(error, loading=True)

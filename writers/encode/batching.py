@@ -25,7 +25,7 @@ FIRST_PATIENCE = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class WorkBatch:
     """Whole groups, or a part of one that is larger than a batch. A key outside any group is a group of its own."""
 
     positions: Ints
@@ -33,21 +33,23 @@ class Batch:
     items: Loading
     ends_group: bool = True
     fresh: bool = True
-    """Whether its keys have not failed before."""
+    """Whether the batch's keys have not failed before."""
 
 
 class BatchSizes:
     """Cuts rows into batches by count, budget and bucket, and by what has been seen to fit in memory."""
 
     def __init__(self, work: WorkList, settings: Settings) -> None:
-        self._most_rows, budget = settings.batch_size, settings.budget
+        self._most_rows = settings.batch_size
+        budget = settings.budget
         self._lengths: Array | None = _lengths(work, budget[0]) if budget else None
         self._total = budget[1] if budget else math.inf
         self._buckets = _buckets(work, as_names(settings.bucket_by))
         self.sorts = budget is not None or self._buckets is not None
         self.fits = math.inf
         """The largest cost that is tried, since the encoder ran out of memory at twice that."""
-        self._calls, self._patience = 0, FIRST_PATIENCE
+        self._calls = 0
+        self._patience = FIRST_PATIENCE
 
     @property
     def usual_rows(self) -> int:
@@ -82,15 +84,18 @@ class BatchSizes:
             start = stop
 
     def halve(self, positions: Ints) -> None:
-        """These rows together did not fit in memory."""
+        """Halve the batches, since these rows together did not fit in memory."""
         longest = 1 if self._lengths is None else self._lengths[positions].max()
-        self.fits, self._calls = len(positions) * longest / 2, 0
+        self.fits = len(positions) * longest / 2
+        self._calls = 0
 
     def count_success(self) -> None:
         """Larger batches are tried again, ever less often, so that one huge item does not slow all the rest."""
         self._calls += 1
         if self._calls >= self._patience and self.fits < math.inf:
-            self.fits, self._calls, self._patience = 2 * self.fits, 0, 2 * self._patience
+            self.fits = 2 * self.fits
+            self._calls = 0
+            self._patience = 2 * self._patience
 
     def _leading(self, positions: Ints) -> int:
         """How many of these rows, from the first, make a batch. One row always does."""
@@ -111,13 +116,13 @@ def batches_of(
     fresh: int,
     sizes: BatchSizes,
     start_loading: Callable[[Ints], Loading],
-) -> Generator[Batch, None, None]:
+) -> Generator[WorkBatch, None, None]:
     """Cut a round's units into batches, and start loading each. The first `fresh` rows have not failed before."""
 
-    def batch(rows: Ints, ends_group: bool = True) -> Batch:
+    def batch(rows: Ints, ends_group: bool = True) -> WorkBatch:
         positions, groups, numbers = rows
         items = start_loading(positions)
-        return Batch(positions, groups, items, ends_group, bool(numbers[0] < fresh))
+        return WorkBatch(positions, groups, items, ends_group, bool(numbers[0] < fresh))
 
     rest = np.empty((3, 0), np.int64)
     for first, ranks, begins in units:

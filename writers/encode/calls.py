@@ -13,8 +13,8 @@ import numpy as np
 
 from featcache.format.errors import CacheError, SchemaError, brief, count, log, some_rows
 from featcache.format.memory.rows import Ints, runs_of
-from featcache.writers.encode.attempts import Attempts, Convert, Steps
-from featcache.writers.encode.batching import Batch, BatchSizes
+from featcache.writers.encode.attempts import Attempts, Calling, Convert
+from featcache.writers.encode.batching import BatchSizes, WorkBatch
 from featcache.writers.encode.faults import Fault, OnPurpose
 from featcache.writers.encode.lanes import Call, in_turn
 from featcache.writers.encode.loading import Loader
@@ -60,7 +60,7 @@ class Encoded(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class Failed:
-    """Keys of one group."""
+    """Some keys of one group that could not be encoded."""
 
     positions: Ints
     group: int
@@ -75,31 +75,33 @@ class Failed:
 class _Job(Generic[T]):
     """A batch, and what is to be done with it."""
 
-    batch: Batch
+    batch: WorkBatch
     convert: Convert[T]
     advice: str | None
-    """What an error adds for a use other than the build itself."""
+    """The advice that is added to an error. None for a batch of the build itself."""
     proving: bool
-    """Whether its failures may become skips."""
+    """Whether the batch's failures may become skips."""
 
     @property
     def check(self) -> Convert[Any]:
-        """For a witness's result. Only the build's `convert` takes any item any number of times."""
+        """Checks a witness's result. Any other `convert` than the build's may count its items, so it is not used."""
         return self.convert if self.advice is None else lambda *_: None
 
 
 class Caller:
     def __init__(self, work: WorkList, settings: Settings, loader: Loader) -> None:
-        self._work, self._settings, self._loader = work, settings, loader
+        self._work = work
+        self._settings = settings
+        self._loader = loader
         self._attempts = Attempts(work, settings.encode, loader)
         self.sizes = BatchSizes(work, settings)
         self.suspects = Suspects(work, settings)
 
-    def batch(self, positions: Ints, groups: Ints | None = None) -> Batch:
-        """Any rows of the work list, for a use other than the build itself."""
+    def batch(self, positions: Ints, groups: Ints | None = None) -> WorkBatch:
+        """Start loading any rows of the work list, as for a trial or a recheck."""
         return self._attempts.batch(positions, groups)
 
-    def results(self, batch: Batch, convert: Convert[T], advice: str = "") -> Iterator[Encoded[T] | Failed]:
+    def results(self, batch: WorkBatch, convert: Convert[T], advice: str = "") -> Iterator[Encoded[T] | Failed]:
         """Encode the groups that loaded: together, in halves if memory runs out, and one by one after an error.
 
         `convert` gets each result with its positions, and may refuse it. With on_error="raise", errors are raised,
@@ -107,11 +109,11 @@ class Caller:
         """
         return in_turn(self._steps(_Job(batch, convert, advice, proving=False)))
 
-    def steps(self, batch: Batch, convert: Convert[T]) -> Iterator[Call | Encoded[T] | Failed]:
-        """`results` for the build itself, which makes the calls. `convert` may also get a witness's result."""
+    def steps(self, batch: WorkBatch, convert: Convert[T]) -> Iterator[Call | Encoded[T] | Failed]:
+        """As `results`, but the calls are yielded for the build to make. `convert` may also get a witness's result."""
         return self._steps(_Job(batch, convert, None, proving=self._settings.on_error == "skip"))
 
-    def must_be_alone(self, batch: Batch) -> bool:
+    def must_be_alone(self, batch: WorkBatch) -> bool:
         """Whether other calls at the same time would hide what breaks the device, or disturb a group's state."""
         return bool(self.suspects.among(batch.positions) or (self._work.keep_together and not batch.fresh))
 
@@ -139,14 +141,18 @@ class Caller:
             yield from self._unloaded(job, unloaded, strikes)
 
     def _encoded(self, job: _Job[T], first: list[Ints], last: bool) -> Iterator[Call | Encoded[T] | Failed]:
-        batch, attempts, grouped = job.batch, self._attempts, bool(self._work.keep_together)
-        tries, fitted = deque(first), self.sizes.fits
+        batch = job.batch
+        attempts = self._attempts
+        grouped = bool(self._work.keep_together)
+        tries = deque(first)
+        fitted = self.sizes.fits
         lost: set[int] = set()
         strikes: Counter[int] = Counter()
         batch_reason = None
         while tries:
             places = tries.popleft()
-            positions, groups = batch.positions[places], batch.groups[places]
+            positions = batch.positions[places]
+            groups = batch.groups[places]
             if (group := int(groups[0])) in lost:
                 continue
             # Where the build may go on, a witness soon tells an outage from a batch that the service cannot take.
@@ -196,7 +202,8 @@ class Caller:
         self, job: _Job[T], faults: dict[int, Fault], strikes: int
     ) -> Iterator[Call | Encoded[T] | Failed]:
         """Load these places again until they work or are shown to be bad."""
-        batch, grouped = job.batch, bool(self._work.keep_together)
+        batch = job.batch
+        grouped = bool(self._work.keep_together)
         witnessed = yield from self._witnessed(job, np.array(list(faults)), next(iter(faults.values())))
         again = []
         for place, fault in faults.items():
@@ -211,7 +218,7 @@ class Caller:
             reloaded = replace(self.batch(batch.positions[again], batch.groups[again]), fresh=batch.fresh)
             yield from self._steps(replace(job, batch=reloaded), strikes + 1)
 
-    def _witnessed(self, job: _Job[Any], places: Ints, fault: Fault) -> Steps[bool]:
+    def _witnessed(self, job: _Job[Any], places: Ints, fault: Fault) -> Calling[bool]:
         """Whether an item that worked before works after `fault`. False if none is known. An outage is raised."""
         attempts = self._attempts
         if fault.on_purpose or not (job.proving or fault.passing):
@@ -236,7 +243,7 @@ class Caller:
             f"{job.advice or KEPT}"
         ) from outage.error
 
-    def _search(self, job: _Job[Any]) -> Steps[None]:
+    def _search(self, job: _Job[Any]) -> Calling[None]:
         def avoid(some: Ints) -> bool:
             return some[0] in job.batch.positions or bool(self.suspects.among(some))
 
@@ -246,7 +253,7 @@ class Caller:
     def _strikes_needed(self) -> int:
         return FLAKY_STRIKES if self._attempts.flaky else STRIKES
 
-    def _convicted(self, batch: Batch, suspects: dict[int, Suspicion]) -> Iterator[Failed]:
+    def _convicted(self, batch: WorkBatch, suspects: dict[int, Suspicion]) -> Iterator[Failed]:
         """The items that are not tried again, since they would break this process's device too."""
         for place, position in enumerate(batch.positions.tolist() if self._settings.tolerant else []):
             suspicion = suspects.get(position)
@@ -254,7 +261,7 @@ class Caller:
                 reason = f"It broke the device twice, with {suspicion.reason}"
                 yield Failed(batch.positions[[place]], int(batch.groups[place]), reason, False, proven=True)
 
-    def _stamp(self, batch: Batch, place: int) -> str | None:
+    def _stamp(self, batch: WorkBatch, place: int) -> str | None:
         with contextlib.suppress(Exception):
             batch.items.part([place])
             stamp: str | None = self._work.row_stamps(batch.positions[[place]])[0].as_py()
@@ -265,11 +272,9 @@ class Caller:
         self, job: _Job[Any], places: Ints, fault: Fault, outage: Fault | None = None
     ) -> NoReturn:
         """Nothing works in this process after these places, so leave a note for the next."""
-        positions, groups, reason = (
-            job.batch.positions[places],
-            job.batch.groups[places],
-            reason_of(fault.error),
-        )
+        positions = job.batch.positions[places]
+        groups = job.batch.groups[places]
+        reason = reason_of(fault.error)
         certain = bool(groups[0] == groups[-1] and self._attempts.worked and self.suspects.among(positions))
         stamp = self._stamp(job.batch, int(places[0])) if certain and len(places) == 1 else None
         self.suspects.note(positions, Suspicion(reason, certain, stamp))
@@ -293,7 +298,7 @@ class Caller:
             f"skipped for it. {remedy} {job.advice or KEPT}"
         ) from fault.error
 
-    def _cut(self, batch: Batch, places: Ints) -> list[Ints]:
+    def _cut(self, batch: WorkBatch, places: Ints) -> list[Ints]:
         spans = self.sizes.spans(batch.positions[places], batch.groups[places])
         return [places[start:stop] for start, stop in spans]
 
@@ -317,11 +322,13 @@ class Caller:
     def _failed(self, job: _Job[Any], places: Ints, fault: Fault, proven: bool = False) -> Failed:
         if not self._goes_on(fault.error):
             self._raise(job, places, fault)
-        positions, group = job.batch.positions[places], int(job.batch.groups[places[0]])
+        positions = job.batch.positions[places]
+        group = int(job.batch.groups[places[0]])
         return Failed(positions, group, reason_of(fault.error), fault.on_purpose, proven, fault.passing)
 
     def _raise(self, job: _Job[Any], places: Ints, fault: Fault, remedy: str | None = None) -> NoReturn:
-        keys, url = some_rows(self._work.keys(job.batch.positions[places])), self._work.header.url
+        keys = some_rows(self._work.keys(job.batch.positions[places]))
+        url = self._work.header.url
         step = self._loader.step if fault.loading else "encode"
         where = f"This happened in {step}, for the {'key' if len(places) == 1 else 'keys'} {keys} of {url}."
         if isinstance(fault.error, ColumnMismatch):
@@ -337,7 +344,7 @@ class Caller:
         raise fault.error
 
 
-def _by_group(batch: Batch, places: Ints) -> list[Ints]:
+def _by_group(batch: WorkBatch, places: Ints) -> list[Ints]:
     return [places[start:stop] for start, stop in runs_of(batch.groups[places])]
 
 

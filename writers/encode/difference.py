@@ -45,7 +45,9 @@ class Yardstick:
 
     def __init__(self, schema: Schema, base: Results, peers: Results) -> None:
         """`peers` give the spread. They are results for the same items, and may include others."""
-        self._schema, self._base, self._peers = schema, base, peers
+        self._schema = schema
+        self._base = base
+        self._peers = peers
         self.computed: set[str] = set()
         """The dtypes in which the encoder was seen to compute."""
         self._noise = defaultdict[str, dict[int, Array]](dict)
@@ -119,7 +121,7 @@ class Yardstick:
         return tensor is not None and not is_float(DTYPES[tensor.dtype])
 
     def _errors(self, name: str, one: Any, other: Any) -> Array:
-        """For each number of two values that have as many."""
+        """The difference in each number, for two values of the same size."""
         first = _numbers(one)
         second = _numbers(other).reshape(first.shape)
         return np.asarray(first != second if self._is_exact(name) else abs(_finite(first) - _finite(second)))

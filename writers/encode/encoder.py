@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from featcache.format.errors import SchemaError, some_rows
 from featcache.format.manifests.commits import Failure
 from featcache.format.memory.rows import Ints, Rows
 from featcache.format.schema import Schema
-from featcache.writers.encode.batching import Batch
+from featcache.writers.encode.batching import WorkBatch
 from featcache.writers.encode.calls import Caller, Encoded, Failed
 from featcache.writers.encode.equal_items import EqualItems
 from featcache.writers.encode.lanes import Call, in_turn, side_by_side
@@ -56,11 +57,15 @@ class Encoder:
         explain: Explain | None,
         equal_items: EqualItems | None,
     ) -> None:
-        self._work, self._settings, self._caller = work, settings, caller
-        self._writer, self._base = writer, base
-        self._explain, self._equal_items = explain, equal_items
+        self._work = work
+        self._settings = settings
+        self._caller = caller
+        self._writer = writer
+        self._base = base
+        self._explain = explain
+        self._equal_items = equal_items
 
-    def finished(self, batches: Iterator[Batch]) -> Generator[EncodedRows | None, None, None]:
+    def finished(self, batches: Iterator[WorkBatch]) -> Generator[EncodedRows | None, None, None]:
         """One result for each batch, or None while its group goes on. The rows may be the encoder's own memory."""
         runs = (_through_group(first, batches) for first in batches)
         if self._settings.concurrency == 1:
@@ -69,7 +74,7 @@ class Encoder:
             tasks = ((self._steps(run), any(map(self._caller.must_be_alone, run))) for run in map(list, runs))
             yield from side_by_side(tasks, self._settings.concurrency)
 
-    def _steps(self, run: Iterable[Batch]) -> Iterator[Call | EncodedRows | None]:
+    def _steps(self, run: Iterable[WorkBatch]) -> Iterator[Call | EncodedRows | None]:
         """`run` is one batch of whole groups, or the batches of one large group."""
         parts: list[tuple[Ints, Ints]] = []
         encoded: list[tuple[Rows, Ints, Ints]] = []
@@ -99,7 +104,7 @@ class Encoder:
         yield found
 
     def _copies(
-        self, equal_items: EqualItems, batch: Batch, stamps: dict[int, bytes]
+        self, equal_items: EqualItems, batch: WorkBatch, stamps: dict[int, bytes]
     ) -> Iterator[tuple[Rows, Ints, Ints]]:
         """The rows of the items that were passed over, where an equal item has one."""
         places = {int(batch.positions[place]): place for place in stamps}
@@ -144,7 +149,7 @@ class Encoder:
         return with_origin(rows, self._work.row_stamps(positions), self._base, self._writer)
 
 
-def _through_group(batch: Batch, following: Iterator[Batch]) -> Iterator[Batch]:
+def _through_group(batch: WorkBatch, following: Iterator[WorkBatch]) -> Iterator[WorkBatch]:
     yield batch
     while not batch.ends_group:
         yield (batch := next(following))
@@ -163,7 +168,8 @@ def checked_rows(work: WorkList, columns: dict[str, Any], positions: Ints) -> Ro
     """The encoder's columns, with those that it left to the work list."""
     schema = work.header.schema
     given = {
-        name: rows_at(work.table[name], positions)
+        # A copy, since Arrow takes longer to cast a slice the further it lies into its column.
+        name: pa.concat_arrays(rows_at(work.table[name], positions).chunks)
         for name in schema.columns
         if name not in columns and name in work.table.column_names
     }

@@ -62,7 +62,8 @@ class EqualItems:
         if (stored := self._stored) is None:
             return
         addresses = stored.addresses(np.array(list(stamps.values()), DIGITS))
-        positions, schema = np.array(list(stamps), np.int64)[addresses >= 0], self._work.header.schema
+        positions = np.array(list(stamps), np.int64)[addresses >= 0]
+        schema = self._work.header.schema
         # If the rows are damaged or have been collected, the next round finds their keys missing.
         with contextlib.suppress(CorruptError, FileNotFoundError):
             for rows in stored.source.verified_rows(addresses[addresses >= 0]):
@@ -71,7 +72,8 @@ class EqualItems:
                 yield Rows(pa.table(columns, schema=schema.plain), rows.tensors), some
                 positions = positions[len(rows) :]
         if len(positions):
-            self._stored, self.failed = None, True
+            self._stored = None
+            self.failed = True
 
 
 class _StoredRows:
@@ -84,7 +86,8 @@ class _StoredRows:
         numbers, firsts = np.unique(_numbers(digits), return_index=True)
         self.source = held.source
         # One more entry, which nothing equals, takes the searches that end past the last.
-        self._numbers, self._digits = numbers, np.append(digits[firsts], b"")
+        self._numbers = numbers
+        self._digits = np.append(digits[firsts], b"")
         self._addresses = np.append(held.addresses[held.rows[positions[firsts]]], -1)
 
     def addresses(self, digits: Array) -> Ints:

@@ -25,7 +25,8 @@ MANY_PAUSES = 8
 RATE_LIMIT_PAUSES = 9
 """About a minute, which is the window of most rate limits."""
 LONGEST_ASKED_PAUSE = 120
-TOO_LARGE, TOO_MANY_REQUESTS = 413, 429
+TOO_LARGE = 413
+TOO_MANY_REQUESTS = 429
 
 # Most libraries have no class for these faults, and only say so. cuDNN calls a very large input unsupported.
 OUT_OF_MEMORY = re.compile(

@@ -21,10 +21,11 @@ T = TypeVar("T")
 
 
 class Call:
-    """It holds neither its argument nor its outcome longer than it must, since both may fill a GPU."""
+    """One call of a function. The argument and the outcome are dropped early, since either may fill a GPU."""
 
     def __init__(self, function: Callable[[Any], Any], argument: Any) -> None:
-        self._function, self._argument = function, argument
+        self._function = function
+        self._argument = argument
         self._outcome: list[Any] = []
         self._raised = False
         self.begun = False
@@ -69,7 +70,8 @@ def side_by_side(tasks: Iterable[tuple[Iterator[Call | T], bool]], width: int) -
     SIGTERM, only those that have returned are.
     """
     # The further tasks have their calls ready, so that one begins the moment that another returns.
-    lanes, most_tasks = _Lanes[T](width), width + 1 + width // 2
+    lanes = _Lanes[T](width)
+    most_tasks = width + 1 + width // 2
     try:
         for steps, alone in tasks:
             if alone:
@@ -109,7 +111,7 @@ class _Lanes(Generic[T]):
             yield from self._advance(lane, self._busy.pop(lane)[0])
 
     def salvage(self, *, wait: bool) -> Iterator[T]:
-        """What can be finished with no further call. The first error has been raised, so later ones are dropped."""
+        """The results that need no further call. The first error has been raised, so later ones are dropped."""
         self._stopped = True
         while not self._returned.empty() or (wait and self._is_calling()):
             with contextlib.suppress(Exception):
@@ -141,7 +143,8 @@ class _Lanes(Generic[T]):
         self._idle.append(lane)
 
     def _new_lane(self) -> _Inbox:
-        lane, modes = _Inbox(), callers_modes()
+        lane = _Inbox()
+        modes = callers_modes()
 
         def serve() -> None:
             with modes():

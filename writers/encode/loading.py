@@ -46,12 +46,14 @@ class Loader:
     ahead = 1
     """How many batches must be under way to keep all threads or processes busy. With 0, the caller's thread loads."""
     step = "load"
-    """What the user calls the code that it runs."""
+    """How error messages name the user's code that loads."""
     encodes_once = False
-    """Whether its items are stamped whole as they are read, and equal items have equal results."""
+    """Whether the items are stamped whole as they are read, and equal items have equal results."""
 
     def __init__(self, function: Callable[[Any], Any], threads: int, workers: int, dumps: Dumps) -> None:
-        self._function, self._count, self._dumps = function, workers, dumps
+        self._function = function
+        self._count = workers
+        self._dumps = dumps
         self._threads = ThreadPoolExecutor(workers or threads, "featcache-load", callers_device())
         self._workers: Workers | None = None
 
@@ -64,7 +66,7 @@ class Loader:
             self._workers.close()
 
     def prepare(self) -> None:
-        """Call it from the encoder's thread, so that no process is forked in the middle of a model's work."""
+        """Start the workers. Only the encoder's thread may, so that none is forked in the middle of a model's work."""
         if self._count and not self._workers:
             self._workers = Workers(self._function, self._count, self._dumps)
 
@@ -86,7 +88,8 @@ class RowLoader(Loader):
     """For `Cache.build`, whose encoder gets a list: of the rows, or of what `load` made of each."""
 
     def __init__(self, settings: Settings) -> None:
-        threads, workers = settings.load_threads, settings.load_workers
+        threads = settings.load_threads
+        workers = settings.load_workers
         # Plain pickles, since torch would hold a file descriptor for each tensor of each item under way.
         super().__init__(functools.partial(_loaded, settings.load or dict), threads, workers, pickle.dumps)
         self._loads = settings.load is not None
@@ -103,7 +106,8 @@ def _loaded(load: Load, row: Row) -> Any:
 
 class _Items(Loading):
     def __init__(self, rows: list[Row], loads: list[Future[Any]]) -> None:
-        self._items, self._loads = rows.copy(), loads
+        self._items = rows.copy()
+        self._loads = loads
 
     def errors(self) -> dict[int, Exception]:
         errors = {}

@@ -32,7 +32,8 @@ class Suspects:
     """The notes are advisory. Losing one costs another restart."""
 
     def __init__(self, work: WorkList, settings: Settings) -> None:
-        self._work, self._store = work, work.header.store
+        self._work = work
+        self._store = work.header.store
         # A run that adds `retry` or `force` says that something was corrected, and so ignores earlier runs' notes.
         self._options = bool(settings.retry), settings.token
         self._known: dict[str, Suspicion] | None = None
@@ -41,7 +42,7 @@ class Suspects:
         self._known = None
 
     def among(self, positions: Ints) -> dict[int, Suspicion]:
-        """By position."""
+        """The suspicions of these rows of the work list, by position."""
         if self._known is None:
             self._known = self._read()
         if not self._known:

@@ -61,7 +61,7 @@ class Sample:
                 yield result if isinstance(result, Failed) else result.value
 
     def results(self) -> dict[int, Row]:
-        """Of the items that succeed. A build never makes these batches, so it is no fault if one cannot be encoded."""
+        """The results of the items that succeed. An error is ignored, since a build never makes these batches."""
         found: dict[int, Row] = {}
         try:
             for result in self.encode():
@@ -159,7 +159,7 @@ class Trial:
                 )
 
     def _can_round_again(self) -> bool:
-        """An encoder that made no torch products in the first attempt will make none in the next."""
+        """Whether another attempt can help, which it cannot if the first saw no torch products."""
         if not sys.modules.get("torch") or self._attempts == ROUNDING_ATTEMPTS:
             return False
         return not self._attempts or bool(self.yardstick.computed)
@@ -255,12 +255,12 @@ def _trial_rows(
                 np.linspace(0, len(pool) - 1, count).astype(int)
             ]
         return positions, positions
-    lengths = (
-        work.table[settings.budget[0]].take(pool).to_numpy().astype(float) if settings.budget else 0 * pool
-    )
-    buckets = work.codes(names)[pool] if (names := as_names(settings.bucket_by)) else 0 * pool
+    zeros = np.zeros_like(pool)
+    lengths = work.table[settings.budget[0]].take(pool).to_numpy().astype(float) if settings.budget else zeros
+    buckets = work.codes(names)[pool] if (names := as_names(settings.bucket_by)) else zeros
     order = np.lexsort([-lengths, buckets])
-    pool, lengths = pool[order], lengths[order]
+    pool = pool[order]
+    lengths = lengths[order]
     start, stop = max(
         caller.sizes.spans(pool, pool), key=lambda span: (len(set(lengths[slice(*span)])), span[1] - span[0])
     )

@@ -70,10 +70,12 @@ class Workers:
     """
 
     def __init__(self, function: Callable[[Any], Any], count: int, dumps: Dumps) -> None:
-        self._function, self._dumps = function, dumps
+        self._function = function
+        self._dumps = dumps
         self._processes: dict[Connection, multiprocessing.Process] = {}
         self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
         try:
             starting = []
             for left in reversed(range(count)):

@@ -66,7 +66,7 @@ def _length(values: Any) -> int | None:
     if isinstance(shape := getattr(values, "shape", None), tuple):
         return int(shape[0]) if shape else None
     listed = isinstance(values, Sized) and not isinstance(values, str | bytes | Mapping | set)
-    return len(values) if listed and getattr(values, "ndim", 1) else None
+    return len(values) if listed and getattr(values, "ndim", 1) != 0 else None
 
 
 def rows_of(header: CacheHeader, columns: Mapping[str, Any], what: str) -> Rows:

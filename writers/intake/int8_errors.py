@@ -26,7 +26,8 @@ class Int8Errors:
     """Collects the relative error of each vector along the last axis, in the int8 tensors of some batches."""
 
     def __init__(self, schema: Schema) -> None:
-        self._schema, self._errors = schema, defaultdict[str, list[Array]](list)
+        self._schema = schema
+        self._errors = defaultdict[str, list[Array]](list)
         self._tensors = {name: tensor for name, tensor in schema.tensors.items() if tensor.encoding == "int8"}
 
     def watching(self, encode: Callable[[Any], Any], todo: pa.Table) -> Callable[[Any], Any]:
@@ -69,7 +70,8 @@ class Int8Errors:
 def relative_errors(given: Array, back: Array, shapes: Ints) -> Array:
     """For each vector along the last axis that is not zero: the length of its change, over its own length."""
     widths = np.repeat(shapes[:, -1], shapes[:, :-1].prod(axis=1))
-    starts, exact = bounds_of(widths[widths > 0])[:-1], given.astype(np.float64)
+    starts = bounds_of(widths[widths > 0])[:-1]
+    exact = given.astype(np.float64)
     changes, lengths = (np.add.reduceat(part**2, starts) for part in (back.astype(np.float64) - exact, exact))
     errors: Array = np.sqrt(changes[lengths > 0] / lengths[lengths > 0])
     return errors

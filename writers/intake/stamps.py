@@ -81,7 +81,7 @@ def texts_of(parts: Sequence[Array | bytes], rows: int, kind: pa.DataType = LARG
     """Constants and matrices of characters, side by side. A row that ends in a zero byte is null."""
     text = side_by_side(parts, rows)
     valid = np.packbits(text[:, -1], bitorder="little")
-    offsets = np.arange(0, text.size + 1, text.shape[1], np.int64 if kind == LARGE_TEXT else np.int32)
+    offsets = np.arange(0, text.size + 1, text.shape[1], dtype=np.int64 if kind == LARGE_TEXT else np.int32)
     return pa.Array.from_buffers(kind, rows, list(map(pa.py_buffer, [valid, offsets, text])))
 
 

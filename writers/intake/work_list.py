@@ -94,7 +94,7 @@ class WorkList:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for the same declaration, in whatever order the rows were given."""
+        """A hash of the declaration, which does not depend on the order in which the rows were given."""
         digest = xxhash.xxh3_128()
         for table in prefetch(self.declared(), 1):
             present = [column.null_count < len(column) for column in table.columns]
@@ -118,7 +118,8 @@ class WorkList:
             return None
         groups = self.codes(self.keep_together)
         counts = counting(np.bincount(groups))
-        listed, by_key = np.empty_like(counts), np.empty_like(counts)
+        listed = np.empty_like(counts)
+        by_key = np.empty_like(counts)
         listed[np.argsort(groups, kind="stable")] = counts
         by_key[self.by_key[np.argsort(groups[self.by_key], kind="stable")]] = counts
         if np.array_equal(listed, by_key):

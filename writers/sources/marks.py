@@ -89,11 +89,13 @@ def _of_array(array: Any, rows: Ints) -> Iterator[Buffer]:
 def _of_chunks(column: pa.ChunkedArray, rows: Ints) -> Buffer:
     """Small chunks are joined first. Only the rows that are asked for are looked at."""
     order = np.argsort(rows, kind="stable")
-    ascending, found = rows[order], np.empty((len(rows), 16), np.uint8)
+    ascending = rows[order]
+    found = np.empty((len(rows), 16), np.uint8)
     step = max(1, min(PIECE_ROWS, PIECE_BYTES * len(column) // max(1, column.nbytes)))
     for start in np.unique(ascending // step * step).tolist():
         low, high = np.searchsorted(ascending, [start, start + step])
-        piece, some = one_array(column.slice(start, step)), ascending[low:high] - start
+        piece = one_array(column.slice(start, step))
+        some = ascending[low:high] - start
         whole = np.array_equal(some, np.arange(len(piece)))
         found[order[low:high]] = _hashed(_of_arrow(piece if whole else piece.take(some)))
     return found
@@ -111,10 +113,8 @@ def _of_arrow(array: pa.Array, *, files: bool = False) -> Buffer:
     if is_text(kind) or is_binary(kind):
         found = hashes_of(array) ^ _of_files(array.cast(pa.large_binary()), files)
     elif is_list(kind):
-        items, edges = (
-            np.ascontiguousarray(_of_arrow(array.flatten())),
-            bounds_of(ints_of(pc.list_value_length(array))),
-        )
+        items = np.ascontiguousarray(_of_arrow(array.flatten()))
+        edges = bounds_of(ints_of(pc.list_value_length(array)))
         found = _ranges(items, edges[:-1] * items.shape[1], np.diff(edges) * items.shape[1])
     elif pa.types.is_struct(kind):
         # Hugging Face keeps a file as a struct of `bytes` and `path`.

@@ -30,11 +30,12 @@ MOST_DATASETS = 4
 
 class Memo:
     def __init__(self, store: Store, scheme: str, records: RecordDataset, marks: Buffer) -> None:
-        self._store, self._marks = store, marks
+        self._store = store
+        self._marks = marks
         self._code = [scheme, *(part.code for part in records.parts if part.code)]
         self._code_marks = code_marks(self._code)
         self.name = xxhash.xxh3_128_hexdigest(marks.data, xxhash.xxh3_64_intdigest(scheme.encode()))
-        """Changes when any mark does."""
+        """A hash that changes when any mark does."""
         self._read: list[str] = []
         """The notes about these very marks that have been read."""
         self._recalled = np.zeros(len(marks), DIGITS)
@@ -62,10 +63,11 @@ class Memo:
         return digits
 
     def keep(self, digits: Array) -> None:
-        """Note the hashes that are not empty. What changed in the code meanwhile is its state, and no setting."""
+        """Note the hashes that are not empty. What changed in the code during the call is state, and is left out."""
         if len(self._read) == 1 and np.array_equal(digits, self._recalled):
             return
-        now, known = code_marks(self._code), digits != b""
+        now = code_marks(self._code)
+        known = digits != b""
         code = {way: mark for way, mark in self._code_marks.items() if now.get(way) == mark}
         hashes = bytes.fromhex(digits[known].tobytes().decode())
         content = b"".join([json.dumps(code).encode(), b"\n", self._marks[known].tobytes(), hashes])
@@ -78,13 +80,13 @@ class Memo:
                     self._store.delete(f"{FOLDER}/{name}")
 
     def discard(self) -> None:
-        """After an item has turned out to be other than its mark said."""
+        """Delete all notes, since an item has turned out to differ although its mark did not."""
         self._read = []
         with contextlib.suppress(StorageError):
             self._store.clear(FOLDER)
 
     def _names(self) -> list[str]:
-        """The newest first."""
+        """The names of the notes, the newest first."""
         names = self._store.names(FOLDER) if self._store.listable else []
         return sorted((name for name in names if not name.startswith(".")), reverse=True)
 

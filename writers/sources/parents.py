@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from featcache.format.manifests.plan_file import FetchSpec, reference_columns
 from featcache.format.manifests.versions import Parent
 from featcache.format.memory.digest import fixed_bytes_of, records
 from featcache.format.memory.rows import Array, Ints, bounds_of, one_array
+from featcache.readers.plans.example_reader import ExampleReader
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.runs import chunks, numbers_at
 from featcache.readers.plans.selection import Selection
@@ -26,9 +28,12 @@ from featcache.sql.ledger.key_order import keys_of, search
 from featcache.writers.intake.stamps import DIGITS, PARENTS, digits_of, hashes_of, texts_of
 from featcache.writers.upkeep.lineage import index_of, parent_digits, parent_of
 
+FEW_BATCHES = 16
+"""Preparing the whole plan makes each batch cheaper, but is not worth it for a recheck or a small edit."""
+
 
 class ParentRows:
-    """A dataset whose items are the positions of a plan, of which `batch` and `examples` make what `encode` gets."""
+    """A dataset whose items are the indices of a plan's examples. `batch` and `examples` read those for `encode`."""
 
     def __init__(self, plan: PlanExamples) -> None:
         if not plan.sources:
@@ -36,21 +41,29 @@ class ParentRows:
                 "This plan reads no cache. Give its examples as a list, or its table to Cache.build."
             )
         self.plan = plan
+        self._batches = 0
 
     def __len__(self) -> int:
         return len(self.plan)
 
-    def __getitem__(self, position: int) -> int:
-        return position
+    def __getitem__(self, index: int) -> int:
+        return index
 
-    def batch(self, positions: list[int]) -> Any:
-        """As a `Loader` gives it, with masks."""
-        located = self.plan.run(np.array(positions, np.int64), "once")
-        tensors = importlib.import_module("featcache.readers.torch.tensors")
-        return tensors.as_tensors(located.batch(0, len(positions), Packing(masks=True)))
+    def batch(self, indices: list[int]) -> Any:
+        """The batch that a `Loader` would give, with masks."""
+        self._batches += 1
+        batch = self._reader.batch(indices, masks=True) if self._batches > FEW_BATCHES else None
+        if batch is None:
+            located = self.plan.run(np.array(indices, np.int64), "once")
+            batch = located.batch(0, len(indices), Packing(masks=True))
+        return importlib.import_module("featcache.readers.torch.tensors").as_tensors(batch)
 
-    def examples(self, positions: list[int]) -> list[dict[str, Any]]:
-        return self.plan.run(np.array(positions, np.int64), "once").examples(0, len(positions))
+    @functools.cached_property
+    def _reader(self) -> ExampleReader:
+        return ExampleReader(self.plan)
+
+    def examples(self, indices: list[int]) -> list[dict[str, Any]]:
+        return self.plan.run(np.array(indices, np.int64), "once").examples(0, len(indices))
 
     def column(self, name: str) -> pa.Array:
         try:
@@ -60,7 +73,7 @@ class ParentRows:
 
     @property
     def key(self) -> tuple[str, ...]:
-        """That of the first cache from which the plan fetches."""
+        """The key of the first cache from which the plan fetches."""
         fetched = [part.source for spec in self.plan.header.fetches.values() for part in spec.parts]
         return tuple(self.plan.sources[fetched[0] if fetched else 0].header.schema.key)
 
@@ -83,8 +96,9 @@ class ParentRows:
         return texts_of(parts, len(keys))
 
     def _hashes(self, digests: list[Array]) -> Iterator[Array]:
-        """They do not depend on where rows are stored, so a compaction of a parent changes none."""
-        header, table = self.plan.header, self.plan.table
+        """A hash for each example. None depends on where rows are stored, so compacting a parent changes none."""
+        header = self.plan.header
+        table = self.plan.table
         fetches = [
             [
                 name,
@@ -101,13 +115,13 @@ class ParentRows:
             name: np.concatenate([digests[p.source] for p in spec.parts])
             for name, spec in header.fetches.items()
         }
-        for positions in chunks(len(table)):
-            columns = [pa.repeat(shape, len(positions))]
+        for indices in chunks(len(table)):
+            columns = [pa.repeat(shape, len(indices))]
             if isinstance(table, Selection):
                 # A row's digest covers its scalars too.
-                columns.append(_digests_at(digests[0], numbers_at(table.runs, positions)))
+                columns.append(_digests_at(digests[0], numbers_at(table.runs, indices)))
             else:
-                rows = table.take(positions)
+                rows = table.take(indices)
                 columns += [one_array(rows[name]) for name in sorted(header.scalars.names)]
                 for name, spec in sorted(header.fetches.items()):
                     columns += _fetched(name, spec, rows, joined[name])

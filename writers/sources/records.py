@@ -6,6 +6,8 @@ A dataset is of a known kind only if it reads its items with the library's own m
 from __future__ import annotations
 
 import dis
+import math
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from featcache.format.memory.arrays import is_array
 from featcache.format.memory.rows import Buffer, Ints, bounds_of, places_of
 from featcache.format.scalars import is_list
 from featcache.writers.identity.as_json import is_a
@@ -21,6 +24,8 @@ from featcache.writers.sources.views import Views
 
 READING = ("__getitem__", "__getitems__", "_getitem")
 FOLDER_CODE = ("loader", "transform", "target_transform")
+MOST_SIZED_DEPTH = 4
+MOST_SIZED_MEMBERS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +84,9 @@ def records_of(dataset: Any) -> RecordDataset | None:
     rows = everything = np.arange(len(dataset))
     seeds = None
     if isinstance(dataset, Views):
-        dataset, rows, seeds = dataset.dataset, dataset.items, dataset.seeds
+        rows = dataset.items
+        seeds = dataset.seeds
+        dataset = dataset.dataset
     parts = list(_parts(dataset, rows, everything))
     return None if any(part is None for part in parts) else RecordDataset(list(filter(None, parts)), seeds)
 
@@ -171,3 +178,38 @@ def _is_folder(dataset: Any) -> bool:
         readers = [vars(kind)[method] for kind in ours for method in READING if method in vars(kind)]
         own = len(readers) == 1 and _uses_only_attributes(type(dataset))
     return own and set(map(type, samples)) <= {tuple, list} and set(map(len, samples)) == {2}
+
+
+def item_sizes(records: RecordDataset, positions: Ints) -> list[int]:
+    """The sizes of some items in characters, tokens or bytes, for which no item is decoded."""
+    sizes = dict.fromkeys(positions.tolist(), 0)
+    for part in records.parts:
+        for at in np.flatnonzero(np.isin(part.positions, positions)):
+            row = int(part.rows[at])
+            sizes[int(part.positions[at])] = sum(_size_at(column, row) for column in part.columns.values())
+    return list(sizes.values())
+
+
+def _size_at(column: Any, row: int) -> int:
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return int(column.slice(row, 1).nbytes)
+    if isinstance(column, Files):
+        try:
+            return os.path.getsize(column[row])
+        except OSError:
+            return 0
+    return _size(column[row], 0)
+
+
+def _size(value: Any, depth: int) -> int:
+    if isinstance(value, str | bytes):
+        return len(value)
+    if is_array(value):
+        return math.prod(value.shape)
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list | tuple):
+        return 1
+    if depth == MOST_SIZED_DEPTH or len(value) > MOST_SIZED_MEMBERS:
+        return len(value)
+    return sum(_size(each, depth + 1) for each in value)

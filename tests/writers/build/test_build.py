@@ -23,7 +23,7 @@ from featcache.writers import progress
 from featcache.writers.build import committer
 from featcache.writers.build.find_work import _cut
 from featcache.writers.encode.batching import BatchSizes
-from featcache.writers.encode.options import Settings
+from featcache.writers.encode.options import BuildOptions, Settings
 from featcache.writers.upkeep import fold
 
 PATIENCE = 120
@@ -636,3 +636,9 @@ def test_after_a_full_disk_the_next_build_does_not_wait_for_the_last(cache, monk
     assert bool(list(Path(cache.path).glob("work/*/*/members/*.json"))) != deletes
     full.clear()
     assert cache.build(todo(4), encode).encoded == 4
+
+
+def test_every_option_of_build_reaches_the_settings_and_has_the_same_default_there():
+    defaults = fc.Cache.build.__kwdefaults__
+    assert defaults.keys() == BuildOptions.__annotations__.keys()
+    assert Settings(encode, **defaults) == Settings(encode)

@@ -11,6 +11,7 @@ from support import counting_reads
 import featcache as fc
 from featcache.cli.main import main
 from featcache.torch import Examples
+from featcache.writers.sources import parents
 
 
 def states(items):
@@ -164,3 +165,10 @@ def test_a_subclass_of_examples_is_read_in_its_own_way(tmp_path, parent):
     assert fc.cached(Firsts(parent), lambda batch: batch, tmp_path / "firsts").get("k14")[
         "features"
     ].tolist() == [14, 14]
+
+
+def test_the_batches_of_a_long_build_are_those_of_a_short_one(parent):
+    rows = parents.ParentRows(parent.plan()._examples)
+    first, *_, last = (rows.batch([4, 0, 2]) for _ in range(parents.FEW_BATCHES + 1))
+    assert list(last) == list(first) and last.pop("id") == first.pop("id")
+    torch.testing.assert_close(last, first, rtol=0, atol=0)
