@@ -1,4 +1,4 @@
-"""The torch adapter. Order and reading are featcache's own; this only deals steps to workers and wraps arrays."""
+"""The torch adapter. It deals steps to workers, wraps arrays as tensors, and meets the needs of trainers."""
 
 from featcache.readers.torch.examples import collate
 from featcache.readers.torch.loader import Loader

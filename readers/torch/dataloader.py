@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import weakref
 from typing import Any
@@ -11,7 +12,7 @@ from featcache.format.errors import PlanError
 from featcache.readers.batches.shared_cursor import SharedCursor
 from featcache.readers.torch import repeats
 from featcache.readers.torch.accelerate import FOR_A_TRAINER
-from featcache.readers.torch.callers import caller_in, callers_in, private
+from featcache.readers.torch.callers import caller_in, callers_in, private, unsupported
 from featcache.readers.torch.tensors import torch
 
 _alive: weakref.WeakSet[SharedCursor] = weakref.WeakSet()
@@ -37,10 +38,13 @@ def watch(shared: SharedCursor) -> None:
 
 @functools.cache
 def _check_version() -> None:
-    """Checked early, since Python ignores an error that is raised before a fork or in a finalizer."""
+    """Check now what `note_workers` reads, since Python ignores an error before a fork or in a finalizer."""
     empty = torch.utils.data.DataLoader(torch.utils.data.ChainDataset([]), generator=torch.Generator())
     with torch.device("cpu"):
         private("torch", iter(empty), "_num_yielded")
+    with_workers = private("torch", torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter")
+    if "loader" not in inspect.signature(with_workers).parameters:
+        raise unsupported("torch", "_MultiProcessingDataLoaderIter(loader)")
 
 
 def note_workers(shared: SharedCursor) -> bool:

@@ -28,7 +28,7 @@ _made: Counter[str] = Counter()
 
 
 class Ranks:
-    """A dataset's `Peers`. `stream_of(rank, world_size)` gives the stream of epoch 0."""
+    """One dataset's rank, and its `Peers`. `stream_of(rank, world_size)` gives the stream of epoch 0."""
 
     def __init__(
         self, stream_of: Callable[[int, int], Stream], rank: int | None, world_size: int | None
@@ -49,7 +49,7 @@ class Ranks:
         self._latest: tuple[tuple[int, int], bool, Stream] | None = None
 
     def stream(self) -> Stream:
-        """The stream of epoch 0. It is a new one when a process group has started, or a trainer has asked."""
+        """The stream of epoch 0. It is made anew when a process group starts, or a trainer gives another rank."""
         place = self._given or self.data_parallel or _group() or (self._latest[0] if self._latest else (0, 1))
         if self._latest is None or self._latest[:2] != (place, self.split):
             stream = self._stream_of(*place)

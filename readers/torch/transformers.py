@@ -12,8 +12,7 @@ def wants_labels() -> bool:
     """
     for frame in callers_in("transformers"):
         owner = frame.f_locals.get("self")
-        if (
-            names := getattr(owner, "signature_columns", None) or getattr(owner, "label_names", None)
-        ) is not None:
+        names = getattr(owner, "signature_columns", None) or getattr(owner, "label_names", None)
+        if names is not None:
             return "labels" in names
     return False

@@ -1,6 +1,7 @@
 """`Dataset` and `Loader` on one rank, with real worker processes."""
 
 import copy
+import functools
 import importlib
 import itertools
 import json
@@ -169,16 +170,16 @@ def test_a_loader_in_use_can_be_copied(plan, epochs):
     assert ids(copy.deepcopy(loader)) == ids(pickle.loads(pickle.dumps(loader))) == ids(loader) == epochs[1]
 
 
-@each_kind_of_workers
-@pytest.mark.parametrize("step", [0, 3, STEPS - 1, STEPS])
-def test_a_position_counts_batches_consumed_and_later_epochs_are_full(plan, epochs, workers, step):
+def test_a_position_counts_batches_consumed_and_later_epochs_are_full(plan, epochs):
     first = loader_of(plan, num_workers=3, prefetch_factor=4)
     first.set_epoch(1)
-    take(first, step)
-    assert saved(first)["step"] == step
-    second = loader_of(plan, **workers)
-    second.load_state_dict(saved(first))
-    assert [ids(second), ids(second)] == [epochs[1][step:], epochs[2]]
+    states = [saved(first), *(saved(first) for _ in first)]
+    assert [state["step"] for state in states] == list(range(STEPS + 1))
+    for workers in WORKERS:
+        second = loader_of(plan, **workers)
+        for step in 0, 3, STEPS - 1, STEPS:
+            second.load_state_dict(states[step])
+            assert [ids(second), ids(second)] == [epochs[1][step:], epochs[2]]
 
 
 @each_kind_of_workers
@@ -279,6 +280,22 @@ class Grandchild(Wrapping):
     pass
 
 
+@pytest.fixture(scope="module")
+def torchdata_states(plan):
+    """A StatefulDataLoader's pickled state after each number of steps in epoch 1, and under None after the loop."""
+
+    @functools.cache
+    def states_of(kind, **workers):
+        loader = StatefulDataLoader(kind(plan, **OPTIONS), batch_size=None, **workers)
+        loader.dataset.set_epoch(1)
+        batches = iter(loader)
+        states = {0: pickle.dumps(loader.state_dict())}
+        states |= {steps: pickle.dumps(loader.state_dict()) for steps, _ in enumerate(batches, 1)}
+        return states | {None: pickle.dumps(loader.state_dict())}
+
+    return states_of
+
+
 @pytest.mark.parametrize(
     ("kind", "workers"),
     [(Dataset, WORKERS[0]), (Grandchild, WORKERS[0]), (Dataset, WORKERS[1]), (Grandchild, WORKERS[2])],
@@ -287,11 +304,11 @@ class Grandchild(Wrapping):
     ("steps", "named"),
     [(0, 1), (3, None), (STEPS - 1, 1), (STEPS, 1), (STEPS, 2), (None, None), (None, 1), (None, 2)],
 )
-def test_torchdata_resumes_a_dataset_and_a_subclass_alike(plan, epochs, kind, workers, steps, named):
-    first, second = (StatefulDataLoader(kind(plan, **OPTIONS), batch_size=None, **workers) for _ in range(2))
-    first.dataset.set_epoch(1)
-    take(first, steps)
-    second.load_state_dict(pickle.loads(pickle.dumps(first.state_dict())))
+def test_torchdata_resumes_a_dataset_and_a_subclass_alike(
+    plan, epochs, torchdata_states, kind, workers, steps, named
+):
+    second = StatefulDataLoader(kind(plan, **OPTIONS), batch_size=None, **workers)
+    second.load_state_dict(pickle.loads(torchdata_states(kind, **workers)[steps]))
     if named:
         second.dataset.set_epoch(named)
     if named == 2 or (steps, named) == (None, None):
