@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import itertools
 import os
 import re
 import threading
@@ -142,8 +143,14 @@ class Engine:
 
     def load(self, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
         """Stream rows into a new temporary table, which can spill. Columns are matched by their order."""
-        with self.seeing("_arriving", schema.empty_table()):
+        pieces = regrouped(tables, BATCH_ROWS)
+        # A statement takes milliseconds, so the one that creates the table also loads the first piece, if that fits.
+        first = next(pieces, schema.empty_table())
+        if first.schema.types != schema.types:
+            pieces = itertools.chain([first], pieces)
+            first = schema.empty_table()
+        with self.seeing("_arriving", first.rename_columns(schema.names)):
             self.run(f"CREATE TEMP TABLE {quoted(name)} AS FROM _arriving")
-        for table in regrouped(tables, BATCH_ROWS):
+        for table in pieces:
             with self.seeing("_arriving", table):
                 self.run(f"INSERT INTO {quoted(name)} FROM _arriving")

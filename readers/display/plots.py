@@ -199,7 +199,7 @@ def _lengths(series: Mapping[str, Any], name: str, found: Sequence[Sequence[floa
 
 def _along(series: Mapping[str, Any], title: str, axes: Any) -> None:
     axes.set_title(f"{title} along the plan's order", loc="left")
-    axes.set(xlabel="example", xlim=(0, series["edges"][-1]))
+    axes.set(xlabel="position", xlim=(0, series["edges"][-1]))
     _whole(axes.xaxis)
     for name, start in list(series["stages"].items())[:BINS]:
         axes.axvline(start, color="black", linewidth=0.8, linestyle=":")

@@ -210,7 +210,8 @@ def _values(source: CacheHeader, rows: Rows, name: str, dest: CacheHeader) -> Va
     shapes = shapes_of(was, rows.scalars)
     flat = numbers_of(was, values, shapes)
     if (at := first_not_finite(flat)) is not None:
-        row = int(np.searchsorted(bounds_of(shapes.prod(axis=1) * values.valid), at, "right")) - 1
+        sizes = np.where(values.valid, shapes.prod(axis=1), 0)
+        row = int(np.searchsorted(bounds_of(sizes), at, "right")) - 1
         raise SchemaError(
             f"Column {name!r} of key {some_rows(rows.scalars.select(source.schema.key).slice(row, 1))} in "
             f"{source.url} holds {flat[at]}, which int8 cannot store. Delete the unfinished {dest.url}. "

@@ -28,6 +28,23 @@ def test_a_key_list_that_gc_takes_meanwhile_is_no_damage(cache, monkeypatch, loo
     assert look(cache) == 2
 
 
+def test_opening_an_unfinished_stream_names_its_shards(tmp_path):
+    def read(shard):
+        return ({"n": n} for n in range(200))
+
+    def interrupted(items):
+        if any(item["n"] == 100 for item in items):
+            raise KeyboardInterrupt
+        return {"y": [1.0] * len(items)}
+
+    with pytest.raises(KeyboardInterrupt):
+        fc.cached(
+            fc.Shards(["a"], read), interrupted, tmp_path / "c", identity="v1", collate_fn=list, batch_size=4
+        )
+    with pytest.raises(fc.IncompleteError, match=r"unfinished in 1 shard \('a'\)"):
+        fc.open(tmp_path / "c")
+
+
 def test_printing_a_status_spells_out_control_characters(cache):
     def skipping(items):
         if items[0]["id"] == 1:
