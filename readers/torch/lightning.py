@@ -1,6 +1,7 @@
 """What Lightning needs of a loader. Its one hook for loaders is a sampler's `set_epoch`, which gets no trainer.
 
-So the trainer is found among the callers. Nothing of Lightning's is changed but `reload_dataloaders_every_n_epochs`.
+So the trainer is found among the callers. Two of its values are changed, and only where epochs differ in length:
+`reload_dataloaders_every_n_epochs`, and the count of batches in a checkpoint from an epoch's last batch.
 """
 
 from __future__ import annotations
@@ -51,7 +52,8 @@ class EpochSampler:
                 epoch = loop.trainer.current_epoch
             self._enter(loop, epoch)
             if self._needs_measuring(loop):
-                self._check_length(loop, epoch)
+                self._check_length(epoch)
+                _end_restored_epoch(loop)
 
     def _needs_measuring(self, loop: Any) -> bool:
         """Outside `fit`, Lightning sets the epoch before it measures a loader."""
@@ -80,22 +82,13 @@ class EpochSampler:
                 cursor.jump(Position())
         cursor.set_epoch(epoch)
 
-    def _check_length(self, loop: Any, epoch: int) -> None:
-        trainer, steps = loop.trainer, self.cursor.steps
+    def _check_length(self, epoch: int) -> None:
+        steps = self.cursor.steps
         if self._measured != steps:
             raise PlanError(
                 f"Epoch {epoch} has {steps} steps, but Lightning has not measured the Loader since its length changed. "
                 "Give the Trainer reload_dataloaders_every_n_epochs=1."
             )
-        if loop is trainer.fit_loop and loop.epoch_loop.restarted_on_train_batch_end:
-            progress = loop.epoch_loop.batch_progress
-            if progress.is_last_batch and progress.current.completed + 1 < trainer.num_training_batches:
-                raise PlanError(
-                    f"This checkpoint was saved at the last batch of an epoch. Lightning would go on counting from "
-                    f"there in epoch {epoch}, which is longer, and cut it short. Resume from another checkpoint, or "
-                    "add this line to the module's on_load_checkpoint for one run: "
-                    "checkpoint['loops']['fit_loop']['epoch_loop.batch_progress']['current']['completed'] = 10**9"
-                )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -135,6 +128,14 @@ def check_dataset(dataset: object, cursor: Cursor, *, starting: bool) -> None:
         raise PlanError(
             f"Lightning measured a shorter epoch of this Dataset, and would cut this one. {USE_A_LOADER}"
         )
+
+
+def _end_restored_epoch(loop: Any) -> None:
+    """After a checkpoint from an epoch's last batch, Lightning counts from 0 only if the next epoch is no longer."""
+    if loop is loop.trainer.fit_loop and loop.epoch_loop.restarted_on_train_batch_end:
+        progress = loop.epoch_loop.batch_progress
+        if progress.is_last_batch:
+            progress.current.completed = max(progress.current.completed, loop.trainer.num_training_batches - 1)
 
 
 def _running_loop() -> tuple[Any, str]:

@@ -100,13 +100,7 @@ def test_epochs_of_different_lengths_are_whole_and_resume(snapshot, tmp_path, as
 
     assert fit(None, tmp_path, 2, kind=FromItsHook, **options) == whole[2:]
 
-    class Recounting(Noting):
-        def on_load_checkpoint(self, checkpoint):
-            checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]["completed"] = 10**9
-
-    with pytest.raises(fc.PlanError, match=r"saved at the last batch.*\['completed'\] = 10\*\*9"):
-        fit(Loader(drawn(snapshot)), tmp_path, 3, **options)
-    assert fit(Loader(drawn(snapshot)), tmp_path, 3, kind=Recounting, **options) == whole[3:]
+    assert fit(Loader(drawn(snapshot)), tmp_path, 3, **options) == whole[3:]
 
 
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_epochs": None, "max_steps": 9}])
