@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 import featcache as fc
-from featcache.writers.sources.item_sizes import item_sizes
-from featcache.writers.sources.records import records_of, records_of_columns
+from featcache.writers.sources.records import item_sizes, records_of, records_of_columns
 
 RANDOM = np.random.default_rng(0)
 VALUES, OTHERS = RANDOM.normal(size=(2, 12, 512))
