@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import sys
 import types
 from collections.abc import Iterator, Mapping, Set
@@ -66,6 +67,7 @@ def _opened(value: Any) -> tuple[Any, Mapping[Any, Any]]:
             with contextlib.suppress(ValueError):
                 used[name] = cell.cell_contents
         constants = [[c for c in code.co_consts if not isinstance(c, types.CodeType)] for code in codes]
+        used |= _reached_by_name(codes, list(filter(inspect.ismodule, used.values())))
         own = [[code.co_code, code.co_names] for code in codes], constants
         return own, used | {"defaults": [value.__defaults__, value.__kwdefaults__]}
     if inspect.isroutine(value) or inspect.ismodule(value):
@@ -75,8 +77,28 @@ def _opened(value: Any) -> tuple[Any, Mapping[Any, Any]]:
         # The attributes of a logger, for example, lead to all others in the process.
         return value, {}
     ours = [base for base in reversed(kind.__mro__) if not _is_library(base.__module__)]
-    methods = {name: each for base in ours for name, each in vars(base).items() if inspect.isfunction(each)}
-    return kind.__qualname__, methods | ({} if kind is value else dict(getattr(value, "__dict__", {})))
+    members = {
+        name: getattr(each, "__func__", each)
+        for base in ours
+        for name, each in vars(base).items()
+        if inspect.isfunction(each) or not name.startswith(("__", "_abc_"))
+    }
+    return kind.__qualname__, members | ({} if kind is value else dict(getattr(value, "__dict__", {})))
+
+
+def _reached_by_name(codes: list[types.CodeType], modules: list[types.ModuleType]) -> dict[str, Any]:
+    """The attributes of the user's own modules, and the environment variables, that a function's code names."""
+    names = {name for code in codes for name in code.co_names}
+    found = {
+        f"{module.__name__}.{name}": vars(module)[name]
+        for module in modules
+        if not _is_library(module.__name__)
+        for name in sorted(names & vars(module).keys())
+    }
+    if names & {"environ", "getenv"}:
+        texts = [text for code in codes for text in code.co_consts if isinstance(text, str)]
+        found |= {f"${text}": os.environ.get(text) for text in texts if text.isidentifier()}
+    return found
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
