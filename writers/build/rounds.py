@@ -8,7 +8,6 @@ and the stuck left undone, the next survey finds. Losing any of these files only
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import json
 import random
@@ -103,7 +102,7 @@ class Rounds:
                 return self._lead(lead)
         return None
 
-    def units(self, found: Round, rate: Callable[[], float] = float) -> Iterator[tuple[int, Ints, Flags]]:
+    def units(self, found: Round, rate: Callable[[], float] = lambda: 0) -> Iterator[tuple[int, Ints, Flags]]:
         """Claim units while there are any: each one's first row, its keys' ranks, and where its groups begin.
 
         `rate` tells how many rows a second this process has finished so far.
@@ -163,7 +162,7 @@ class Rounds:
     def _claims(self, edges: list[int], rate: Callable[[], float]) -> Iterator[list[int]]:
         """The edges of consecutive units that this process has won. After a lost claim it goes on elsewhere."""
         total = len(edges) - 1
-        shared = functools.cache(self._share)
+        shared: dict[int, bool] = {}
         free = [0] if self._led else list(range(total))
         while free:
             unit = self._random.choice(free)
@@ -173,11 +172,13 @@ class Rounds:
                 quick = not within and edges[stop] - edges[unit] <= RUN_SECONDS * rate()
                 if not (quick and self._claim(f"runs/{run}")):
                     stop = unit + 1
-                    if not (shared(run) and self._claim(f"units/{unit}")):
+                    if run not in shared:
+                        shared[run] = self._share(run)
+                    if not (shared[run] and self._claim(f"units/{unit}")):
                         break
                 yield edges[unit : stop + 1]
                 unit = stop
-            free = self._free_units(total)
+            free = [unit for unit in self._free_units(total) if shared.get(unit // RUN_UNITS, True)]
 
     def _share(self, run: int) -> bool:
         """Have the units of a run claimed one by one. False if a process has claimed the whole run."""

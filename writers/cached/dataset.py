@@ -35,6 +35,8 @@ def checked_length(dataset: Any) -> int:
         raise CacheError(
             "dataset is a DataLoader. Give its .dataset, with batch_size, num_workers and collate_fn."
         )
+    if is_a(dataset, "featcache._batches", "Batches"):
+        raise CacheError("dataset gives batches, each of which would become one row. Give their plan.")
     if isinstance(dataset, Mapping):
         raise CacheError(
             f"dataset is a {kind} with the keys {brief(list(dataset))}. Give one split, or a list of items."

@@ -14,11 +14,15 @@ from featcache.format.manifests.commits import publish_commit
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.versions import head_number
 from featcache.format.memory.device import finish_device_work
+from featcache.format.memory.rows import Rows
 from featcache.writers.intake.batch import as_columns, key_values, length_of, rows_of, with_origin
 from featcache.writers.intake.output import PartitionWriter
 from featcache.writers.signals import exiting_on_sigterm, uninterrupted
 
 MOST_REMEMBERED_KEYS = 250_000
+WAITING_BYTES = 4 << 20
+WAITING_BATCHES = 32
+"""Batches are passed on several at a time, since holding signals back costs as much as checking a small batch."""
 
 
 def process_name() -> str:
@@ -42,6 +46,9 @@ class Writer:
         """False for an import, which must find its sources unchanged before each commit."""
         self._keys: set[Any] = set()
         self._closed: str | None = None
+        self._waiting: list[tuple[Rows, str]] = []
+        """Checked batches that `_output` does not have yet, each with the writer's name at the time."""
+        self._waiting_bytes = 0
         self._uncommitted = 0
         self._signals = contextlib.ExitStack()
 
@@ -58,6 +65,7 @@ class Writer:
     def commit(self) -> None:
         """Make the rows added so far durable and visible, all or none."""
         with uninterrupted(), self._writing():
+            self._pass_on()
             if files := self._output.finish():
                 publish_commit(self._header, "writer", self._name, files)
             self._keys.clear()
@@ -83,6 +91,7 @@ class Writer:
     def _add(self, columns: Mapping[str, Any], what: str) -> None:
         if not length_of(columns, what):
             return
+        self._check_open()
         finish_device_work()
         rows = rows_of(self._header, columns, what)
         keys = key_values(rows.scalars.select(self._header.schema.key))
@@ -93,17 +102,36 @@ class Writer:
                 f"The key {some(repeated)} is given twice in one commit to {self._header.url}. "
                 "Add each key once, or make the key longer so that it tells these rows apart."
             )
-        with uninterrupted(), self._writing():
-            self._output.add(with_origin(rows, None, self._base, self._name))
-            self._uncommitted += len(rows)
-        # This only tells early. The merge compares all keys.
+        size = sum(len(values.data) for values in rows.tensors.values()) + rows.scalars.get_total_buffer_size()
+        if self._waiting_bytes + size < WAITING_BYTES and len(self._waiting) < WAITING_BATCHES:
+            self._hold(rows.kept(), size)
+        else:
+            with uninterrupted(), self._writing():
+                self._hold(rows, size)
+                self._pass_on()
+        # These keys only serve to refuse a repeat early. The merge compares all keys.
         if len(self._keys) < MOST_REMEMBERED_KEYS:
             self._keys |= distinct
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _hold(self, rows: Rows, size: int) -> None:
+        self._waiting_bytes += size
+        self._uncommitted += len(rows)
+        # A signal may come anywhere here. With this one step, the batch is added whole or not at all.
+        self._waiting.append((rows, self._name))
+
+    def _pass_on(self) -> None:
+        for rows, name in self._waiting:
+            self._output.add(with_origin(rows, None, self._base, name))
+        self._waiting.clear()
+        self._waiting_bytes = 0
+
+    def _check_open(self) -> None:
         if self._closed:
             raise CacheError(f"This writer of {self._header.url} {self._closed}. Open another: cache.writer().")
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        self._check_open()
         try:
             yield
         except BaseException:

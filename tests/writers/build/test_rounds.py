@@ -35,3 +35,10 @@ def test_only_a_slow_process_makes_a_file_for_each_unit(cache, rate, files):
     (units,) = claimers(cache, [rate])
     assert len(list(units)) == UNITS
     assert len(cache._header.store.names("work/job/1/units")) == files
+
+
+def test_a_run_whose_file_a_crash_has_emptied_is_left_to_the_next_round(cache):
+    (units,) = claimers(cache, [0])
+    for name in ("runs/1", f"units/{RUN_UNITS}"):
+        cache._header.store.put(f"work/job/1/{name}", b"")
+    assert len(list(units)) == UNITS - RUN_UNITS

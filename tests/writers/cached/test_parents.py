@@ -172,3 +172,8 @@ def test_the_batches_of_a_long_build_are_those_of_a_short_one(parent):
     first, *_, last = (rows.batch([4, 0, 2]) for _ in range(parents.FEW_BATCHES + 1))
     assert list(last) == list(first) and last.pop("id") == first.pop("id")
     torch.testing.assert_close(last, first, rtol=0, atol=0)
+
+
+def test_batches_are_refused_as_a_source(tmp_path, parent):
+    with pytest.raises(fc.CacheError, match="Give their plan"):
+        fc.cached(parent.plan().batches(batch_size=4), Head(), tmp_path / "child")

@@ -149,6 +149,8 @@ def test_metadata_that_json_cannot_hold_creates_nothing(tmp_path):
 @pytest.mark.parametrize("in_a_write", [False, True])
 def test_ctrl_c_and_sigterm_commit_the_rows_before_them(cache, monkeypatch, sent, raised, in_a_write):
     add, handler = PartitionWriter.add, signal.getsignal(sent)
+    if in_a_write:
+        monkeypatch.setattr("featcache.writers.intake.writer.WAITING_BYTES", 0)
     with pytest.raises(raised), cache.writer() as writer:
         writer.add(row(0))
         if in_a_write:
@@ -275,6 +277,7 @@ def test_the_fields_of_a_struct_are_matched_by_name_at_any_depth(tmp_path, given
 def test_rows_written_behind_the_caller_keep_their_values_and_report_their_errors(tmp_path, monkeypatch):
     monkeypatch.setattr(output, "GROUP_BYTES", 5000)
     monkeypatch.setattr(output, "LEAST_BEHIND_BYTES", 0)
+    monkeypatch.setattr("featcache.writers.intake.writer.WAITING_BYTES", 5000)
     cache = fc.Cache(tmp_path, key="id", columns={"id": int, "x": fc.Tensor("int32", [100])})
     buffer, write_at = np.empty((40, 100), np.int32), os.pwritev
 
