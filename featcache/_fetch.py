@@ -9,7 +9,9 @@ from typing import Any, Literal
 from featcache.format.errors import PlanError, brief, choices, one_of, whole_number
 from featcache.format.manifests.plan_file import EDGES, MOST_STEPS_OUTSIDE, FetchColumn, FetchSpec
 from featcache.format.schema import as_names
+from featcache.format.tensor import DTYPES
 from featcache.readers.snapshot.fetches import whole_fetch, with_dtype
+from featcache.readers.snapshot.padding import UsualPad, check_pad
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.sql.plans.references import FetchRequest
 
@@ -32,7 +34,7 @@ class Fetch:
         concat: Join a list of tensors into one, along the first axis.
         dtype: A dtype to convert to. It must hold every stored value.
         pad: The number that fills a batch after an example's end, once `dtype` has been applied. For integers
-            that are fetched as `labels`, `label` or `label_ids`, 0 stands for -100.
+            that are fetched as `labels`, `label` or `label_ids`, the default is -100, and 0 is refused.
     """
 
     table: str
@@ -44,7 +46,7 @@ class Fetch:
     edge: Literal["repeat", "pad"] | None = None
     concat: bool = False
     dtype: Any = None
-    pad: float = 0
+    pad: float = UsualPad()
 
 
 def checked(name: str, fetch: Fetch, sources: Mapping[str, SnapshotReader]) -> tuple[FetchRequest, FetchSpec]:
@@ -73,6 +75,7 @@ def checked(name: str, fetch: Fetch, sources: Mapping[str, SnapshotReader]) -> t
             f"The fetch {name!r} cuts or joins {fetch.column!r}, which has no axes. Fetch it whole."
         )
     spec = with_dtype(name, whole_fetch(source, number, fetch.column), fetch.dtype, fetch.pad)
+    check_pad(name, DTYPES[spec.dtype], fetch.pad)
     parts = (FetchColumn(number, fetch.column, stride),)
     ragged = spec.ragged or bool(span)
     return (

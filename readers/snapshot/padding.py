@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from featcache.format.errors import PlanError
 from featcache.format.manifests.plan_file import PlanHeader
 from featcache.format.tensor import DTYPES
 
@@ -14,6 +15,19 @@ LABELS = ("labels", "label", "label_ids")
 """The names under which torch's and transformers' models take their targets."""
 IGNORED_LABEL = -100
 """The target that their losses leave out."""
+
+
+class UsualPad(int):
+    """The 0 of a `Fetch` that was given no `pad`."""
+
+
+def check_pad(name: str, dtype: np.dtype[Any], pad: Any) -> None:
+    """Refuse a 0 that the program asked for, where `padding_of` gives another pad. A plan stores both 0s alike."""
+    if not isinstance(pad, UsualPad) and not pad and padding_of(name, dtype)[1]:
+        raise PlanError(
+            f"The fetch {name!r} has pad=0, but integers of that name are padded with {IGNORED_LABEL}, which losses "
+            "ignore. Leave out pad=, or fetch the tensor under another name to pad it with 0."
+        )
 
 
 def padding_of(name: str, dtype: np.dtype[Any], pad: Any = 0) -> tuple[np.dtype[Any], Any]:

@@ -135,6 +135,23 @@ def test_every_path_gives_the_batches_that_padding_by_hand_does(plans, name):
         assert list(map(seen, DataLoader(examples(plan), batch_sampler=steps, collate_fn=collator))) == expected
 
 
+def test_labels_are_not_padded_with_another_number_than_their_fetch_asks_for(tmp_path):
+    snapshot = fc.cached([{"y": np.arange(1, 2 + n)} for n in range(2)], None, tmp_path / "cache")
+
+    def first_row(name, **options):
+        fetch = {name: fc.Fetch("c", "y", **options)}
+        plan = fc.plan("SELECT index FROM c ORDER BY index", tables={"c": snapshot}, fetch=fetch)
+        return plan.batches(batch_size=2)[0][name][0].tolist()
+
+    assert [first_row("labels"), first_row("labels", pad=3), first_row("y", pad=0)] == [
+        [1, -100],
+        [1, 3],
+        [1, 0],
+    ]
+    with pytest.raises(fc.PlanError, match="has pad=0.*under another name"):
+        first_row("labels", pad=0)
+
+
 def test_a_budget_refuses_an_axis_that_two_tensors_use_differently(snapshot):
     fetch = {"x": fc.Fetch("c", "frames"), "y": fc.Fetch("c", "frames", on="other")}
     alike, unlike = (
