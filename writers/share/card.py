@@ -6,12 +6,13 @@ import json
 import re
 from typing import Any
 
+from featcache.format.errors import count
 from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import HEADER, CacheHeader
 from featcache.format.manifests.versions import Version
 from featcache.format.readme import NEWEST_ROWS
 from featcache.readers.display.describe import describe_schema
-from featcache.readers.display.text import counted, safe, size
+from featcache.readers.display.text import safe, size
 
 GLOB = "data/**/*.parquet"
 MAGNITUDES = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B", "100B", "1T")
@@ -28,7 +29,7 @@ def card(header: CacheHeader, version: Version, files: FileList) -> str:
     skips = version.snapshot.skipped.rows if version.snapshot and version.snapshot.skipped else 0
     remarks = ""
     if skips:
-        remarks += f" Its build skipped {counted(skips, 'more key')}, for the reasons in `snapshot.skipped`."
+        remarks += f" Its build skipped {count(skips, 'more key')}, for the reasons in `snapshot.skipped`."
     if "partial" in (header.copy_of or {}):
         remarks += " It was copied from an unfinished cache, which wanted more."
     columns = "\n".join(
@@ -40,9 +41,7 @@ def card(header: CacheHeader, version: Version, files: FileList) -> str:
         f"- A tensor stored as `{name}` is {text}.\n" for name, text in ENCODINGS.items() if name in used
     )
     metadata = f"\n## Metadata\n\n{_json(header.metadata)}\n" if header.metadata else ""
-    held = (
-        f"{counted(files.rows, 'row')}, one for each key: {size(files.size)} in {counted(len(files), 'file')}"
-    )
+    held = f"{count(files.rows, 'row')}, one for each key: {size(files.size)} in {count(len(files), 'file')}"
     return f"""\
 ---
 tags:

@@ -30,7 +30,8 @@ from featcache.format.manifests.header import (
 )
 from featcache.format.manifests.lists import write_list
 from featcache.format.manifests.skips import read_skips
-from featcache.format.manifests.state import REINDEX, State, file_rows, key_rows
+from featcache.format.manifests.snapshot_lists import REINDEX
+from featcache.format.manifests.state import State, file_rows, key_rows
 from featcache.format.manifests.versions import (
     Version,
     index_fields,
@@ -257,7 +258,9 @@ def _version(source: SnapshotReader, dest: CacheHeader, files: FileList) -> Vers
         origin = read_version(header, origin.version - 1)
     skips = snapshot.skipped if isinstance(snapshot, PartialView) else read_skips(header, snapshot)
     all_skips = len(skips)
-    skips = _among(skips, source.skipped, header.schema.key)
+    # A skipped key has no columns by which a condition could choose it, and its reason can quote its source.
+    chosen = source.skipped if files.rows == len(source) else source.skipped[:0]
+    skips = _among(skips, chosen, header.schema.key)
     index = index_fields(dest.schema)
     key_list = key_list_fields(dest.schema)
     # gc keeps the rows of a pinned snapshot, with their stamps, but not its key list.

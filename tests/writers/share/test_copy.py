@@ -148,6 +148,9 @@ def test_skips_carry_over(cache, tmp_path):
     copy = cache.merge().copy(tmp_path / "copy", where="id > 0")
     assert copy.skipped.to_pylist() == [{"id": 4, "_reason": "too short"}]
     assert fc.Cache(tmp_path / "copy").build(todo(range(1, 5)), never).snapshot.skipped == copy.skipped
+    part = fc.open(tmp_path / "copy").copy(tmp_path / "part", where="id < 3")
+    assert (part.keys(), len(part.skipped)) == ([1, 2], 0)
+    assert fc.Cache(tmp_path / "part").verify(deep=True).ok
 
 
 def test_partial_open_empty_and_pinned_snapshots_are_copied(cache, tmp_path, caplog):
