@@ -15,7 +15,6 @@ import fcntl
 import os
 import re
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +24,7 @@ import xxhash
 
 from featcache.format.errors import CacheError, brief
 from featcache.format.storage.fork_safety import process
+from featcache.format.warning import warn
 
 BLOCK_BYTES = 2 << 20
 SLICE_BYTES = 32 << 10
@@ -84,10 +84,9 @@ class DiskCache:
         except FileNotFoundError:
             pass  # Evicted, or the folder was emptied, in mid-write.
         except OSError as error:
-            message = (
+            warn(
                 f"Cannot add to the disk cache in {self.folder}: {error.strerror}. Reading goes on without it."
             )
-            warnings.warn(message, stacklevel=1)
 
     @contextlib.contextmanager
     def _turn(self, part: str) -> Iterator[int | None]:
