@@ -1,4 +1,4 @@
-"""The plans behind `Snapshot.join` and `Snapshot.one_view`."""
+"""The plan behind `Snapshot.join`."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ import pyarrow as pa
 from featcache._planning import check_whole, plan_of_query, plan_of_snapshot
 from featcache.format.errors import PlanError, brief, count, log, some_rows
 from featcache.format.memory.digest import records
-from featcache.format.memory.rows import Ints, bounds_of, codes_of, one_array
+from featcache.format.memory.rows import Ints, one_array
 from featcache.readers.plans.examples import PlanExamples
-from featcache.readers.plans.picking import in_key_order, selected
+from featcache.readers.plans.picking import in_key_order
 from featcache.readers.snapshot.lookup import index_addresses
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.sql.engine import quoted
 from featcache.sql.ledger.key_order import keys_of, places_in
-from featcache.writers.sources.views import VIEW
 from featcache.writers.upkeep.lineage import check_in_step, index_of
 
 
@@ -113,20 +112,3 @@ def _table_names(sources: list[SnapshotReader]) -> list[str]:
 
 def _described(fields: pa.Schema) -> str:
     return ", ".join(f"{field.name!r} ({field.type})" for field in fields)
-
-
-def one_view_of(plan: PlanExamples, epoch: int, *, keeping_order: bool) -> PlanExamples:
-    """A plan with one view of each item, chosen by `epoch`.
-
-    With `keeping_order` the chosen views stay in the plan's order, and otherwise they come in the order of their
-    items.
-    """
-    header = plan.sources[0].header
-    if VIEW not in header.schema.key or len(header.schema.key) < 2:
-        raise PlanError(f"{header.url} has no views. Make it with fc.cached(..., views=4), or use plan().")
-    plan = in_key_order(plan)
-    items = codes_of(pa.table({name: plan.column(name) for name in header.schema.key if name != VIEW}))
-    by_item = np.lexsort([plan.column(VIEW).to_numpy(), items])
-    counts = np.bincount(items)
-    indices = by_item[bounds_of(counts)[:-1] + epoch % counts]
-    return selected(plan, np.sort(indices) if keeping_order else indices)

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, Unpack
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from featcache.format.errors import count
+from featcache.format.errors import count, whole_number
 from featcache.format.schema import Names, as_names
 from featcache.format.storage.locations import Location, Options, open_store
 from featcache.readers.batches.batches import Batches, batches_of
@@ -18,7 +18,7 @@ from featcache.readers.check.report import check
 from featcache.readers.check.statistics import statistics
 from featcache.readers.display import notebook
 from featcache.readers.plans.examples import PlanExamples
-from featcache.readers.plans.picking import selected
+from featcache.readers.plans.picking import one_view_of, selected
 from featcache.readers.plans.unnesting import unnested
 from featcache.writers.upkeep.saved_plans import load_plan, save_plan
 
@@ -109,6 +109,10 @@ class Plan:
         column or tensor is copied. In the new plan `_position` counts from 0 again, and all is one stage.
         """
         return Plan(selected(self._examples, positions))
+
+    def one_view(self, epoch: int) -> Plan:
+        """As `Snapshot.one_view`, for a plan that has the key columns of a cache with `views`, such as a join."""
+        return Plan(one_view_of(self._examples, whole_number(epoch, "epoch"), keeping_order=True))
 
     def unnest(self, name: str | Sequence[str]) -> Plan:
         """A plan in which each step along the first axis of the tensor `name` is an example of its own.

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,7 @@ from featcache.format.tensor import Tensor
 from featcache.readers.display import notebook
 from featcache.readers.plans.dataset_rows import DatasetRows
 from featcache.readers.plans.examples import PlanExamples
+from featcache.readers.plans.picking import one_view_of
 from featcache.readers.snapshot.direct_rows import DirectRows
 from featcache.readers.snapshot.lookup import Lookup
 from featcache.readers.snapshot.polars_scan import polars_scan
@@ -76,6 +77,13 @@ class Snapshot:
 
     def __len__(self) -> int:
         return len(self._source)
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        """Always raises, since a number could be a key or a place. Use `get`, or index a plan."""
+        raise TypeError(
+            "A snapshot cannot be indexed or looped over. Use snapshot.get(key) for one row, snapshot.plan() for its "
+            "examples in order, and featcache.torch.Examples(snapshot) or Dataset(snapshot, ...) to train on it."
+        )
 
     def __bool__(self) -> bool:
         return True
@@ -233,7 +241,6 @@ class Snapshot:
 
         Give the method itself to a `Dataset`, which calls it for each epoch. The options are those of `plan`.
         """
-        from featcache._joining import one_view_of
         from featcache._plan import Plan
 
         plan = self.plan(
@@ -254,9 +261,9 @@ class Snapshot:
     ) -> Snapshot:
         """Write these rows as a new, complete cache with a README card, and return its snapshot.
 
-        The copy holds no replaced or deleted rows, so any tool can glob its `data/`. Stamps, groups and skips are
-        kept, so a build on it has nothing to do. Every file is read back and checked. After a kill or an error, the
-        same call goes on where it stopped.
+        The copy holds no replaced or deleted rows, so any tool can glob its `data/`. Stamps and groups are kept,
+        so a build on it has nothing to do, and so are skips unless `where` leaves rows out. Every file is read back and
+        checked. After a kill or an error, the same call goes on where it stopped.
 
         Args:
             dest: A new or empty folder, as a path or a bucket's URL.

@@ -15,6 +15,8 @@ from featcache.format.tensor import Tensor, arrow_field, has_size_column, named_
 
 Names = str | Sequence[str] | None
 MOST_COLUMNS = 2_000
+VIEW = "view"
+"""The key column that numbers the augmented views of an item."""
 DIGEST = pa.field("_digest", pa.binary(16), nullable=False)
 ORIGIN = [pa.field("_stamp", pa.string()), pa.field("_base", pa.int64()), pa.field("_writer", pa.string())]
 

@@ -9,7 +9,7 @@ import click
 import featcache as fc
 from featcache.cli.support.options import command, fetch_option, json_option, names_option, parsed_fetches
 from featcache.cli.support.printing import say, say_json, to_json
-from featcache.readers.display.text import counted
+from featcache.format.errors import count
 
 
 @command(
@@ -76,7 +76,7 @@ def check(
     compared = ", ".join(f"{name} {n:,}" for name, n in found["compared"].items())
     say(
         f"All that was compared is as stored: {compared}.",
-        f"An epoch has {counted(found['plan']['examples'], 'example')} in {counted(epoch['steps'], 'step')}.",
+        f"An epoch has {count(found['plan']['examples'], 'example')} in {count(epoch['steps'], 'step')}.",
         *(f"Padding is {share:.1%} of {name}." for name, share in found["padding"].items()),
         f"It gives {found['throughput']['examples_per_second']:,.0f} examples a second.",
     )

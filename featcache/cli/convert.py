@@ -14,7 +14,7 @@ from featcache.cli.info import show_columns
 from featcache.cli.support.options import command, json_option, named_option, names_option
 from featcache.cli.support.printing import say, say_json
 from featcache.cli.upkeep import show_snapshot
-from featcache.readers.display.text import counted
+from featcache.format.errors import count
 
 SOURCES = "webdataset tensors dict array raw hdf5 columns parquet arrow megatron jsonl csv"
 _TRUTH = {"true": True, "false": False}
@@ -100,7 +100,7 @@ def import_(source: tuple[str, ...], destination: str, as_json: bool, **given: A
     def announce(found: Any) -> None:
         facts.update(format=found.source.name, notes=found.notes)
         if not as_json:
-            say(f"Found {counted(len(found.keys), 'row')} in the format {found.source.name}.")
+            say(f"Found {count(len(found.keys), 'row')} in the format {found.source.name}.")
             show_columns(describe.describe_schema(found.schema))
             say("")
             sys.stdout.flush()
@@ -117,7 +117,7 @@ def import_(source: tuple[str, ...], destination: str, as_json: bool, **given: A
         reader = run.convert(source, destination, options, None, announce)
     facts = {name: import_record(reader.header, name) for name in ("format", "notes")} | facts
     if isinstance(reader.snapshot, PartialView) and not as_json:
-        say(f"{reader.header.url} has {counted(len(reader), 'row')}, and other keys that are still missing.")
+        say(f"{reader.header.url} has {count(len(reader), 'row')}, and other keys that are still missing.")
     else:
         columns = describe.describe_schema(reader.header.schema)
         show_snapshot(reader.header.url, fc.Snapshot(reader), as_json, **facts, columns=columns)
@@ -205,4 +205,4 @@ def export(cache: str, destination: str, format: str, file_mb: float, as_json: b
     if as_json:
         say_json({"version": snapshot.version, "rows": len(snapshot), "files": files})
     else:
-        say(f"Wrote {counted(len(snapshot), 'row')} to {counted(len(files), 'file')} in {destination}.")
+        say(f"Wrote {count(len(snapshot), 'row')} to {count(len(files), 'file')} in {destination}.")

@@ -8,7 +8,8 @@ import click
 
 from featcache.cli.support.options import command, json_option
 from featcache.cli.support.printing import say, say_json, say_table
-from featcache.readers.display.text import cache_state, cell, counted, fields, figure, pairs, size
+from featcache.format.errors import count
+from featcache.readers.display.text import cache_state, cell, fields, figure, pairs, size
 
 MOST_VERSIONS = 10
 MOST_LINES = 20
@@ -86,7 +87,7 @@ def _notes(version: dict[str, Any], pins: list[int]) -> str:
 
 
 def show_plan(found: dict[str, Any]) -> None:
-    say(f"Plan {found['path']}", f"{counted(found['examples'], 'example')}, fingerprint {found['fingerprint']}")
+    say(f"Plan {found['path']}", f"{count(found['examples'], 'example')}, fingerprint {found['fingerprint']}")
     fetches = [
         {
             **fetch,

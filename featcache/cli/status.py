@@ -13,7 +13,8 @@ import click
 from featcache.cli.support.options import command
 from featcache.cli.support.output import Output, output_options
 from featcache.cli.support.printing import say, say_table, to_json
-from featcache.readers.display.text import Figure, counted, figure, pairs
+from featcache.format.errors import count
+from featcache.readers.display.text import Figure, figure, pairs
 
 MOST_WRITERS = 20
 
@@ -72,19 +73,19 @@ def _show(path: str, found: dict[str, Any]) -> None:
     done = found["done"]
     missing = found["missing"]
     if found["complete"]:
-        say(f"{path} is complete at version {found['version']}: {counted(done, 'key')}.")
+        say(f"{path} is complete at version {found['version']}: {count(done, 'key')}.")
     elif missing:
         share = done * 1000 // (done + missing) / 10
         failed = f", of which {found['failed']:,} failed (--failed says why)" if found["failed"] else ""
-        say(f"{path} has {done:,} of {counted(done + missing, 'key')} ({share}%): {missing:,} missing{failed}.")
+        say(f"{path} has {done:,} of {count(done + missing, 'key')} ({share}%): {missing:,} missing{failed}.")
     elif done or found["unexpected"] or found["skipped"]:
-        say(f"{path} has {counted(done, 'key')} and none missing, but is not merged: run `featcache merge`.")
+        say(f"{path} has {count(done, 'key')} and none missing, but is not merged: run `featcache merge`.")
     else:
         say(f"{path} has no rows yet.")
     if found["skipped"]:
-        say(f"Left out: {counted(found['skipped'], 'key')} (--skipped says why).")
+        say(f"Left out: {count(found['skipped'], 'key')} (--skipped says why).")
     if found["unexpected"]:
-        say(f"It also has rows for {counted(found['unexpected'], 'unexpected key')}.")
+        say(f"It also has rows for {count(found['unexpected'], 'unexpected key')}.")
     counts = ("done", "missing", "failed")
     partitions = [
         [pairs(p["partition"]) if p["partition"] else "(not known yet)", *(figure(p[name]) for name in counts)]

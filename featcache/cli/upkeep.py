@@ -11,7 +11,8 @@ import click
 import featcache as fc
 from featcache.cli.support.options import DAMAGED, Decorator, command, json_option, names_option, partial_option
 from featcache.cli.support.printing import say, say_json
-from featcache.readers.display.text import counted, size, some_keys
+from featcache.format.errors import count
+from featcache.readers.display.text import size, some_keys
 
 MOST_FILES = 20
 
@@ -35,7 +36,7 @@ def show_snapshot(path: str, snapshot: fc.Snapshot, as_json: bool, **more: Any) 
         say_json({"path": path, "version": snapshot.version, "rows": rows, "files": files, **more})
     else:
         say(
-            f"{path} is complete at version {snapshot.version}: {counted(rows, 'row')} in {counted(files, 'file')}."
+            f"{path} is complete at version {snapshot.version}: {count(rows, 'row')} in {count(files, 'file')}."
         )
 
 
@@ -75,7 +76,7 @@ def _show_change(cache: fc.Cache, done: str, as_json: bool, **more: Any) -> None
         say_json({"path": cache.path, **more, **facts})
     else:
         lacks = f" and lacks {now.missing:,}: build it again" if now.missing else ""
-        say(f"{done} Version {now.version} has {counted(now.done, 'key')}{lacks}.")
+        say(f"{done} Version {now.version} has {count(now.done, 'key')}{lacks}.")
 
 
 @command("verify", "caches/speech", "caches/speech --deep --json")
@@ -111,7 +112,7 @@ def _show_damage(report: Any, as_json: bool, remedy: str) -> None:
         say_json(facts | {"damage": damage})
     elif report.ok:
         how = "every byte" if report.deep else "only the sizes (--deep reads every byte)"
-        held = f"{counted(report.files, 'file')} with {counted(report.rows, 'row')}"
+        held = f"{count(report.files, 'file')} with {count(report.rows, 'row')}"
         say(f"No damage in version {report.version}. Checked {how} of {held}.")
     else:
         for found in report.damage:
@@ -182,7 +183,7 @@ def gc(cache: str, yes: bool, retention_days: float, unpin: tuple[int, ...], as_
     else:
         more = len(garbage.files) - MOST_FILES
         say(*garbage.files[:MOST_FILES], *([f"... and {more:,} more, which --json lists"] if more > 0 else []))
-        what = f"{counted(len(garbage.files), 'file')}, {size(garbage.size)}"
+        what = f"{count(len(garbage.files), 'file')}, {size(garbage.size)}"
         say(
             f"Deleted {what}." if yes else f"Would delete {what}. This was a dry run: add --yes to delete them."
         )
@@ -226,4 +227,4 @@ def copy(
     if as_json:
         say_json({"path": path, "examples": len(opened), "fingerprint": opened.fingerprint})
     else:
-        say(f"{path} holds the plan of {counted(len(opened), 'example')}, and the caches that it reads.")
+        say(f"{path} holds the plan of {count(len(opened), 'example')}, and the caches that it reads.")

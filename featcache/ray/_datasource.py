@@ -20,8 +20,8 @@ from featcache.format.memory.rows import Array
 from featcache.format.tensor import DTYPES, EXTENDED_DTYPES
 from featcache.readers.plans.detached import Detached
 from featcache.readers.plans.examples import PlanExamples
-from featcache.readers.snapshot.entries import example_entries
 from featcache.readers.snapshot.gather import LocatedFetch
+from featcache.readers.snapshot.located import example_entries
 from featcache.readers.snapshot.packing import padded
 from featcache.readers.snapshot.reader import SnapshotReader
 

@@ -17,8 +17,7 @@ from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import ListReader, read_list
 from featcache.format.manifests.skips import as_failures, read_skips
-from featcache.format.manifests.snapshot_lists import REINDEX as REINDEX
-from featcache.format.manifests.snapshot_lists import read_files
+from featcache.format.manifests.snapshot_lists import REINDEX, read_files
 from featcache.format.manifests.versions import (
     SnapshotRecord,
     Version,

@@ -36,7 +36,7 @@ KEPT_DESCRIPTORS = 32
 MOST_ROWS = 128
 ADVICE_BYTES = 128 << 10
 """Linux cuts each piece of advice down to the device's read-ahead size."""
-Failure = tuple[int, int]
+CopyFailure = tuple[int, int]
 """The number of a source, and an errno or what stands in for one."""
 
 
@@ -100,7 +100,7 @@ class File:
 class Job:
     """Work that has begun. Its output may be used once `wait` has returned None."""
 
-    def __init__(self, work: Callable[[], Failure | None]) -> None:
+    def __init__(self, work: Callable[[], CopyFailure | None]) -> None:
         self.wait = functools.cache(work)
 
 
@@ -168,7 +168,7 @@ class Copier:
         if self._cold:
             self._advise(ranges)
 
-        def work() -> Failure | None:
+        def work() -> CopyFailure | None:
             if starts[-1] < len(target):
                 target.view(f"u{len(self._fill)}")[:] = int.from_bytes(self._fill, "little")
             if not self._width:
@@ -186,7 +186,7 @@ class Copier:
     def hash(self, out: Any) -> Job:
         """Fill `out` with the XXH3-128 of each range's stored bytes."""
 
-        def work() -> Failure | None:
+        def work() -> CopyFailure | None:
             found = []
             for source, offset, size in self._ranges.tolist():
                 if size and isinstance(memory := self._sources[source], memoryview):
@@ -201,7 +201,7 @@ class Copier:
 
         return Job(work)
 
-    def _copy(self, ranges: Ints, target: Buffer, places: Ints) -> Failure | None:
+    def _copy(self, ranges: Ints, target: Buffer, places: Ints) -> CopyFailure | None:
         sizes = ranges[:, 2]
         view = target.data
         if len(self._sources) == 1 and isinstance(memory := self._sources[0], memoryview) and sizes.any():
@@ -215,7 +215,7 @@ class Copier:
                 return failure
         return self._confirm(ranges)
 
-    def _confirm(self, ranges: Ints) -> Failure | None:
+    def _confirm(self, ranges: Ints) -> CopyFailure | None:
         for source in set(ranges[ranges[:, 2] > 0, 0].tolist()):
             if isinstance(file := self._sources[source], File):
                 try:
@@ -226,7 +226,7 @@ class Copier:
                     return _failure(source, error)
         return None
 
-    def _read(self, source: int, offset: int, to: memoryview) -> Failure | None:
+    def _read(self, source: int, offset: int, to: memoryview) -> CopyFailure | None:
         if isinstance(memory := self._sources[source], memoryview):
             to[:] = memory[offset : offset + len(to)]
             return None
@@ -280,7 +280,7 @@ def read_rows(
     return failure[1] if failure else 0
 
 
-def _failure(source: int, error: EOFError | OSError) -> Failure:
+def _failure(source: int, error: EOFError | OSError) -> CopyFailure:
     return source, getattr(error, "errno", None) or CUT_SHORT
 
 

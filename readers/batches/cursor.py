@@ -17,7 +17,7 @@ from featcache.readers.batches.stream import Stream
 MOST_LOOKS = 100
 """A program that takes the first batch this often, and never a second, is training on that batch."""
 
-Read = Callable[["Cursor", range], Iterator[Any]]
+ReadSteps = Callable[["Cursor", range], Iterator[Any]]
 """Gives the batches of some steps, in the epoch of a cursor that nothing else moves."""
 
 
@@ -217,7 +217,7 @@ class Cursor:
                 self.epochs.peers.await_end(at.epoch)
         return Position(at.epoch + self.stride)
 
-    def walk(self, read: Read) -> Iterator[Any]:
+    def walk(self, read: ReadSteps) -> Iterator[Any]:
         """One loop, which begins when its first batch is asked for. The position counts the batches handed out."""
         nested = self.loop.open and self.loop.taken > 1
         loop = (self.copy_at(Position(self.loop.start.epoch)) if nested else self).next_loop()
@@ -255,5 +255,5 @@ class Cursor:
 
 
 def read(source: Cursor, steps: range) -> Iterator[Any]:
-    """The `Read` that gives NumPy batches."""
+    """The `ReadSteps` that gives NumPy batches."""
     return source.stream.batches(source.order, steps)

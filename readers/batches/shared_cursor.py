@@ -23,7 +23,7 @@ from typing import IO, Any
 from featcache.format.errors import PlanError
 from featcache.format.memory.mapped_table import for_workers
 from featcache.format.storage.scratch import no_room
-from featcache.readers.batches.cursor import Cursor, Loop, Position, Read
+from featcache.readers.batches.cursor import Cursor, Loop, Position, ReadSteps
 from featcache.readers.batches.stream import Stream
 
 NOTICE_BYTES = 1 << 16
@@ -96,7 +96,7 @@ class SharedCursor:
         self._moved()
         return accepted
 
-    def walk(self, read: Read) -> Iterator[Any]:
+    def walk(self, read: ReadSteps) -> Iterator[Any]:
         """A loop in the main process. Workers that come after it start from where it stopped."""
         cursor = self.current()
         self._moved()
@@ -191,12 +191,12 @@ class WorkerCursor:
                 start = replace(own, step=notice.resumed_at, ended=ended, named=False)
                 notice.loop = Loop(start, start)
 
-    def walk(self, read: Read) -> Iterator[Any]:
+    def walk(self, read: ReadSteps) -> Iterator[Any]:
         joined = self.join()
         self._joined = None
         return self._walk(read, joined)
 
-    def _walk(self, read: Read, joined: Notice) -> Iterator[Any]:
+    def _walk(self, read: ReadSteps, joined: Notice) -> Iterator[Any]:
         if joined.refusal:
             raise PlanError(joined.refusal)
         own, end = self.cursor.loop, self.cursor.steps

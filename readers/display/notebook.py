@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from featcache.format.errors import count
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.state import read_state
 from featcache.format.memory.json_values import json_values
@@ -21,7 +22,7 @@ from featcache.readers.display.describe import (
     summarize,
     type_name,
 )
-from featcache.readers.display.text import cache_state, cell, counted, fields, figure, is_number, safe, size
+from featcache.readers.display.text import cache_state, cell, fields, figure, is_number, safe, size
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.snapshot.reader import PartialView, SnapshotReader
 
@@ -41,7 +42,7 @@ def snapshot_html(source: SnapshotReader, first: PlanExamples) -> str:
     version = f"Version {source.snapshot.version}"
     if isinstance(source.snapshot, PartialView):
         version += ", partial"
-    held = f"{counted(len(source), 'row')}, {size(source.files.size)} in {counted(len(source.files), 'file')}"
+    held = f"{count(len(source), 'row')}, {size(source.files.size)} in {count(len(source.files), 'file')}"
     return _page(
         f"Snapshot of {source.header.url}", f"{version}: {held}.", _declaration(source.header), _first(first)
     )
@@ -57,7 +58,7 @@ def plan_html(examples: PlanExamples) -> str:
     caches = [[name, s.snapshot.version, figure(len(s)), size(s.files.size), s.header.url] for name, s in named]
     stages = [[stage.name, figure(stage.rows)] for stage in header.stages if stage.name is not None]
     return _page(
-        f"Plan of {counted(len(examples), 'example')}",
+        f"Plan of {count(len(examples), 'example')}",
         f"Fingerprint {header.fingerprint}",
         _table(["column", "type", "from"], columns),
         _table(["cache", "version", "rows", "size", "path"], caches),

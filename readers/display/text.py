@@ -6,6 +6,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from featcache.format.errors import count
+
 MOST_ITEMS = 6
 
 
@@ -22,17 +24,13 @@ def figure(number: float | None) -> Figure:
     return Figure("" if number is None else f"{number:,.0f}" if isinstance(number, float) else f"{number:,}")
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def some_keys(keys: Any) -> str:
     """How many keys a table has, and the first few."""
     rows = zip(*(column.to_pylist() for column in keys.slice(0, MOST_ITEMS).columns), strict=True)
     shown = [repr(row if len(row) > 1 else row[0]) for row in rows] + (
         ["..."] if len(keys) > MOST_ITEMS else []
     )
-    return counted(len(keys), "key") + (f" ({', '.join(shown)})" if shown else "")
+    return count(len(keys), "key") + (f" ({', '.join(shown)})" if shown else "")
 
 
 def size(number: float) -> Figure:
@@ -71,10 +69,10 @@ def fields(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
 
 def cache_state(found: Mapping[str, Any]) -> list[str]:
     """Sentences on how complete and how large a cache is, from what `summarize` found."""
-    held = f"{counted(found['rows'], 'row')}, {size(found['bytes'])} in {counted(found['files'], 'file')}"
+    held = f"{count(found['rows'], 'row')}, {size(found['bytes'])} in {count(found['files'], 'file')}"
     older = f"; version {found['snapshot']} was, with {held}" if found["snapshot"] else ""
     state = f"complete: {held}" if found["complete"] else f"not complete{older}"
     sentences = [f"Version {found['version']} is {state}."]
     if found["unmerged_rows"]:
-        sentences.append(f"Committed but not merged: {counted(found['unmerged_rows'], 'row')}.")
+        sentences.append(f"Committed but not merged: {count(found['unmerged_rows'], 'row')}.")
     return sentences

@@ -25,7 +25,7 @@ from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.tensors.direct import END_OF_ROW, NotDirect
 from featcache.readers.tensors.row_groups import RowGroupTable
 
-Getter = Callable[[int], Any]
+ByRow = Callable[[int], Any]
 
 
 class ExampleReader:
@@ -154,7 +154,7 @@ class _Runs:
         self._all_single = len(runs) == length
         starts = self._starts.data
         firsts = self._firsts.data
-        self.number: Getter
+        self.number: ByRow
         if len(runs) == 1:
             self.number = firsts[0].__add__
         elif self._all_single:
@@ -186,7 +186,7 @@ class _DirectFetch:
         self._varies = varying_axes(spec, sources) == (0,)
         self._fill = np.full(1, spec.pad, self._dtype).tobytes()
 
-    def getter(self, getters: dict[str, Getter]) -> Getter:
+    def getter(self, getters: dict[str, ByRow]) -> ByRow:
         """From a row to its tensor. Where the table has no references, the row is the address."""
         if self.references[0] not in getters:
             return self._columns[0].value if self._as_stored else self._value

@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from featcache.format.errors import PlanError, brief, count
 from featcache.format.manifests.plan_file import Stage
 from featcache.format.memory.arrays import to_numpy
 from featcache.format.memory.mapped_table import CHUNK_ROWS, MappedTable
-from featcache.format.memory.rows import Array, Flags
+from featcache.format.memory.rows import Array, Flags, bounds_of, codes_of
+from featcache.format.schema import VIEW
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.fingerprints import pick_fingerprint, selection_fingerprint
 from featcache.readers.plans.runs import chunks, numbers_at, one_run, runs_from
@@ -26,6 +28,23 @@ def selected(plan: PlanExamples, indexes: Any) -> PlanExamples:
     stage = Stage(None, length, pick_fingerprint(plan.header.fingerprint, runs, length))
     header = replace(plan.header, stages=[stage], drawn={})
     return replace(plan, header=header, table=picked(plan.table, runs, length))
+
+
+def one_view_of(plan: PlanExamples, epoch: int, *, keeping_order: bool) -> PlanExamples:
+    """A plan with one view of each item, chosen by `epoch`.
+
+    With `keeping_order` the chosen views stay in the plan's order, and otherwise they come in the order of their
+    items.
+    """
+    header = plan.sources[0].header
+    if VIEW not in header.schema.key or len(header.schema.key) < 2:
+        raise PlanError(f"{header.url} has no views. Make it with fc.cached(..., views=4), or use plan().")
+    plan = in_key_order(plan)
+    items = codes_of(pa.table({name: plan.column(name) for name in header.schema.key if name != VIEW}))
+    by_item = np.lexsort([plan.column(VIEW).to_numpy(), items])
+    counts = np.bincount(items)
+    indexes = by_item[bounds_of(counts)[:-1] + epoch % counts]
+    return selected(plan, np.sort(indexes) if keeping_order else indexes)
 
 
 def in_key_order(plan: PlanExamples) -> PlanExamples:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.format.errors import CorruptError, UnknownKey, count, some_rows
-from featcache.format.manifests.state import REINDEX
+from featcache.format.manifests.snapshot_lists import REINDEX
 from featcache.format.memory.rows import Array, Ints, ints_of
 from featcache.readers.lru import LruCache
 from featcache.readers.snapshot.reader import SnapshotReader

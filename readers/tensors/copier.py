@@ -73,7 +73,7 @@ class LocalFile:
             ) from OSError(error, cause)
 
 
-Source = Buffer | LocalFile
+ByteSource = Buffer | LocalFile
 Jobs = list[tuple[Any, "Copier", str, tuple[Any, ...]]]
 """The kernel's jobs that have been started, each with the `Copier`, method and arguments that start it again."""
 
@@ -101,7 +101,7 @@ class Lines:
 class Ranges:
     """Range i is `sizes[i]` bytes at `offsets[i]` of `sources[which[i]]`."""
 
-    sources: Sequence[Source]
+    sources: Sequence[ByteSource]
     which: Ints
     offsets: Ints
     sizes: Ints

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from featcache.format.memory.rows import Flags, Ints, bounds_of, counting
-from featcache.readers.tensors.copier import Jobs, Lines, Ranges, Source
+from featcache.readers.tensors.copier import ByteSource, Jobs, Lines, Ranges
 from featcache.readers.tensors.ranges import InFiles
 
 
@@ -54,7 +54,7 @@ def combined(parts: Sequence[tuple[Ints | slice, LocatedValues]], length: int, a
             inside[at] = located.inside
     bounds = bounds_of(counts)
     which, offsets, sizes = np.zeros((3, bounds[-1]), np.int64)
-    sources: list[Source] = []
+    sources: list[ByteSource] = []
     filling: Jobs = []
     cold = 0
     checked = False

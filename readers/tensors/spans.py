@@ -32,7 +32,7 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
-class Steps:
+class SpanSteps:
     """Value i gets `lengths[i]` steps, from runs `bounds[i]` to `bounds[i + 1]`.
 
     Run j is `counts[j]` steps of value `owners[j]`, from step `firsts[j]`. A step outside the row is the nearest
@@ -84,13 +84,13 @@ class Int8Steps:
         return flat.view(np.uint8), starts * flat.itemsize, counts * flat.itemsize
 
 
-def steps_of(span: Span, stored: Ints, valid: Flags, step_bytes: Ints, what: str) -> Steps:
+def steps_of(span: Span, stored: Ints, valid: Flags, step_bytes: Ints, what: str) -> SpanSteps:
     """`stored` holds the length of each value. `what` names the column in errors."""
     start, stop = _checked(span, stored, valid, what)
     stride = min(span.stride, 2 * FARTHEST)
     lengths = stop - start if stride == 1 else -((start - stop) // stride)
     if span.edge is None and stride == 1:
-        return Steps(lengths, np.arange(len(lengths) + 1), slice(None), start, lengths)
+        return SpanSteps(lengths, np.arange(len(lengths) + 1), slice(None), start, lengths)
     low = np.clip(-(start // stride), 0, lengths)
     high = np.clip(-((start - stored) // stride), low, lengths)
     _check_outside(span, stored, lengths - (high - low), step_bytes, what)
@@ -102,7 +102,7 @@ def steps_of(span: Span, stored: Ints, valid: Flags, step_bytes: Ints, what: str
     firsts = np.clip(start[owners] + steps * stride, 0, np.maximum(stored - 1, 0)[owners])
     counts = (lengths > 0)[owners] + joined[owners] * (slots == low[owners])
     inside = np.stack([low, high], axis=1) if span.edge else None
-    return Steps(lengths, bounds_of(runs), owners, firsts, counts, inside)
+    return SpanSteps(lengths, bounds_of(runs), owners, firsts, counts, inside)
 
 
 def _checked(span: Span, stored: Ints, valid: Flags, what: str) -> tuple[Ints, Ints]:

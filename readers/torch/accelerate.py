@@ -93,7 +93,7 @@ class Prepared:
         schedules = self._schedules() if hurried and self._early_length is not None else None
         # A loop that is open at exit is closed when modules have lost their names, this one's too.
         exiting = sys.is_finalizing
-        progress = _Progress()
+        progress = _LoaderInUse()
         gradients.dataloader_references += [progress]
         try:
             for done, batch in enumerate(batches, 1):
@@ -120,7 +120,7 @@ class Prepared:
         )
 
 
-class _Progress:
+class _LoaderInUse:
     """What Accelerate asks of the loader in use."""
 
     end_of_dataloader = False

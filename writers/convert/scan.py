@@ -19,7 +19,7 @@ from featcache.writers.convert.column_types import ColumnType
 from featcache.writers.convert.detect import refuse_folded_rows
 from featcache.writers.convert.options import ImportOptions, encoded
 from featcache.writers.convert.source_files import SourceFiles
-from featcache.writers.convert.survey import Survey
+from featcache.writers.convert.survey import ColumnSurvey
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ def scan_source(
     declared = header.schema.columns if header else options.columns
     asked = SOURCE_FILE in (*declared, *options.key, *options.partition_by, *options.rename)
     naming = not source.file_is_row and (asked or (len(source.files) > 1 and not header))
-    survey = Survey(source.naming_files() if naming else source, options, header)
+    survey = ColumnSurvey(source.naming_files() if naming else source, options, header)
     survey.read_files(begin)
     if not survey.rows and not header:
         raise SchemaError(f"There are no rows in {some([f.name for f in source.files])}. Check the source.")
@@ -110,7 +110,7 @@ def scan_source(
     )
 
 
-def _numbers(survey: Survey, taken: Mapping[str, range]) -> list[range]:
+def _numbers(survey: ColumnSurvey, taken: Mapping[str, range]) -> list[range]:
     """A file keeps the numbers that it had. New files get theirs after all others."""
     free = max((numbers.stop for numbers in taken.values()), default=0)
     found = []

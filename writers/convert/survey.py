@@ -30,7 +30,7 @@ from featcache.writers.tables.inputs import Input
 MOST_NOTES = 20
 
 
-class Survey:
+class ColumnSurvey:
     """What has been seen of a source so far."""
 
     def __init__(self, source: SourceFiles, options: ImportOptions, header: CacheHeader | None) -> None:

@@ -28,7 +28,7 @@ _STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")
 
 def json_rows(text: TextFile) -> RowTexts:
     """Only one row at a time is in memory."""
-    scanner = _Scanner(text)
+    scanner = _JsonText(text)
     records = text.options.records
     if isinstance(records, str):
         yield from _field_items(scanner, records)
@@ -53,12 +53,12 @@ def _lines(text: TextFile) -> RowTexts:
             yield number, row
 
 
-def _values(scanner: _Scanner) -> RowTexts:
+def _values(scanner: _JsonText) -> RowTexts:
     while scanner.peek():
         yield scanner.value()
 
 
-def _field_items(scanner: _Scanner, field: str) -> RowTexts:
+def _field_items(scanner: _JsonText, field: str) -> RowTexts:
     """The items of the array in one field of the file's object."""
     names = set()
     arrays = []
@@ -107,7 +107,7 @@ def _refuse_whole_table(row: str, path: str) -> None:
     )
 
 
-class _Scanner:
+class _JsonText:
     """Walks through JSON that is too large to hold, one value at a time."""
 
     def __init__(self, text: TextFile) -> None:

@@ -11,7 +11,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from featcache.readers.display.text import cell, counted, is_number, safe
+from featcache.format.errors import count
+from featcache.readers.display.text import cell, is_number, safe
 
 MEASURED_ROWS = 1_000
 NARROWEST = 12
@@ -82,7 +83,7 @@ def table(
             cells.append(gap + text if right else text + gap)
         yield GAP.join(cells).rstrip()
     if shown < len(names):
-        yield f"... {counted(len(names) - shown, 'more column')} in --json"
+        yield f"... {count(len(names) - shown, 'more column')} in --json"
 
 
 def say_table(names: Sequence[str], rows: Sequence[Sequence[Any]], *, fit: bool = True) -> None:

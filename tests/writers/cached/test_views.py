@@ -95,3 +95,14 @@ def test_the_errors_name_views(tmp_path):
         fc.cached([1], None, tmp_path / "plain").one_view(0)
     with pytest.raises(fc.CacheError, match="views is 0"):
         fc.cached(Augmented(), Encoder(), tmp_path / "none", views=0)
+
+
+def test_a_join_of_views_and_their_child_has_one_view_of_each_item_in_an_epoch(tmp_path):
+    views = fc.cached(Augmented(), Encoder(), tmp_path / "views", views=3)
+    child = fc.cached(views, lambda batch: {"y": 2 * batch["x"]}, tmp_path / "child")
+    for epoch in range(4):
+        joined = list(views.join(child).one_view(epoch))
+        assert [(row["index"], row["view"]) for row in joined] == [(n, epoch % 3) for n in range(12)]
+        assert all((row["y"] == 2 * row["x"]).all() for row in joined)
+    with pytest.raises(TypeError, match=r"Examples\(snapshot\)"):
+        list(views)
