@@ -135,7 +135,7 @@ def _parent_rows(dataset: Any) -> ParentRows | None:
         return ParentRows(in_key_order(dataset.plan()._examples))
     if isinstance(dataset, Plan):
         return ParentRows(dataset._examples)
-    return ParentRows(dataset._examples._reader.plan) if is_a(dataset, "featcache.torch", "Examples") else None
+    return ParentRows(dataset._plan) if is_a(dataset, "featcache.torch", "Examples") else None
 
 
 def _is_keyed_by_index(store: Store, key: Key, parent: ParentRows) -> bool:

@@ -50,6 +50,7 @@ class Examples(torch.utils.data.Dataset[dict[str, Any]]):
         plan = in_key_order(plan_of(source, choices, storage_options, follow_links)._examples)
         check_packing(plan.header, plan.sources, Packing(masks=bool(masks)))
         self._examples = TorchExamples(ExampleReader(plan, bool(checksums)), bool(masks))
+        self._plan = plan
         self._length = len(plan)
 
     def __len__(self) -> int:

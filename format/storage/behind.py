@@ -19,25 +19,3 @@ def in_background(work: Callable[[], object]) -> Future[object]:
 
     threading.Thread(target=run, name="featcache-behind").start()
     return outcome
-
-
-class Behind:
-    """One piece of work at a time. `wait` for one piece before the next is started."""
-
-    def __init__(self) -> None:
-        self._running: Future[object] | None = None
-
-    def start(self, work: Callable[[], object]) -> None:
-        self._running = in_background(work)
-
-    @property
-    def busy(self) -> bool:
-        return self._running is not None and not self._running.done()
-
-    def wait(self) -> None:
-        """Raises what the work raised, once."""
-        if self._running is not None:
-            error = self._running.exception()
-            self._running = None
-            if error is not None:
-                raise error

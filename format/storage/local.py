@@ -11,9 +11,10 @@ import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 
 from featcache.format.errors import CacheError, CorruptError, StorageError
-from featcache.format.storage.behind import Behind
+from featcache.format.storage.behind import in_background
 from featcache.format.storage.scratch import SHORTAGES, Scratch
 from featcache.format.storage.store import Bytes, Entry, Read, Store, Upload, UploadGone
 
@@ -266,7 +267,8 @@ class _LocalUpload(Upload):
         self._path = path
         self._size = 0
         self._temporary = _temporary_name(store.location(path))
-        self._syncing = Behind()
+        self._syncing: Future[object] = Future()
+        self._syncing.set_result(None)
         self._synced = 0
 
     def write(self, parts: Sequence[Bytes]) -> None:
@@ -280,10 +282,10 @@ class _LocalUpload(Upload):
                 if hasattr(os, "posix_fadvise"):
                     # On dirty pages this starts write-back.
                     os.posix_fadvise(descriptor, start, self._size - start, os.POSIX_FADV_DONTNEED)
-            if self._size >= self._synced + SYNC_BYTES and not self._syncing.busy:
+            if self._size >= self._synced + SYNC_BYTES and self._syncing.done():
                 # The system reports a failed write to only one sync, so the last sync's error must be raised first.
-                self._syncing.wait()
-                self._syncing.start(functools.partial(_sync, self._temporary))
+                self._syncing.result()
+                self._syncing = in_background(functools.partial(_sync, self._temporary))
                 self._synced = self._size
 
     def write_copy(self, path: str, offset: int, content: Bytes) -> None:
@@ -301,14 +303,14 @@ class _LocalUpload(Upload):
 
     def finish(self) -> None:
         with self._store._doing("write", self._path) as full:
-            self._syncing.wait()
+            self._syncing.result()
             _sync(self._temporary)
             os.rename(self._temporary, full)
             self._store.sync_folder(os.path.dirname(full))
 
     def abort(self) -> None:
         with contextlib.suppress(OSError):
-            self._syncing.wait()
+            self._syncing.result()
         with contextlib.suppress(OSError):
             os.unlink(self._temporary)
 

@@ -17,7 +17,7 @@ from featcache.writers.build.copied_columns import CopiedColumns, Sources, WorkL
 from featcache.writers.build.recheck import USUAL_ROWS
 from featcache.writers.build.run import Outcome, build_work
 from featcache.writers.encode.calls import Caller
-from featcache.writers.encode.loading import Loader
+from featcache.writers.encode.loading import ItemLoader
 from featcache.writers.encode.options import Settings
 from featcache.writers.intake.stamps import FUNCTION, PLAIN, fields_of, forgotten, still_count
 from featcache.writers.intake.work_list import Stamp, WorkList, read_work_list, scheme_for, stamped
@@ -28,7 +28,7 @@ from featcache.writers.upkeep.repair import repairing
 from featcache.writers.upkeep.wanted_keys import declaration
 
 
-def build(header: CacheHeader, todo: Any, settings: Settings, loader: Loader) -> tuple[Outcome, int]:
+def build(header: CacheHeader, todo: Any, settings: Settings, loader: ItemLoader) -> tuple[Outcome, int]:
     """Returns the outcome, and how many rows `prune` has dropped."""
     work = read_work_list(header, todo, settings.keep_together)
     head = read_head(header)
@@ -63,7 +63,7 @@ def build(header: CacheHeader, todo: Any, settings: Settings, loader: Loader) ->
 
 
 def _followed(
-    work: WorkList, sources: Sources, settings: Settings, loader: Loader, outcome: Outcome
+    work: WorkList, sources: Sources, settings: Settings, loader: ItemLoader, outcome: Outcome
 ) -> Outcome:
     """The outcome of a build after its copied columns have followed the work list."""
 

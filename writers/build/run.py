@@ -27,7 +27,7 @@ from featcache.writers.encode.batching import BatchSizes, batches_of
 from featcache.writers.encode.calls import Caller
 from featcache.writers.encode.encoder import EncodedRows, Encoder, Explain
 from featcache.writers.encode.equal_items import EqualItems
-from featcache.writers.encode.loading import Loader
+from featcache.writers.encode.loading import ItemLoader
 from featcache.writers.encode.options import Settings
 from featcache.writers.encode.watching import refusing_training_mode
 from featcache.writers.intake.work_list import WorkList
@@ -52,7 +52,9 @@ class Outcome:
     complete: Version | None
 
 
-def build_work(work: WorkList, settings: Settings, loader: Loader, explain: Explain | None = None) -> Outcome:
+def build_work(
+    work: WorkList, settings: Settings, loader: ItemLoader, explain: Explain | None = None
+) -> Outcome:
     work = BatchSizes(work, settings).arranged(work)
     settings = refusing_training_mode(settings, work.header.url)
     with exiting_on_sigterm():
@@ -63,14 +65,14 @@ def build_work(work: WorkList, settings: Settings, loader: Loader, explain: Expl
         log.warning(
             "%s: %s failed; the next build tries again. `featcache status --failed` says why.", url, failed
         )
-    _warn_of_skips(url, len(work), outcome.skipped)
+    warn_of_skips(url, len(work), outcome.skipped)
     return outcome
 
 
 def report_nothing_to_do(url: str, keys: int, skipped: int) -> None:
     """What a build would say in which each of the `keys` has a row or is skipped."""
     say(f"{url}: nothing to encode, {_counts(keys - skipped, 0, skipped)}")
-    _warn_of_skips(url, keys, skipped)
+    warn_of_skips(url, keys, skipped)
 
 
 def _counts(reused: int, failed: int, skipped: int) -> str:
@@ -78,14 +80,14 @@ def _counts(reused: int, failed: int, skipped: int) -> str:
     return f"{counts}, skipped {skipped:,}" if skipped else counts
 
 
-def _warn_of_skips(url: str, keys: int, skipped: int) -> None:
+def warn_of_skips(url: str, keys: int, skipped: int) -> None:
     if skipped:
         share = f"{skipped:,} of {count(keys, 'key')}"
         log.warning("%s has skipped %s. snapshot.skipped says why, and retry=True tries again.", url, share)
 
 
 class _Build:
-    def __init__(self, work: WorkList, settings: Settings, loader: Loader, explain: Explain | None) -> None:
+    def __init__(self, work: WorkList, settings: Settings, loader: ItemLoader, explain: Explain | None) -> None:
         self._work = work
         self._header = work.header
         self._settings = settings

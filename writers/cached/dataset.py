@@ -16,7 +16,7 @@ import pyarrow as pa
 from featcache.format.errors import CacheError, SchemaError, brief, import_extra
 from featcache.format.memory.rows import Ints, ints_of, one_array
 from featcache.writers.encode.faults import is_passing, patiently
-from featcache.writers.encode.loading import Loader, Loading, Needless, Row, Stamps
+from featcache.writers.encode.loading import ItemLoader, Loading, Needless, Row, Stamps
 from featcache.writers.encode.workers import WorkerDied, ask_parent, portable
 from featcache.writers.identity.as_json import is_a
 from featcache.writers.sources.item_hash import item_hash
@@ -224,7 +224,7 @@ def _reads_together(dataset: Any) -> bool:
     return False
 
 
-class DatasetLoader(Loader):
+class DatasetLoader(ItemLoader):
     """Without workers, items are read in the caller's thread, since many datasets cannot be shared between threads."""
 
     step = "the dataset"

@@ -22,7 +22,7 @@ from featcache.writers.cached.kinds import NULL, Kind, as_code, joined, kinds_of
 from featcache.writers.cached.unpad import Unpadded
 from featcache.writers.encode.calls import Caller, ColumnMismatch, Failed
 from featcache.writers.encode.encoder import checked_rows, returned_columns
-from featcache.writers.encode.loading import Loader
+from featcache.writers.encode.loading import ItemLoader
 from featcache.writers.encode.options import Encode, Settings
 from featcache.writers.encode.trial import Sizes, try_encoder
 from featcache.writers.encode.watching import refusing_training_mode
@@ -38,7 +38,11 @@ PADDED = (
 
 
 def inferred(
-    work: WorkList, settings: Settings, loader: Loader, declared: Mapping[str, Any], sizes: Sizes | None = None
+    work: WorkList,
+    settings: Settings,
+    loader: ItemLoader,
+    declared: Mapping[str, Any],
+    sizes: Sizes | None = None,
 ) -> dict[str, Any]:
     """All columns. `work` has a header with only the key columns, which is not stored.
 

@@ -29,7 +29,7 @@ from featcache.writers.cached.item_stamps import GivenStamps, ItemStamps
 from featcache.writers.cached.stamping import DatasetStamp, Stamping, repeated, stamping_for, stored_scheme
 from featcache.writers.cached.update import PreparedCall, updated
 from featcache.writers.encode.calls import Caller
-from featcache.writers.encode.loading import Loader
+from featcache.writers.encode.loading import ItemLoader
 from featcache.writers.encode.options import Settings
 from featcache.writers.encode.trial import Sizes
 from featcache.writers.encode.watching import refusing_training_mode
@@ -216,7 +216,7 @@ class _Preparation:
 
         return Beside(functools.partial(_stamp_and_fields, stamping.function), note, needed=True)
 
-    def _create(self, listing: Listing, loader: Loader) -> CacheHeader:
+    def _create(self, listing: Listing, loader: ItemLoader) -> CacheHeader:
         given = self._given
         settings = self._settings
         stamps = self._stamps

@@ -16,7 +16,7 @@ from featcache.format.memory.rows import Ints
 from featcache.writers.encode.batching import WorkBatch
 from featcache.writers.encode.faults import Fault, pause_after
 from featcache.writers.encode.lanes import Call, Pause
-from featcache.writers.encode.loading import Loader
+from featcache.writers.encode.loading import ItemLoader
 from featcache.writers.encode.options import Encode
 from featcache.writers.event_loop import awaited
 from featcache.writers.intake.work_list import WorkList
@@ -38,7 +38,7 @@ class SharedEncoder(CacheError):
 class Attempts:
     """Calls the encoder, and remembers a *witness*: items that have worked in this process."""
 
-    def __init__(self, work: WorkList, encode: Encode, loader: Loader) -> None:
+    def __init__(self, work: WorkList, encode: Encode, loader: ItemLoader) -> None:
         self._work = work
         self._loader = loader
         self._encode = functools.partial(_called, encode)

@@ -17,7 +17,7 @@ from featcache.writers.encode.attempts import Attempts, Calling, Convert
 from featcache.writers.encode.batching import BatchSizes, WorkBatch
 from featcache.writers.encode.faults import Fault, OnPurpose
 from featcache.writers.encode.lanes import Call, in_turn
-from featcache.writers.encode.loading import Loader
+from featcache.writers.encode.loading import ItemLoader
 from featcache.writers.encode.options import Settings
 from featcache.writers.encode.suspects import Suspects, Suspicion
 from featcache.writers.encode.workers import WorkerDied, WorkersUnusable
@@ -89,7 +89,7 @@ class _Job(Generic[T]):
 
 
 class Caller:
-    def __init__(self, work: WorkList, settings: Settings, loader: Loader) -> None:
+    def __init__(self, work: WorkList, settings: Settings, loader: ItemLoader) -> None:
         self._work = work
         self._settings = settings
         self._loader = loader

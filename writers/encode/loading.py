@@ -40,7 +40,7 @@ class Loading(Protocol):
         return {}
 
 
-class Loader:
+class ItemLoader:
     """Runs a function in `threads` threads, or else in `workers` processes. None start before `prepare`."""
 
     ahead = 1
@@ -84,7 +84,7 @@ class Loader:
         return self.start(rows_at(table, positions).to_pylist())
 
 
-class RowLoader(Loader):
+class RowLoader(ItemLoader):
     """For `Cache.build`, whose encoder gets a list: of the rows, or of what `load` made of each."""
 
     def __init__(self, settings: Settings) -> None:

@@ -24,7 +24,7 @@ from featcache.format.errors import CacheError, brief
 from featcache.format.memory.rows import Array
 from featcache.writers.cached.dataset import copied
 from featcache.writers.encode.faults import patiently
-from featcache.writers.encode.loading import Loader
+from featcache.writers.encode.loading import ItemLoader
 from featcache.writers.intake.stamps import DIGITS
 from featcache.writers.sources.item_hash import Unhashable, by_content, item_hash
 from featcache.writers.streams.kinds import Replay
@@ -180,7 +180,9 @@ class Readers:
         self._reader = _Reader(stream, step)
         count = 0 if isinstance(stream.arguments[0], Replay) else min(workers, len(stream.names))
         # Plain pickles, since torch would hold a file descriptor for each tensor of a window.
-        self._workers = [closing.enter_context(Loader(self._reader, 1, 1, pickle.dumps)) for _ in range(count)]
+        self._workers = [
+            closing.enter_context(ItemLoader(self._reader, 1, 1, pickle.dumps)) for _ in range(count)
+        ]
         self.width = max(1, count)
         """How many shards can be read at a time."""
 
@@ -190,8 +192,8 @@ class Readers:
         """The windows of some shards in turn. A further shard is begun only while fewer than `width()` are open."""
         for each in self._workers:
             each.prepare()
-        idle: list[Loader | None] = [*self._workers] or [None]
-        busy: deque[tuple[Loader | None, R, Callable[[], Window]]] = deque()
+        idle: list[ItemLoader | None] = [*self._workers] or [None]
+        busy: deque[tuple[ItemLoader | None, R, Callable[[], Window]]] = deque()
         while True:
             while idle and len(busy) < width() and (read := next(reads, None)):
                 worker = idle.pop()
@@ -208,6 +210,6 @@ class Readers:
             else:
                 idle.append(worker)
 
-    def _asked(self, worker: Loader | None, read: ShardRead) -> Callable[[], Window]:
+    def _asked(self, worker: ItemLoader | None, read: ShardRead) -> Callable[[], Window]:
         request = ShardRead(read.shard, read.stop, read.skim, read.start)
         return worker.submit(request).result if worker else functools.partial(self._reader, request)

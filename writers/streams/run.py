@@ -23,7 +23,7 @@ from featcache.writers.build.failure_limit import most_failed, too_many
 from featcache.writers.build.find_work import WORK, Round
 from featcache.writers.build.heartbeats import member_name
 from featcache.writers.build.rounds import Rounds, pauses
-from featcache.writers.build.run import FIRST_BATCH_SECONDS, _warn_of_skips, report_nothing_to_do
+from featcache.writers.build.run import FIRST_BATCH_SECONDS, report_nothing_to_do, warn_of_skips
 from featcache.writers.build.together import is_writable, once
 from featcache.writers.cached.dataset import Collate
 from featcache.writers.cached.fields import batch_fields
@@ -332,7 +332,7 @@ class _StreamBuild:
         addresses, skips = self._survey.result()
         if self._encoded:
             say(f"{url}: encoded {count(self._encoded, 'row')} in {duration(time.monotonic() - self._began)}")
-            _warn_of_skips(url, len(addresses) + len(skips), len(skips))
+            warn_of_skips(url, len(addresses) + len(skips), len(skips))
         else:
             report_nothing_to_do(url, len(addresses) + len(skips), len(skips))
         return DatasetRows(self._survey.held.source, addresses, skip_table(skips))
