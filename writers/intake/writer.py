@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from featcache.format.errors import CacheError, SchemaError, brief, count, some
+from featcache.format.errors import CacheError, SchemaError, brief, count, log, some
 from featcache.format.manifests.commits import publish_commit
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.versions import head_number
@@ -32,8 +32,8 @@ def process_name() -> str:
 class Writer:
     """Adds rows to a cache from a loop of your own. `Cache.writer` makes one.
 
-    Rows count once they are committed: by `commit`, or on leaving the `with` block. An exception, Ctrl-C and SIGTERM
-    also commit the rows that were added before them, and are then raised.
+    Rows count once they are committed: by `commit`, or on leaving the `with` block. Ctrl-C, SIGTERM and a refused
+    row also commit the rows before them. Any other exception drops those that were not committed, and says so.
     Values are taken as they are at the time of the call. A refused row or batch changes nothing.
     """
 
@@ -50,17 +50,20 @@ class Writer:
         """Checked batches that `_output` does not have yet, each with the writer's name at the time."""
         self._waiting_bytes = 0
         self._uncommitted = 0
+        self._refusal: SchemaError | None = None
         self._signals = contextlib.ExitStack()
 
     def add(self, row: Mapping[str, Any]) -> None:
         """Add one row. `add_batch` is many times faster for small rows."""
-        if not isinstance(row, Mapping):
-            raise SchemaError(f"A row is a dict of column values, not {brief(row)}.")
-        self._add({name: [value] for name, value in row.items()}, "The row")
+        with self._noting_refusal():
+            if not isinstance(row, Mapping):
+                raise SchemaError(f"A row is a dict of column values, not {brief(row)}.")
+            self._add({name: [value] for name, value in row.items()}, "The row")
 
     def add_batch(self, columns: Any) -> None:
         """Add a dict of columns, each a batched array or a list; or a list of row dicts, or an Arrow table."""
-        self._add(as_columns(self._header.schema, columns, "The batch"), "The batch")
+        with self._noting_refusal():
+            self._add(as_columns(self._header.schema, columns, "The batch"), "The batch")
 
     def commit(self) -> None:
         """Make the rows added so far durable and visible, all or none."""
@@ -81,12 +84,30 @@ class Writer:
                 if error is None:
                     self.commit()
                 elif self._commit_on_error and self._uncommitted and not self._closed:
-                    rows = count(self._uncommitted, "row")
-                    self.commit()
-                    error.add_note(f"The writer has committed the {rows} that it held.")
+                    self._leave_after(error)
             finally:
                 self._output.abort()
                 self._closed = "has left its `with` block"
+
+    def _leave_after(self, error: BaseException) -> None:
+        """The program's own exception may be its way to reject the rows, so it commits nothing."""
+        rows = count(self._uncommitted, "row")
+        if isinstance(error, KeyboardInterrupt | SystemExit) or error is self._refusal:
+            self.commit()
+            error.add_note(f"The writer has committed the {rows} that it held.")
+        else:
+            log.warning(
+                "%s: a writer has dropped %s that it had not committed, since its `with` block raised %s.",
+                *(self._header.url, rows, type(error).__name__),
+            )
+
+    @contextlib.contextmanager
+    def _noting_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except SchemaError as error:
+            self._refusal = error
+            raise
 
     def _add(self, columns: Mapping[str, Any], what: str) -> None:
         if not length_of(columns, what):

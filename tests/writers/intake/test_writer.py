@@ -169,15 +169,16 @@ def test_a_refused_row_that_ends_the_block_does_not_cost_the_rows_before_it(cach
     assert_holds(cache.merge(), [0, 1])
 
 
-def test_an_exception_of_the_loop_does_not_cost_the_rows_before_it(cache):
-    with pytest.raises(ZeroDivisionError, match="has committed the 1 row"), cache.writer() as writer:
+def test_another_exception_drops_only_what_was_not_committed_and_says_so(cache, caplog):
+    with pytest.raises(ZeroDivisionError), cache.writer() as writer:
         writer.add(row(0))
         writer.commit()
         writer.add(row(1))
         raise ZeroDivisionError
     with pytest.raises(fc.CacheError, match="Open another"):
         writer.add(row(2))
-    assert_holds(cache.merge(), [0, 1])
+    assert_holds(cache.merge(), [0])
+    assert "has dropped 1 row" in caplog.text
 
 
 def test_a_full_disk_is_named_and_the_writer_commits_nothing_more(cache, monkeypatch):
