@@ -27,7 +27,7 @@ from featcache.writers.identity.as_json import is_a
 from featcache.writers.sources.parents import ParentRows
 from featcache.writers.streams import run as streams
 from featcache.writers.streams.kinds import is_stream
-from featcache.writers.streams.limit import GivenLimit
+from featcache.writers.streams.options import GivenLimit
 
 
 def cached(

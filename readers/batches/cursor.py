@@ -93,7 +93,8 @@ class Cursor:
     @property
     def order(self) -> Order:
         """Kept between calls, since the order of buckets takes a sort to work out."""
-        stream, at = self.stream, self.loop.start
+        stream = self.stream
+        at = self.loop.start
         if self._order is None or self._order[0] is not stream or self._order[1:3] != (at.epoch, at.earlier):
             self._order = stream, at.epoch, at.earlier, stream.order(at.epoch).after(at.earlier)
         return self._order[3]

@@ -16,7 +16,8 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 from featcache.format.memory.rows import Array, Ints
 
 POOL_WORDS = 4
-MIX_LEFT, MIX_RIGHT = 0xCA01F9DD, 0x4973F715
+MIX_LEFT = 0xCA01F9DD
+MIX_RIGHT = 0x4973F715
 # Word i of a hash is combined with the i-th of these, and multiplied by the next.
 INTO_POOL = np.array([0x43B0D7E5 * 0x931E8875**n % (1 << 32) for n in range(25)], np.uint32)
 OUT_OF_POOL = np.array([0x8B51F9DD * 0x58F38DED**n % (1 << 32) for n in range(9)], np.uint32)

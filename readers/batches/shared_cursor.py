@@ -199,7 +199,8 @@ class WorkerCursor:
     def _walk(self, read: ReadSteps, joined: Notice) -> Iterator[Any]:
         if joined.refusal:
             raise PlanError(joined.refusal)
-        own, end = self.cursor.loop, self.cursor.steps
+        own = self.cursor.loop
+        end = self.cursor.steps
         steps = range(own.start.step, end, self._workers)
         if not steps:
             if self._number == 0 and joined.resumed_at is None:
@@ -230,7 +231,8 @@ class WorkerCursor:
         return first
 
     def _open_loop(self, notice: Notice) -> None:
-        cursor, last = self.cursor, notice.loop.settled
+        cursor = self.cursor
+        last = notice.loop.settled
         cursor.loop = notice.loop
         try:
             loop = cursor.next_loop()
@@ -367,7 +369,8 @@ class Board:
                 "The Dataset went to another epoch or position while this DataLoader's workers were starting. Call "
                 "set_epoch and load_state_dict before iter(), or use featcache.torch.Loader."
             )
-        stream, own = pickle.loads(os.pread(self._file.fileno(), size, start)), cursor.latest.options
+        stream = pickle.loads(os.pread(self._file.fileno(), size, start))
+        own = cursor.latest.options
         cursor.latest = stream.under(replace(stream.options, transform=own.transform, collate=own.collate))
         self._stream = notice.stream
 

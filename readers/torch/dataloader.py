@@ -50,7 +50,8 @@ def _check_version() -> None:
 def note_workers(shared: SharedCursor) -> bool:
     """If a DataLoader is starting its workers, get `shared` ready for them, and return true."""
     for frame in callers_in("torch.utils.data", "torchdata"):
-        iterator, loader = frame.f_locals.get("self"), frame.f_locals.get("loader")
+        iterator = frame.f_locals.get("self")
+        loader = frame.f_locals.get("loader")
         if isinstance(loader, torch.utils.data.DataLoader) and loader.prefetch_factor:
             break
     else:

@@ -64,7 +64,8 @@ class EpochSampler:
 
     def _enter(self, loop: Any, epoch: int) -> None:
         """Move the cursor to where it belongs in Lightning's `epoch`."""
-        trainer, cursor = loop.trainer, self.cursor.placed()
+        trainer = loop.trainer
+        cursor = self.cursor.placed()
         after_last_batch = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
         if loop is trainer.fit_loop:
             for loader, state in _states_not_loaded(loop):

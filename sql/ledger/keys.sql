@@ -28,9 +28,9 @@ SELECT {key}, _named IS TRUE OR (_wanted AND NOT $prune) AS _wanted,
 FROM known FULL JOIN (SELECT *, true AS _named FROM given) AS given USING ({key});
 
 -- name: revise
--- `revised` is {key}, _stamp and _ended. $since is the `_base` of the rows that replace the ended ones.
+-- `revised` is {key}, _stamp, _ended and _dropped. $since is the `_base` of the rows that replace the ended ones.
 CREATE TEMP TABLE proposed AS
-SELECT {key}, _ended IS NOT NULL OR _wanted AS _wanted,
+SELECT {key}, coalesce(NOT _dropped, _wanted) AS _wanted,
     greatest(coalesce(_since, 0), CASE WHEN _ended THEN $since ELSE 0 END) AS _since,
     CASE WHEN _ended IS NULL THEN known._stamp ELSE revised._stamp END AS _stamp, _group, _partition
 FROM known FULL JOIN revised USING ({key});

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from featcache.format.errors import IdentityError, count, some_rows
 from featcache.format.memory.rows import Flags, Ints, codes_of, counting
 from featcache.sql.ledger.key_order import flags_of
+from featcache.writers.cached.dataset import ITEM
 from featcache.writers.intake.stamps import WHOLE_ITEM
 from featcache.writers.upkeep.holdings import Holdings
 from featcache.writers.upkeep.revision import Copies, Revision, entries_of
@@ -79,7 +80,8 @@ class Comparison:
             return wanting[:0], wanting[:0]
         both = pa.concat_arrays([self.stamps.take(wanting), self.held.row_stamps.take(self.spare)])
         codes = codes_of(pa.table([both], ["stamp"]))
-        wanted, offered = _numbered(codes[: len(wanting)]), _numbered(codes[len(wanting) :])
+        wanted = _numbered(codes[: len(wanting)])
+        offered = _numbered(codes[len(wanting) :])
         _, items, rows = np.intersect1d(wanted, offered, assume_unique=True, return_indices=True)
         order = np.argsort(items)
         return wanting[items[order]], self.spare[rows[order]]
@@ -131,7 +133,23 @@ class Comparison:
         rows = np.concatenate([origins, held.rows[copied]])
         order = np.argsort(positions)
         copies = Copies(rows[order], work.keys(positions[order]), self.stamps.take(positions[order]))
-        return Revision(entries_of(work.keys(named), stamps, ended[named]), [copies])
+        entries = entries_of(work.keys(named), stamps, ended[named])
+        if len(vacated := self._vacated()):
+            dropped = entries_of(vacated, pa.nulls(len(vacated)), ended=True, dropped=True)
+            entries = pa.concat_tables([entries, dropped.cast(entries.schema)])
+        return Revision(entries, [copies])
+
+    def _vacated(self) -> pa.Table:
+        """The keys past the dataset's end whose items have moved up, if keys are only places.
+
+        Their rows would otherwise be in the cache twice. Under keys of their own, they may be another split's.
+        """
+        held = self.held
+        table = self.held.work.table
+        key = list(held.work.header.schema.key)
+        rows = np.intersect1d(self.moves[1], held.others)
+        by_place = key == ["index"] and table["index"].equals(table[ITEM])
+        return held.index.select(key).take(rows if by_place else rows[:0])
 
     def _in_groups_of(self, flags: Flags) -> Flags:
         work = self.held.work

@@ -16,7 +16,7 @@ from featcache.format.manifests.header import HEADER, CacheHeader, create_header
 from featcache.format.manifests.versions import read_head
 from featcache.format.memory.digest import record_bytes
 from featcache.format.memory.rows import ints_of, one_array
-from featcache.format.schema import Names, as_names, declare
+from featcache.format.schema import VIEW, Names, as_names, declare
 from featcache.format.storage.store import Store
 from featcache.readers.snapshot.fetches import hashed
 from featcache.readers.snapshot.reader import SnapshotReader
@@ -40,7 +40,7 @@ from featcache.writers.intake.work_list import WorkList, plain_stamps, read_work
 from featcache.writers.sources.memo import Memo
 from featcache.writers.sources.parents import ParentRows
 from featcache.writers.sources.records import item_sizes
-from featcache.writers.sources.views import VIEW, Views
+from featcache.writers.sources.views import Views
 from featcache.writers.upkeep.holdings import force_floor
 from featcache.writers.upkeep.repair import repairing
 

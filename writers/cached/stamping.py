@@ -34,7 +34,13 @@ from featcache.writers.intake.stamps import (
 from featcache.writers.intake.work_list import stamp_names, stamp_text
 from featcache.writers.sources.item_hash import item_hash, values_hash
 from featcache.writers.sources.memo import Memo
-from featcache.writers.sources.records import RecordDataset, only_fields, records_of, records_of_columns
+from featcache.writers.sources.records import (
+    RecordDataset,
+    only_fields,
+    opens_other_files,
+    records_of,
+    records_of_columns,
+)
 from featcache.writers.sources.views import Views
 from featcache.writers.upkeep.holdings import declared_scheme, has_plain_stamps
 
@@ -78,11 +84,10 @@ class Stamping:
         """The records whose marks can stand in for the stamps."""
         if self.given is not True:
             return self.table
-        return (
-            self.records
-            if self.records is not None and all(part.whole for part in self.records.parts)
-            else None
-        )
+        records = self.records
+        if records is None or not all(part.whole for part in records.parts):
+            return None
+        return None if opens_other_files(self.dataset, records) else records
 
     @cached_property
     def function(self) -> Callable[[Any], bytes]:

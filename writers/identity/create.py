@@ -98,7 +98,8 @@ def schema_differences(stored: Schema, given: Schema, wording: str = STORED_AND_
         if getattr(stored, role) != getattr(given, role):
             yield f"{role}: {wording.format(list(getattr(stored, role)), list(getattr(given, role)))}"
     for name in {**stored.columns, **given.columns}:
-        was, now = stored.columns.get(name, "none"), given.columns.get(name, "none")
+        was = stored.columns.get(name, "none")
+        now = given.columns.get(name, "none")
         if type(was) is not type(now) or was != now:
             yield f"column {brief(name)}: {wording.format(was, now)}"
 

@@ -217,7 +217,8 @@ def _is_matrix(value: Any) -> bool:
 @functools.lru_cache(256)
 def _constants_of(kind: type) -> set[str]:
     """The attributes that a class assigns in `__init__` and nowhere else."""
-    first, later = set[str](), set[str]()
+    first = set[str]()
+    later = set[str]()
     for base in kind.__mro__:
         for name, member in vars(base).items():
             if isinstance(member, types.FunctionType) and (

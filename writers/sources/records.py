@@ -5,6 +5,7 @@ A dataset is of a known kind only if it reads its items with the library's own m
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import math
 import os
@@ -20,6 +21,7 @@ from featcache.format.memory.arrays import is_array
 from featcache.format.memory.rows import Buffer, Ints, bounds_of, places_of
 from featcache.format.scalars import is_list
 from featcache.writers.identity.as_json import is_a
+from featcache.writers.sources.opened_files import any_unmarked, watching_opens
 from featcache.writers.sources.views import Views
 
 READING = ("__getitem__", "__getitems__", "_getitem")
@@ -95,6 +97,31 @@ def records_of_columns(columns: Mapping[str, Any], rows: Ints) -> RecordDataset:
     return RecordDataset([Records(columns, rows, np.arange(len(rows)))])
 
 
+def opens_other_files(dataset: Any, records: RecordDataset) -> bool:
+    """Whether a loader or transform reads a file that an item's record does not name. Each part's first is tried."""
+    for part in records.parts:
+        if any(map(_runs_users_code, part.code)):
+            # An item that cannot be read is reported by whoever needs it.
+            with watching_opens() as opened, contextlib.suppress(Exception):
+                dataset[int(part.positions[0])]
+            if any_unmarked(opened, _paths_in(part.record(int(part.rows[0])))):
+                return True
+    return False
+
+
+def _runs_users_code(code: Any) -> bool:
+    """For an entry of `Records.code`: the attributes of a folder, or the format of a Hugging Face dataset."""
+    return isinstance(code, dict) and ("loader" in code or code.get("type") == "custom")
+
+
+def _paths_in(record: Any) -> Iterator[str]:
+    if isinstance(record, dict | list):
+        for value in record.values() if isinstance(record, dict) else record:
+            yield from _paths_in(value)
+    elif isinstance(record, str | os.PathLike) and os.path.isfile(record):
+        yield os.path.realpath(record)
+
+
 def only_fields(records: RecordDataset, names: Sequence[str]) -> RecordDataset | None:
     """These columns of Hugging Face tables. None if a part is no such table, or lacks one of them."""
     if not all(isinstance(part.columns.get(name), pa.ChunkedArray) for part in records.parts for name in names):
@@ -128,7 +155,8 @@ def _parts(dataset: Any, rows: Ints, positions: Ints) -> Iterator[Records | None
         whole = dataset.format["type"] != "custom" or any(map(_holds_files, table.schema.types))
         yield Records(dict(zip(table.column_names, table.columns, strict=True)), rows, positions, code, whole)
     elif _is_folder(dataset):
-        paths, targets = [sample[0] for sample in dataset.samples], [sample[1] for sample in dataset.samples]
+        paths = [sample[0] for sample in dataset.samples]
+        targets = [sample[1] for sample in dataset.samples]
         used = {*FOLDER_CODE, *type(dataset).__getitem__.__code__.co_names} - {"samples"}
         code = [{name: value for name, value in sorted(vars(dataset).items()) if name in used}, type(dataset)]
         yield Records({0: Files(paths), 1: targets}, rows, positions, code)

@@ -15,9 +15,9 @@ import pyarrow as pa
 from featcache.format.errors import SchemaError
 from featcache.format.memory.digest import records
 from featcache.format.memory.rows import one_array
+from featcache.format.schema import VIEW
 from featcache.writers.intake.stamps import hashes_of
 
-VIEW = "view"
 MOST_VIEWS = 1_000
 _reading = threading.Lock()
 
@@ -53,7 +53,8 @@ class Views:
 def _seeded(seed: int) -> Iterator[None]:
     """Seed the global generators of Python, NumPy and torch, and put them back afterwards."""
     torch = sys.modules.get("torch")
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     torch_state = torch.get_rng_state() if torch else None
     try:
         random.seed(seed)

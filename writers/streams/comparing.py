@@ -115,7 +115,8 @@ class Changes:
         if not len(spare):
             return None
         spare = spare[np.argsort(spare["digits"], kind="stable")]
-        sources, keys = [], []
+        sources = []
+        keys = []
         for shard in self.shards:
             now = self._readings[shard]
             in_place = survey.stored(shard)["item"][~survey.changed(shard, now)]

@@ -19,7 +19,7 @@ from featcache.writers.build.failure_limit import most_failed, too_many
 from featcache.writers.build.rounds import Rounds
 from featcache.writers.progress import Progress
 from featcache.writers.signals import uninterrupted
-from featcache.writers.streams.limit import reaching
+from featcache.writers.streams.options import reaching
 from featcache.writers.streams.reading import Readers, ShardRead, Window
 from featcache.writers.streams.seals import Seal, Seals
 from featcache.writers.streams.survey import STORED, Survey, sealed_bytes

@@ -20,7 +20,7 @@ from featcache.writers.encode.calls import Caller
 from featcache.writers.encode.options import Settings
 from featcache.writers.encode.watching import refusing_training_mode
 from featcache.writers.identity.create import check_shape_names
-from featcache.writers.streams.limit import Limit
+from featcache.writers.streams.options import Limit
 from featcache.writers.streams.parts import KEY, KEYS_ONLY, Splitter
 from featcache.writers.streams.reading import Readers, ShardRead
 from featcache.writers.streams.shards import EMPTY

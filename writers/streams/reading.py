@@ -8,14 +8,10 @@ import itertools
 import math
 import os
 import pickle
-import re
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,6 +23,7 @@ from featcache.writers.encode.faults import patiently
 from featcache.writers.encode.loading import ItemLoader
 from featcache.writers.intake.stamps import DIGITS
 from featcache.writers.sources.item_hash import Unhashable, by_content, item_hash
+from featcache.writers.sources.opened_files import any_unmarked, watching_opens
 from featcache.writers.streams.kinds import Replay
 from featcache.writers.streams.shards import ShardedStream
 
@@ -34,9 +31,6 @@ WINDOW_ITEMS = 8_192
 WINDOW_SECONDS = 0.1
 """A window ends once it has been read for so long. Every byte is hashed, so this also bounds its memory."""
 UNHASHED = b"0" * DIGITS.itemsize
-NOT_DATA = re.compile(r"^/(proc|sys|etc|usr/share)/|/(site|dist)-packages/|\.(egg|dist)-info/|\.pyc?$")
-"""The files of the system and of libraries, which a stream opens in passing."""
-_OPENED: ContextVar[list[Any] | None] = ContextVar("opened", default=None)
 
 
 @dataclass(slots=True)
@@ -102,7 +96,8 @@ class _Reader:
 
         skims = read.start < read.skim
         most = int(min(read.start + WINDOW_ITEMS, read.stop, read.skim if skims else math.inf)) - read.start
-        digits, items = [], []
+        digits = []
+        items = []
         with self._watching_opens(read.shard):
             self._seek(read.shard, read.start)
             due = time.monotonic() + WINDOW_SECONDS
@@ -143,32 +138,10 @@ class _Reader:
     @contextlib.contextmanager
     def _watching_opens(self, shard: int) -> Iterator[None]:
         """Notices when this thread reads a file that the shard's mark does not cover, such as one of labels."""
-        opened: list[Any] = []
-        if marked := self._stream.marked_paths(shard):
-            _add_open_hook()
-        token = _OPENED.set(opened if marked else None)
-        try:
+        marked = self._stream.marked_paths(shard)
+        with watching_opens() if marked else contextlib.nullcontext([]) as opened:
             yield
-        finally:
-            _OPENED.reset(token)
-        for path in map(os.path.realpath, map(os.fsdecode, opened)):
-            is_marked = any(map(PurePath(path).is_relative_to, marked))
-            if not is_marked and not NOT_DATA.search(path) and os.path.isfile(path):
-                self._opens_others = True
-                break
-
-
-@functools.cache
-def _add_open_hook() -> None:
-    """An audit hook cannot be removed, so a process gets only one."""
-
-    def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and (opened := _OPENED.get()) is not None:
-            name, _, flags = arguments
-            if not isinstance(name, int) and not flags & os.O_WRONLY:
-                opened.append(name)
-
-    sys.addaudithook(note)
+        self._opens_others |= any_unmarked(opened, marked)
 
 
 class Readers:

@@ -38,7 +38,7 @@ from featcache.writers.streams.comparing import Changes, findings
 from featcache.writers.streams.filling import Filling
 from featcache.writers.streams.keys import commit_skips, declare_keys, skip_table, unpublished_skips
 from featcache.writers.streams.kinds import sharded
-from featcache.writers.streams.limit import GivenLimit, Limit, check_options, stamp_values
+from featcache.writers.streams.options import GivenLimit, Limit, check_options, stamp_values
 from featcache.writers.streams.parts import KEY, KEY_COLUMNS, Splitter
 from featcache.writers.streams.probe import Prober, is_random
 from featcache.writers.streams.reading import Readers

@@ -22,7 +22,7 @@ from featcache.readers.state.open_snapshot import is_settled, live_rows
 from featcache.sql.ledger.key_order import flags_of
 from featcache.writers.intake.stamps import DIGITS, WHOLE_ITEM
 from featcache.writers.intake.work_list import WorkList
-from featcache.writers.streams.limit import Limit, reaching
+from featcache.writers.streams.options import Limit, reaching
 from featcache.writers.streams.seals import Seal
 from featcache.writers.upkeep.holdings import Holdings
 
@@ -223,7 +223,8 @@ def _rows(state: State) -> SnapshotReader:
 def _whole_items(index: pa.Table, names: list[str], weights: Ints) -> Array:
     """Only an item's last row has a stamp, so an item that has lost any of its rows is seen, and left out."""
     shards = ints_of(pc.index_in(index["shard"], pa.array(names, index["shard"].type)), -1)
-    item, part = ints_of(index["item"]), ints_of(index["part"])
+    item = ints_of(index["item"])
+    part = ints_of(index["part"])
     stamps = one_array(index["_stamp"])
     stamped = flags_of(pc.equal(pc.binary_length(stamps), STAMP.itemsize))
     last = np.flatnonzero(stamped & (shards >= 0) & (part >= 0))

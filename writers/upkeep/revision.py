@@ -47,14 +47,16 @@ class Copies:
 @dataclass(frozen=True, slots=True)
 class Revision:
     entries: pa.Table
-    """The key columns, the `_stamp` that the key list is to have, and whether the key's rows and skips are `_ended`."""
+    """The key columns, the `_stamp` that the key list is to have, whether the key's rows and skips are `_ended`, and
+    whether the key is `_dropped` from the wanted ones."""
     copies: list[Copies] = field(default_factory=list)
 
 
-def entries_of(keys: pa.Table, stamps: pa.Array, ended: Any) -> pa.Table:
+def entries_of(keys: pa.Table, stamps: pa.Array, ended: Any, dropped: bool = False) -> pa.Table:
     """`Revision.entries`. `ended` is one flag for all keys, or one for each."""
     keys = keys.append_column("_stamp", [stamps.cast(pa.string())])
-    return keys.append_column("_ended", [np.broadcast_to(ended, len(keys))])
+    keys = keys.append_column("_ended", [np.broadcast_to(ended, len(keys))])
+    return keys.append_column("_dropped", [np.full(len(keys), dropped)])
 
 
 def revise(held: Holdings, revision: Revision) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
@@ -304,17 +305,41 @@ def test_a_folder_is_decoded_only_where_its_files_or_its_transform_have_changed(
     def opened(limit):
         dataset = Folder(samples, lambda n: min(n, limit))
         assert call(dataset, path)[0] == [(min(n, limit), label) for n, label in PAIRS]
-        return set(dataset.opened)
+        # The first item is always read, to see whether the loader opens other files.
+        return set(dataset.opened) - {samples[0][0]}
 
     opened(50)
     os.utime(samples[6][0], (1, 1))
-    assert [opened(50), opened(50), len(opened(18)), opened(18)] == [{samples[6][0]}, set(), 20, set()]
+    assert [opened(50), opened(50), len(opened(18)), opened(18)] == [{samples[6][0]}, set(), 19, set()]
     shutil.rmtree(path / "notes")
-    assert len(opened(18)) == 20
+    assert len(opened(18)) == 19
+
+
+def test_an_edit_of_a_second_file_that_the_loader_opens_is_seen(tmp_path, path):
+    dataset = Folder(files_of(tmp_path / "files", [(0, label) for _, label in PAIRS]))
+    files_of(tmp_path / "beside", PAIRS)
+    dataset.loader = lambda name: int((tmp_path / "beside" / Path(name).name).read_text())
+    call(dataset, path)
+    edited = [*PAIRS[:5], (70, PAIRS[5][1]), *PAIRS[6:]]
+    files_of(tmp_path / "beside", edited)
+    assert call(dataset, path) == (edited, [70])
+
+
+def test_items_that_move_up_after_a_removal_are_in_the_folder_once(path):
+    call(tensors(PAIRS), path)
+    left = [*PAIRS[:3], *PAIRS[5:]]
+    assert call(tensors(left), path) == (left, [])
+    assert sorted(row["x"][0] for row in fc.open(path).plan()) == [n for n, _ in left]
+    assert call(tensors(left[:4]), path) == (left[:4], [])
+    assert call(tensors(PAIRS), path) == (PAIRS, [n for n, _ in PAIRS[3:5]])
 
 
 def test_a_change_that_no_mark_shows_is_seen_in_the_rechecked_items(tmp_path, path):
-    dataset = Folder(files_of(tmp_path / "files", PAIRS), lambda n: n + int((tmp_path / "offset").read_text()))
+    def shifted(n):
+        with pa.OSFile(str(tmp_path / "offset")) as opened_from_c:
+            return n + int(opened_from_c.read())
+
+    dataset = Folder(files_of(tmp_path / "files", PAIRS), shifted)
     (tmp_path / "offset").write_text("0")
     call(dataset, path)
     (tmp_path / "offset").write_text("100")
