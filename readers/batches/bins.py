@@ -11,7 +11,7 @@ import numpy as np
 from featcache.format.memory.mapped_table import MappedTable
 from featcache.format.memory.rows import Array, Ints, bounds_of, counting
 from featcache.readers.batches.best_fit import WINDOW, bins_of
-from featcache.readers.batches.columns import compact, counted_positions, pieces_of_range, sizes_of, viewed
+from featcache.readers.batches.columns import compact, counted_indexes, pieces_of_range, sizes_of, viewed
 from featcache.readers.batches.order import Order, RankSteps
 
 FULL_SHARE = 0.98
@@ -56,7 +56,7 @@ class Bins:
             if order.shuffle == "blocks":
                 found = _a_stretch_for_each_rank(bins, ranks)[found]
             sizes.append(sizes_of(found))
-            line[start:stop] = counted_positions(found, line[start:stop])
+            line[start:stop] = counted_indexes(found, line[start:stop])
             del found
         starts = MappedTable.of_arrays(start=bounds_of(np.concatenate(sizes)))
         firsts = bounds_of([len(own) for own in sizes])

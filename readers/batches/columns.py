@@ -113,7 +113,7 @@ def compact(values: Array) -> Array:
     return values.astype(np.min_scalar_type(int(values.max(initial=0))), copy=False)
 
 
-def sorted_positions(*keys: Array) -> Array:
+def sorted_indexes(*keys: Array) -> Array:
     """The indexes, by the first key, then the next, and at last by index. No key is negative.
 
     Where they fit, keys and index are sorted as one word in place, which needs a third of the memory of an argsort.
@@ -125,7 +125,7 @@ def sorted_positions(*keys: Array) -> Array:
         for key, width in zip(keys, widths, strict=True):
             joined <<= width
             joined |= key.astype(joined.dtype, copy=False)
-        return counted_positions(joined)
+        return counted_indexes(joined)
     if sum(widths) + length.bit_length() > 63:
         return np.lexsort(keys[::-1])
     words = np.arange(length, dtype=np.int64)
@@ -139,7 +139,7 @@ def sorted_positions(*keys: Array) -> Array:
     return words
 
 
-def counted_positions(key: Array, given: Array | None = None) -> Array:
+def counted_indexes(key: Array, given: Array | None = None) -> Array:
     """The `given` indexes, or 0, 1, 2 and so on in the smallest integers, in a stable order by `key`.
 
     It works a piece at a time, and is fast for narrow or nearly sorted keys.

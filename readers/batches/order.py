@@ -53,9 +53,9 @@ def _in_strands(steps: Ints, lengths: Ints, keys: Words) -> Ints:
 
 @dataclass(frozen=True, slots=True)
 class RankSteps:
-    """One rank's share of some steps. Step i has the plan's indexes `positions[bounds[i]:bounds[i + 1]]`."""
+    """One rank's share of some steps. Step i has the examples at `indexes[bounds[i]:bounds[i + 1]]`."""
 
-    positions: Ints
+    indexes: Ints
     bounds: Ints
     repeats: Flags
     """By step: whether the rank had no example of its own, and repeats another's."""

@@ -25,7 +25,7 @@ from featcache.readers.batches.columns import (
     groups_of,
     lengths_of,
     sizes_of,
-    sorted_positions,
+    sorted_indexes,
     viewed,
 )
 from featcache.readers.plans.examples import PlanExamples
@@ -97,7 +97,7 @@ def lay_out(
     firsts = bounds[:-1]
     mapped = None
     if len(firsts) > 1 or addresses:
-        members = sorted_positions(group, *addresses)
+        members = sorted_indexes(group, *addresses)
         firsts = members[firsts]
         mapped = MappedTable.of_arrays(index=members)
     stage = np.searchsorted(bounds_of(rows), firsts, "right") - 1
@@ -155,7 +155,7 @@ def _length_buckets(group: Array, lengths: Lengths, cap: int | None, ranks: int)
     Buckets are cut from the longest example down, in whole steps, so only a group's last has a short step.
     """
     most = lengths.values.max()
-    order = sorted_positions(group, most - lengths.values)
+    order = sorted_indexes(group, most - lengths.values)
     shorter_by = most - lengths.values[order]
     ends: list[int] = []
     batches: list[int] = []

@@ -178,17 +178,17 @@ class Stream:
             if self._mappable:
                 if some.start == first and steps and self.options.shuffle != "none":
                     files = [source.open_files for source in self.examples.sources]
-                    page_cache.expect_shuffle(files, run.size / len(dealt.positions) * len(self.examples))
+                    page_cache.expect_shuffle(files, run.size / len(dealt.indexes) * len(self.examples))
                 access = page_cache.access()
             in_place = access == "warm" and run.mapped
             most_bytes = LONG_RUN_BYTES if window or in_place else RUN_BYTES
             most_rows = WINDOW_RUN_ROWS if window else RUN_ROWS
-            room = len(some) * min(most_bytes / max(1, run.size), most_rows / len(dealt.positions))
+            room = len(some) * min(most_bytes / max(1, run.size), most_rows / len(dealt.indexes))
             if not window:
                 room = min(room, len(some) * RUN_BYTES / max(1, run.scalar_bytes))
             wanted = len(some) * GROWTH
             if in_place:
-                wanted = max(wanted, len(some) * LEAST_MAPPED_ROWS // len(dealt.positions))
+                wanted = max(wanted, len(some) * LEAST_MAPPED_ROWS // len(dealt.indexes))
             if window and steps:
                 # To the end of a window, whose blocks are then read whole; or of several, if they are small.
                 to_its_end = len(range(steps.start % window, window, steps.step))
@@ -206,20 +206,18 @@ class Stream:
 
     def _run(self, order: Order, steps: Ints, access: Access) -> Run:
         dealt = order.deal(steps, self.options.rank, self.options.world_size)
-        return dealt, self.examples.run(dealt.positions, access, checksums=self.options.checksums)
+        return dealt, self.examples.run(dealt.indexes, access, checksums=self.options.checksums)
 
     def _cut(self, dealt: RankSteps, run: LocatedExamples, epoch: int) -> Iterator[Started]:
         """A run's batches, started, for `finished`. Their numbers are slices of larger arrays, and never overlap."""
         marks: dict[str, Any] = {
-            "_position": dealt.positions.copy(),
+            "_position": dealt.indexes.copy(),
             "_repeat": np.repeat(dealt.repeats, np.diff(dealt.bounds)),
         }
         bounds = dealt.bounds.tolist()
         remote = self._remote
         if self._custom:
-            started = self._customized(
-                run, bounds, marks, generators(self.options.seed, epoch, dealt.positions)
-            )
+            started = self._customized(run, bounds, marks, generators(self.options.seed, epoch, dealt.indexes))
         else:
             started = run.started(bounds, self.options.packing, marks)
         for some in started:
@@ -261,8 +259,8 @@ class Stream:
             counts = np.diff(dealt.bounds)
             marks = {
                 "_step": np.repeat(steps, counts),
-                "_rank": np.full(len(dealt.positions), rank),
-                "_position": dealt.positions,
+                "_rank": np.full(len(dealt.indexes), rank),
+                "_position": dealt.indexes,
                 "_repeat": np.repeat(dealt.repeats, counts),
             }
             shares.append(pa.table(marks))

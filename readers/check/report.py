@@ -79,7 +79,7 @@ def _fill(
     loader = _loader(plan, workers, options)
     for step, batch in _first_and_last(loader, steps):
         dealt = batches._order.deal(np.array([step]), own.rank, own.world_size)
-        comparison.batch(step, dealt.positions.tolist(), batch)
+        comparison.batch(step, dealt.indexes.tolist(), batch)
     report |= {"compared": dict(comparison.counts), "padding": comparison.padding()}
 
     if hooks:
@@ -89,7 +89,7 @@ def _fill(
     loader.set_epoch(1)
     timed, seconds = _timed(loader)
     batches.set_epoch(1)
-    rows = len(batches._order.deal(np.arange(timed), own.rank, own.world_size).positions) if timed else 0
+    rows = len(batches._order.deal(np.arange(timed), own.rank, own.world_size).indexes) if timed else 0
     report["throughput"] = {"batches": timed, "seconds": seconds, "examples_per_second": rows / seconds}
 
 

@@ -128,7 +128,7 @@ class Committer:
         for rows in finished.rows:
             self._output.add(rows, _bytes_held(rows))
         finished.rows = []
-        self._held.positions += finished.positions
+        self._held.ordinals += finished.ordinals
         self._held.groups += finished.groups
         self._held.failures += finished.failures
         self._held.doubts += finished.doubts
@@ -164,12 +164,12 @@ class Committer:
                 fold_if_due(header, self._folder)
 
     def _changed(self, held: EncodedRows) -> Ints:
-        """The positions of the groups in which a source no longer has the stamp that it had at the start."""
+        """The ordinals of the groups in which a source no longer has the stamp that it had at the start."""
         assert self._stamp is not None
-        positions = np.concatenate(held.positions)
+        ordinals = np.concatenate(held.ordinals)
         groups = np.concatenate(held.groups)
-        stale = restamped(self._work, self._stamp, positions)
-        changed: Ints = positions[np.isin(groups, groups[stale])]
+        stale = restamped(self._work, self._stamp, ordinals)
+        changed: Ints = ordinals[np.isin(groups, groups[stale])]
         return changed
 
     def _without(self, files: list[DataFile], keys: set[Any]) -> list[DataFile]:

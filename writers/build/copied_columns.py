@@ -42,22 +42,22 @@ ASKING = "It was stored before, and was being encoded again to learn whether a c
 
 
 class Sources(Protocol):
-    """The fields of a work list's rows or of a dataset's items, by position."""
+    """The fields of a work list's rows or of a dataset's items, by ordinal."""
 
     @property
     def fingerprint(self) -> str:
         """A hash that changes when any field does."""
 
-    def fields_for(self, column: str, source: SnapshotReader, positions: Ints, addresses: Ints) -> list[str]:
+    def fields_for(self, column: str, source: SnapshotReader, ordinals: Ints, addresses: Ints) -> list[str]:
         """The fields that a column may be a copy of."""
 
-    def differ(self, column: str, name: str, positions: Ints, source: SnapshotReader, addresses: Ints) -> Flags:
+    def differ(self, column: str, name: str, ordinals: Ints, source: SnapshotReader, addresses: Ints) -> Flags:
         """Which stored values of a column are not those of the field `name`."""
 
-    def are(self, column: str, name: str, positions: Ints, values: Any) -> bool:
+    def are(self, column: str, name: str, ordinals: Ints, values: Any) -> bool:
         """Whether the `values` that the encoder returned as a column are those of the field `name`."""
 
-    def values(self, name: str, positions: Ints) -> Any: ...
+    def values(self, name: str, ordinals: Ints) -> Any: ...
 
 
 @dataclass(slots=True)
@@ -75,9 +75,9 @@ class Edits:
 
     note: _Note
     copied: dict[str, tuple[str, Ints]] = field(default_factory=dict)
-    """For each column that is behind, its field and the positions at which the two differ."""
+    """For each column that is behind, its field and the ordinals at which the two differ."""
     computed: Ints = field(default_factory=lambda: np.empty(0, np.int64))
-    """Positions to encode again, since a column that had looked like a copy is computed from an edited field."""
+    """Ordinals to encode again, since a column that had looked like a copy is computed from an edited field."""
 
 
 class CopiedColumns:
@@ -96,25 +96,25 @@ class CopiedColumns:
         return head.complete and self._agreement(head) in _read_note(self._header).agreements
 
     def edits(self, held: Holdings, current: Flags, new: Flags) -> Edits:
-        """Compare the rows at the `current` positions. Those that are `new` were made from the sources as they are."""
+        """Compare the rows at the `current` ordinals. Those that are `new` were made from the sources as they are."""
         if self._last and self._last[0] == held.head.version:
             return self._last[1]
         note = _read_note(self._header)
         schema = self._header.schema
-        positions = np.flatnonzero(current & (held.rows >= 0))
-        positions = positions[np.argsort(held.addresses[held.rows[positions]])]
-        addresses = held.addresses[held.rows[positions]]
+        ordinals = np.flatnonzero(current & (held.rows >= 0))
+        ordinals = ordinals[np.argsort(held.addresses[held.rows[ordinals]])]
+        addresses = held.addresses[held.rows[ordinals]]
         found = Edits(note)
-        for column in (name for name in schema.columns if name not in schema.key and len(positions)):
+        for column in (name for name in schema.columns if name not in schema.key and len(ordinals)):
             known = note.fields.get(column)
             names = (
-                self._sources.fields_for(column, held.source, positions, addresses) if known is None else known
+                self._sources.fields_for(column, held.source, ordinals, addresses) if known is None else known
             )
             differing = {
-                name: self._differing(column, name, positions, held.source, addresses) for name in names
+                name: self._differing(column, name, ordinals, held.source, addresses) for name in names
             }
             differing = {name: some for name, some in differing.items() if not new[some].any()}
-            behind = np.unique(np.concatenate([positions[:0], *differing.values()]))
+            behind = np.unique(np.concatenate([ordinals[:0], *differing.values()]))
             vouched = known is not None and len(differing) == 1 and (held.bases[behind] < note.version).all()
             if len(behind) and (self._doubting or not vouched):
                 differing = {name: differing[name] for name in self._confirmed(column, list(differing), behind)}
@@ -152,8 +152,8 @@ class CopiedColumns:
         note = edits.note
         if edits.copied or len(edits.computed):
             revise(held, self._revision(held, edits))
-            for column, (_, positions) in edits.copied.items():
-                say(f"{self._header.url}: copied the new {column!r} of {count(len(positions), 'row')}")
+            for column, (_, ordinals) in edits.copied.items():
+                say(f"{self._header.url}: copied the new {column!r} of {count(len(ordinals), 'row')}")
         elif current.all() and held.head.complete:
             note.agreements = [*note.agreements, self._agreement(held.head)][-MOST_AGREEMENTS:]
         note.version = held.head.version
@@ -181,19 +181,17 @@ class CopiedColumns:
         return Revision(entries, [copies(held.rows[edited], columns), copies(mates)])
 
     def _differing(
-        self, column: str, name: str, positions: Ints, source: SnapshotReader, addresses: Ints
+        self, column: str, name: str, ordinals: Ints, source: SnapshotReader, addresses: Ints
     ) -> Ints:
         step = PIECE_ROWS
         if column in self._header.schema.tensors:
             step = min(step, max(1, PIECE_BYTES // source.files.row_bytes))
-        pieces = [slice(start, start + step) for start in range(0, len(positions), step)]
-        flags = [
-            self._sources.differ(column, name, positions[some], source, addresses[some]) for some in pieces
-        ]
-        return positions[np.concatenate(flags)]
+        pieces = [slice(start, start + step) for start in range(0, len(ordinals), step)]
+        flags = [self._sources.differ(column, name, ordinals[some], source, addresses[some]) for some in pieces]
+        return ordinals[np.concatenate(flags)]
 
-    def _confirmed(self, column: str, names: list[str], positions: Ints) -> list[str]:
-        """The fields that the encoder returns as `column`, or leaves to be copied, for a few of these positions."""
+    def _confirmed(self, column: str, names: list[str], ordinals: Ints) -> list[str]:
+        """The fields that the encoder returns as `column`, or leaves to be copied, for a few of these ordinals."""
 
         def fields(result: Any, some: Ints) -> set[str]:
             returned = returned_columns(self._header.schema, result, len(some))
@@ -201,18 +199,18 @@ class CopiedColumns:
                 return {column}
             return {name for name in names if self._sources.are(column, name, some, returned[column])}
 
-        answers = list(self._asked(positions[:ASKED_ROWS], fields))
+        answers = list(self._asked(ordinals[:ASKED_ROWS], fields))
         return [name for name in names if answers and all(name in answer for answer in answers)]
 
-    def _asked(self, positions: Ints, convert: Callable[[Any, Ints], set[str]]) -> Iterator[set[str]]:
+    def _asked(self, ordinals: Ints, convert: Callable[[Any, Ints], set[str]]) -> Iterator[set[str]]:
         work = self._work
-        groups = positions
+        groups = ordinals
         if work.keep_together:
             codes = work.codes(work.keep_together)
-            positions = np.flatnonzero(codes == codes[positions[0]])
-            groups = codes[positions]
-        for start, stop in self._caller.sizes.spans(positions, groups):
-            batch = self._caller.batch(positions[start:stop], groups[start:stop])
+            ordinals = np.flatnonzero(codes == codes[ordinals[0]])
+            groups = codes[ordinals]
+        for start, stop in self._caller.sizes.spans(ordinals, groups):
+            batch = self._caller.batch(ordinals[start:stop], groups[start:stop])
             yield from (r.value for r in self._caller.results(batch, convert, ASKING) if isinstance(r, Encoded))
 
     def _agreement(self, head: Version) -> str:
@@ -230,27 +228,27 @@ class WorkListColumns:
         ]
         digest = xxhash.xxh3_128()
         table = work.table.select([*schema.key, *self.names])
-        for _, positions in work.pieces() if self.names else ():
+        for _, ordinals in work.pieces() if self.names else ():
             with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as stream:
-                stream.write_table(table.take(positions))
+                stream.write_table(table.take(ordinals))
             digest.update(sink.getvalue())
         self.fingerprint = digest.hexdigest()
 
-    def fields_for(self, column: str, source: SnapshotReader, positions: Ints, addresses: Ints) -> list[str]:
+    def fields_for(self, column: str, source: SnapshotReader, ordinals: Ints, addresses: Ints) -> list[str]:
         return [column] if column in self.names else []
 
-    def differ(self, column: str, name: str, positions: Ints, source: SnapshotReader, addresses: Ints) -> Flags:
+    def differ(self, column: str, name: str, ordinals: Ints, source: SnapshotReader, addresses: Ints) -> Flags:
         if name not in self.names:
-            return np.zeros(len(positions), bool)
+            return np.zeros(len(ordinals), bool)
         if column in source.header.schema.tensors:
-            return self._unequal(column, positions, source.column(column).values(addresses))
-        return self._unequal(column, positions, one_array(source.scalars([column]).take(addresses)[column]))
+            return self._unequal(column, ordinals, source.column(column).values(addresses))
+        return self._unequal(column, ordinals, one_array(source.scalars([column]).take(addresses)[column]))
 
-    def are(self, column: str, name: str, positions: Ints, values: Any) -> bool:
-        return not self._unequal(column, positions, self._as_stored(column, values)).any()
+    def are(self, column: str, name: str, ordinals: Ints, values: Any) -> bool:
+        return not self._unequal(column, ordinals, self._as_stored(column, values)).any()
 
-    def values(self, name: str, positions: Ints) -> Any:
-        return self._work.table[name].take(positions)
+    def values(self, name: str, ordinals: Ints) -> Any:
+        return self._work.table[name].take(ordinals)
 
     def _as_stored(self, column: str, values: Any) -> pa.Array | Values:
         header = self._work.header
@@ -258,11 +256,11 @@ class WorkListColumns:
             return tensor_column(tensor, values, str)[0]
         return scalar_column(header, column, values)
 
-    def _unequal(self, column: str, positions: Ints, stored: Any) -> Flags:
+    def _unequal(self, column: str, ordinals: Ints, stored: Any) -> Flags:
         try:
-            given = self._as_stored(column, self.values(column, positions))
+            given = self._as_stored(column, self.values(column, ordinals))
         except SchemaError:
-            return np.ones(len(positions), bool)
+            return np.ones(len(ordinals), bool)
         if isinstance(given, Values):
             pairs = zip(given.views(), stored.views(), strict=True)
             unequal: Flags = np.array([new != old for new, old in pairs], bool) | (given.valid != stored.valid)

@@ -37,7 +37,7 @@ UNCHECKED = (
     "It was stored before, and was being encoded again as a check. recheck=0 uses the stored rows unchecked."
 )
 Stored = tuple[SnapshotReader, Ints, Ints]
-"""A snapshot, ascending positions of the work list, and the address of the row that stands for each."""
+"""A snapshot, ascending ordinals of the work list, and the address of the row that stands for each."""
 
 
 def _no_ints() -> Ints:
@@ -46,10 +46,10 @@ def _no_ints() -> Ints:
 
 @dataclass(frozen=True, slots=True)
 class Candidates:
-    """Stored rows to encode again, in whole groups, with their positions in the work list and their stored stamps."""
+    """Stored rows to encode again, in whole groups, with their ordinals in the work list and their stored stamps."""
 
     source: SnapshotReader | None = None
-    positions: Ints = field(default_factory=_no_ints)
+    ordinals: Ints = field(default_factory=_no_ints)
     addresses: Ints = field(default_factory=_no_ints)
     groups: Ints = field(default_factory=_no_ints)
     stamps: list[str | None] = field(default_factory=list)
@@ -61,7 +61,7 @@ class Candidates:
         kept = np.flatnonzero(~np.isin(self.groups, self.groups[~np.asarray(keep, bool)]))
         return replace(
             self,
-            positions=self.positions[kept],
+            ordinals=self.ordinals[kept],
             addresses=self.addresses[kept],
             groups=self.groups[kept],
             stamps=[self.stamps[at] for at in kept],
@@ -78,35 +78,35 @@ def candidates(
 ) -> Candidates:
     """A few rows, drawn anew on each call from `stored`, or by default from the rows that the build will keep.
 
-    `sizes` gives the size of the items at some positions.
+    `sizes` gives the size of the items at some ordinals.
     """
     if settings.recheck == 0 or not (stored := stored or _kept_rows(work, settings)):
         return Candidates()
-    source, positions, addresses = stored
-    codes = np.arange(len(positions))
+    source, ordinals, addresses = stored
+    codes = np.arange(len(ordinals))
     if work.keep_together:
         # The build encodes a group again if any of its rows is missing, and a part would give other results.
         every = work.codes(work.keep_together)
-        whole = ~np.isin(every[positions], np.delete(every, positions))
-        positions = positions[whole]
+        whole = ~np.isin(every[ordinals], np.delete(every, ordinals))
+        ordinals = ordinals[whole]
         addresses = addresses[whole]
-        codes = every[positions]
-    if not len(positions):
+        codes = every[ordinals]
+    if not len(ordinals):
         return Candidates()
-    count = min(settings.recheck or USUAL_ROWS, len(positions))
-    pool = np.random.default_rng().choice(len(positions), min(max(count, POOL_ROWS), len(positions)), False)
+    count = min(settings.recheck or USUAL_ROWS, len(ordinals))
+    pool = np.random.default_rng().choice(len(ordinals), min(max(count, POOL_ROWS), len(ordinals)), False)
     # Another length limit shows only in a long item.
-    telling = [pool[at] for at in _largest(work, settings, source, positions[pool], addresses[pool], sizes)]
+    telling = [pool[at] for at in _largest(work, settings, source, ordinals[pool], addresses[pool], sizes)]
     if _stamps(source, addresses[-1:]) == [None]:
         # No stamp would show that an item was put in or taken out, which always moves the last.
-        telling.insert(0, len(positions) - 1)
+        telling.insert(0, len(ordinals) - 1)
     chosen = np.sort(list(dict.fromkeys([*telling[: count // 2], *pool]))[:count])
     if work.keep_together:
         chosen = np.flatnonzero(np.isin(codes, codes[chosen]))
         chosen = chosen[np.argsort(codes[chosen], kind="stable")]
     peers = pool[~np.isin(pool, chosen)][: max(0, MOST_PEERS - len(chosen))]
     stamps = _stamps(source, addresses[chosen])
-    return Candidates(source, positions[chosen], addresses[chosen], codes[chosen], stamps, addresses[peers])
+    return Candidates(source, ordinals[chosen], addresses[chosen], codes[chosen], stamps, addresses[peers])
 
 
 def compare(
@@ -116,7 +116,7 @@ def compare(
 
     A difference raises `IdentityError`, but for one in the columns that are `copied` from the items.
     """
-    if rows.source is None or not len(rows.positions):
+    if rows.source is None or not len(rows.ordinals):
         forced = settings.force is True or settings.token is not None
         if forced and _forces(head := read_head(work.header), settings) and _has_rows(work, head):
             try_columns(work, settings, caller)
@@ -127,9 +127,9 @@ def compare(
     for _ in rows.source.verified_rows(addresses):
         pass
     examples = take_rows(rows.source, addresses, None, checksums=False).examples(0, len(addresses))
-    # The peers are not rows of the work list, so they get negative positions.
-    stored = dict(zip([*rows.positions.tolist(), *range(-len(rows.peers), 0)], examples, strict=True))
-    sample = Sample(work, caller, rows.positions, rows.groups)
+    # The peers are not rows of the work list, so they get negative ordinals.
+    stored = dict(zip([*rows.ordinals.tolist(), *range(-len(rows.peers), 0)], examples, strict=True))
+    sample = Sample(work, caller, rows.ordinals, rows.groups)
     with uncompiled():
         fresh = _encoded_again(sample)
         trial = Trial(sample, _own_columns(work, fresh, stored, copied), stored)
@@ -152,14 +152,14 @@ def _kept_rows(work: WorkList, settings: Settings) -> Stored | None:
     if may_be_built and head.work_list == declaration(work, bool(settings.prune), settings.token):
         return None
     source = snapshot_at(header, head) if head.complete else open_snapshot(header, None, partial=True)
-    positions, addresses = _stored_rows(work, source, head.forced[settings.token] if settings.token else 0)
-    if only_to_add and not _has_keys_to_add(work, settings, source, positions):
+    ordinals, addresses = _stored_rows(work, source, head.forced[settings.token] if settings.token else 0)
+    if only_to_add and not _has_keys_to_add(work, settings, source, ordinals):
         return None
-    return source, positions, addresses
+    return source, ordinals, addresses
 
 
 def _stored_rows(work: WorkList, source: SnapshotReader, floor: int) -> tuple[Ints, Ints]:
-    """The positions in the work list, ascending, for which `source` has a row, and those rows' addresses.
+    """The ordinals in the work list, ascending, for which `source` has a row, and those rows' addresses.
 
     Rows whose stamp has changed are left out, and so are those from before the version `floor`.
     """
@@ -200,17 +200,17 @@ def _largest(
     work: WorkList,
     settings: Settings,
     source: SnapshotReader,
-    positions: Ints,
+    ordinals: Ints,
     addresses: Ints,
     sizes: Sizes | None,
 ) -> list[int]:
-    """The places among `positions` of the largest item by each measure that is at hand, the best measure first."""
+    """The places among `ordinals` of the largest item by each measure that is at hand, the best measure first."""
     schema = work.header.schema
     measures: list[Any] = []
     if sizes:
-        measures.append(sizes(positions))
+        measures.append(sizes(ordinals))
     if settings.budget:
-        measures.append(work.table[settings.budget[0]].take(positions).to_numpy())
+        measures.append(work.table[settings.budget[0]].take(ordinals).to_numpy())
     if schema.axes:
         files = np.searchsorted(source.files.starts, addresses, "right")
         near = np.isin(files, list(dict.fromkeys(files.tolist()))[:POOL_FILES])
@@ -218,7 +218,7 @@ def _largest(
         for lengths in source.scalars(list(schema.axes)).take(addresses[near]).columns:
             measures[-1][near] += lengths.fill_null(0).to_numpy()
     texts = [
-        pc.binary_length(column.take(positions)).fill_null(0).to_numpy()
+        pc.binary_length(column.take(ordinals)).fill_null(0).to_numpy()
         for column in work.table.columns
         if column.type in (pa.string(), pa.large_string())
     ]
@@ -235,11 +235,11 @@ def _encoded_again(sample: Sample) -> dict[int, Row]:
         if not isinstance(result, Failed):
             fresh |= result
         elif result.skip:
-            raise _stale(work, int(result.positions[0]), f"it is now skipped, with {brief(result.reason)}")
+            raise _stale(work, int(result.ordinals[0]), f"it is now skipped, with {brief(result.reason)}")
         else:
             failed.append(result)
     if failed:
-        keys = some_rows(work.keys(np.concatenate([each.positions for each in failed])))
+        keys = some_rows(work.keys(np.concatenate([each.ordinals for each in failed])))
         reason = brief(failed[0].reason, 400)
         text = f"{work.header.url} could not recheck the stored keys {keys}, which now raise {reason}."
         if not fresh:
@@ -254,17 +254,17 @@ def _own_columns(work: WorkList, fresh: Results, stored: Results, copied: Collec
     found: dict[int, Row] = {}
     listed = work.table.select([name for name in schema.columns if name in work.table.column_names])
     unreturned = (*listed.column_names, *import_only_columns(work.header))
-    for position, row in fresh.items():
+    for ordinal, row in fresh.items():
         for name in row:
             if name not in schema.columns:
                 raise _stale(
-                    work, position, f"encode returns the column {brief(name)}, which the cache does not have"
+                    work, ordinal, f"encode returns the column {brief(name)}, which the cache does not have"
                 )
         for name in schema.columns:
-            if name not in row and name not in unreturned and stored[position][name] is not None:
-                raise _stale(work, position, f"the column {name!r} is no longer returned by encode")
-        given = listed.slice(position, 1).to_pylist()[0]
-        found[position] = {
+            if name not in row and name not in unreturned and stored[ordinal][name] is not None:
+                raise _stale(work, ordinal, f"the column {name!r} is no longer returned by encode")
+        given = listed.slice(ordinal, 1).to_pylist()[0]
+        found[ordinal] = {
             name: value
             for name, value in row.items()
             if name not in (*schema.key, *copied) and not (name in given and _is_copy(value, given[name]))
@@ -282,9 +282,9 @@ def _is_copy(value: Any, given: Any) -> bool:
         return ascii(value) == ascii(given)
 
 
-def _stale(work: WorkList, position: int, difference: str) -> IdentityError:
+def _stale(work: WorkList, ordinal: int, difference: str) -> IdentityError:
     return IdentityError(
-        f"{work.header.url} is stale: when the stored key {some_rows(work.keys(np.array([position])))} is encoded "
+        f"{work.header.url} is stale: when the stored key {some_rows(work.keys(np.array([ordinal])))} is encoded "
         f"again, {difference}. The likely causes are another model, changed preprocessing, code or precision, and "
         "other data under the same key that no stamp shows (as when a dataset that is keyed by index is reordered). "
         "If the change is meant, use another path; or, if the columns and their types stay the same, pass "

@@ -23,7 +23,7 @@ FEWEST_FOREIGN = 5
 
 @dataclass(frozen=True)
 class Comparison:
-    """All flags are by position. An item whose stamp is not known is neither the same nor changed."""
+    """All flags are by ordinal. An item whose stamp is not known is neither the same nor changed."""
 
     held: Holdings
     scheme: str
@@ -74,7 +74,7 @@ class Comparison:
 
     @cached_property
     def moves(self) -> tuple[Ints, Ints]:
-        """The positions of the items that have moved, ascending, and the rows that they had. No row is used twice."""
+        """The ordinals of the items that have moved, ascending, and the rows that they had. No row is used twice."""
         wanting = np.flatnonzero(self.changed | (~self.held.held & flags_of(self.stamps.is_valid())))
         if not len(wanting) or not len(self.spare):
             return wanting[:0], wanting[:0]
@@ -87,11 +87,11 @@ class Comparison:
         return wanting[items[order]], self.spare[rows[order]]
 
     def kept_rows(self) -> tuple[Ints, Ints]:
-        """The positions, ascending, whose stored rows will be used, and the addresses of those rows."""
+        """The ordinals, ascending, whose stored rows will be used, and the addresses of those rows."""
         rows = np.where(self.same & ~self._in_groups_of(self.changed | ~self.counted), self.held.rows, -1)
         rows[self.moves[0]] = self.moves[1]
-        positions = np.flatnonzero(rows >= 0)
-        return positions, self.held.addresses[rows[positions]]
+        ordinals = np.flatnonzero(rows >= 0)
+        return ordinals, self.held.addresses[rows[ordinals]]
 
     def check_same_dataset(self) -> None:
         """Raise if most stored items are gone and others stand in their places. Moves and insertions never count."""
@@ -129,10 +129,10 @@ class Comparison:
         if not len(named := np.flatnonzero(ended | adopted | cleared)):
             return None
         stamps = pc.if_else(adopted[named], self.stamps.take(named), None)
-        positions = np.concatenate([moved, copied])
+        ordinals = np.concatenate([moved, copied])
         rows = np.concatenate([origins, held.rows[copied]])
-        order = np.argsort(positions)
-        copies = Copies(rows[order], work.keys(positions[order]), self.stamps.take(positions[order]))
+        order = np.argsort(ordinals)
+        copies = Copies(rows[order], work.keys(ordinals[order]), self.stamps.take(ordinals[order]))
         entries = entries_of(work.keys(named), stamps, ended[named])
         if len(vacated := self._vacated()):
             dropped = entries_of(vacated, pa.nulls(len(vacated)), ended=True, dropped=True)

@@ -259,8 +259,8 @@ class DatasetLoader(ItemLoader):
     def start(self, rows: list[Row]) -> Loading:
         return _LoadingItems(self._request, [row[ITEM] for row in rows], self._unreadable, self._stamping, None)
 
-    def start_at(self, table: pa.Table, positions: Ints, needless: Needless | None = None) -> Loading:
-        indices = ints_of(one_array(table[ITEM]))[positions].tolist()
+    def start_at(self, table: pa.Table, ordinals: Ints, needless: Needless | None = None) -> Loading:
+        indices = ints_of(one_array(table[ITEM]))[ordinals].tolist()
         return _LoadingItems(self._request, indices, self._unreadable, self._stamping, needless)
 
     def _request(self, indices: list[int], needless: Needless | None) -> Callable[[], _Fetched]:

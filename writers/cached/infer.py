@@ -102,27 +102,27 @@ class _Seen:
     lengths: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     """The masks' digests and the rows' lengths, of the columns that `fc.unpad` cut."""
 
-    def observe(self, result: Any, positions: Ints) -> None:
+    def observe(self, result: Any, ordinals: Ints) -> None:
         work = self.work
-        columns = _columns(work.header.schema, result, len(positions))
+        columns = _columns(work.header.schema, result, len(ordinals))
         with _stopping():
             check_width(len(columns))
         if "index" in columns and work.header.schema.key == ("index",):
-            _check_index(work, columns["index"], positions)
+            _check_index(work, columns["index"], ordinals)
         kinds = {name: kinds_of(name, values) for name, values in columns.items() if name not in self.declared}
         # A column that is all None so far may have any type.
         filled = {name: _filled(joined(found)) for name, found in kinds.items()}
         with _stopping():
             typed = _with_columns(work, _declaration(work, filled, self.declared))
-        checked_rows(typed, columns, positions)
-        self.rows += len(positions)
+        checked_rows(typed, columns, ordinals)
+        self.rows += len(ordinals)
         for name, found in kinds.items():
             self.kinds[name] += found
         for name, values in columns.items():
             if isinstance(values, Unpadded) and values.mask is not None:
                 self.masks[name].append(values.mask)
                 self.lengths[name].update(map(len, values))
-            elif is_array(values) and len(positions) > 1:
+            elif is_array(values) and len(ordinals) > 1:
                 self.stacked[name].add(tuple(values.shape[1:]))
 
     def columns(self) -> dict[str, Any]:
@@ -212,8 +212,8 @@ def _group_samples(work: WorkList) -> Iterator[tuple[Ints, Ints]]:
     groups = work.codes(work.keep_together)
     others = np.random.default_rng(0).permutation(np.setdiff1d(groups, groups[[0, -1]]))
     for group in dict.fromkeys([groups[0], groups[-1], *others]):
-        positions = np.flatnonzero(groups == group)
-        yield positions, groups[positions]
+        ordinals = np.flatnonzero(groups == group)
+        yield ordinals, groups[ordinals]
 
 
 def _columns(schema: Schema, result: Any, items: int) -> dict[str, Any]:
@@ -226,9 +226,9 @@ def _columns(schema: Schema, result: Any, items: int) -> dict[str, Any]:
         ) from None
 
 
-def _check_index(work: WorkList, values: Any, positions: Ints) -> None:
+def _check_index(work: WorkList, values: Any, ordinals: Ints) -> None:
     with contextlib.suppress(TypeError, ValueError):
-        if [int(value) for value in values] == work.keys(positions)["index"].to_pylist():
+        if [int(value) for value in values] == work.keys(ordinals)["index"].to_pylist():
             return
     if work.table["index"].equals(work.table.column(0)):
         raise ColumnMismatch(

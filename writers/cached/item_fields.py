@@ -58,26 +58,26 @@ class ItemFields:
                 progress.advance(len(indices) + len(errors))
         return hashes
 
-    def fields_for(self, column: str, source: SnapshotReader, positions: Ints, addresses: Ints) -> list[str]:
-        sample = spread(np.arange(len(positions)), SAMPLED_ROWS)
+    def fields_for(self, column: str, source: SnapshotReader, ordinals: Ints, addresses: Ints) -> list[str]:
+        sample = spread(np.arange(len(ordinals)), SAMPLED_ROWS)
         stored = _hashed(_stored(source, column, addresses[sample]))
         names = [
-            name for name, hashes in self._hashes.items() if (hashes[positions[sample]] == stored).mean() >= 0.5
+            name for name, hashes in self._hashes.items() if (hashes[ordinals[sample]] == stored).mean() >= 0.5
         ]
         return sorted(names, key=lambda name: name != column)
 
-    def differ(self, column: str, name: str, positions: Ints, source: SnapshotReader, addresses: Ints) -> Flags:
+    def differ(self, column: str, name: str, ordinals: Ints, source: SnapshotReader, addresses: Ints) -> Flags:
         if name not in self._hashes:
-            return np.zeros(len(positions), bool)
-        hashes = self._hashes[name][positions]
+            return np.zeros(len(ordinals), bool)
+        hashes = self._hashes[name][ordinals]
         differ: Flags = (hashes != 0) & (hashes != _hashed(_stored(source, column, addresses)))
         return differ
 
-    def are(self, column: str, name: str, positions: Ints, values: Any) -> bool:
-        return np.array_equal(self._hashes[name][positions], _hashed(row_values(values)))
+    def are(self, column: str, name: str, ordinals: Ints, values: Any) -> bool:
+        return np.array_equal(self._hashes[name][ordinals], _hashed(row_values(values)))
 
-    def values(self, name: str, positions: Ints) -> list[Any]:
-        return [dict(_fields(self._items[index], "", 0))[name] for index in positions.tolist()]
+    def values(self, name: str, ordinals: Ints) -> list[Any]:
+        return [dict(_fields(self._items[index], "", 0))[name] for index in ordinals.tolist()]
 
 
 def no_hashes(length: int) -> Hashes:

@@ -60,7 +60,7 @@ class PreparedCall:
     fields: Sources | None
     """What stored columns may be copies of."""
     sizes: Sizes | None
-    """Gives the sizes of the items at some positions, if those are known without reading the items."""
+    """Gives the sizes of the items at some ordinals, if those are known without reading the items."""
     created: bool
     """Whether this call has just made the cache, and so has tried the dataset and the encoder."""
     parents: list[Parent]
@@ -217,11 +217,11 @@ class _Update:
         """After `stamp=` has changed, an item is the same if it has its row's stamp in that stamp's own scheme."""
         stored = self._held.stamps
         changed = self._comparison(stamps).changed & self._old & flags_of(stored.is_valid())
-        positions = np.flatnonzero(changed & ~flags_of(pc.starts_with(stored, f"{stamps.scheme}#")))
-        for scheme in set(map(scheme_of, stored.take(positions).to_pylist())):
+        ordinals = np.flatnonzero(changed & ~flags_of(pc.starts_with(stored, f"{stamps.scheme}#")))
+        for scheme in set(map(scheme_of, stored.take(ordinals).to_pylist())):
             if other := self._call.stamps_by(scheme):
-                other.learn(self._header, positions, self._unreadable)
-                self._restamped[positions] |= flags_of(pc.equal(other.texts(positions), stored.take(positions)))
+                other.learn(self._header, ordinals, self._unreadable)
+                self._restamped[ordinals] |= flags_of(pc.equal(other.texts(ordinals), stored.take(ordinals)))
 
     def _compare_rest(self, stamps: ItemStamps) -> None:
         """After a build, compare the old rows that `_compare_first` put off, and a sample of other processes' rows."""
@@ -283,25 +283,25 @@ class _Update:
             rows = candidates(self._work, self._settings, call.sizes, (self._held.source, *self._kept_rows()))
             if stamps is None or stamps.scheme != WHOLE_ITEM:
                 break
-            before = stamps.texts(rows.positions)
-            stamps.read(rows.positions, self._unreadable)
-            if stamps.texts(rows.positions).equals(before):
+            before = stamps.texts(rows.ordinals)
+            stamps.read(rows.ordinals, self._unreadable)
+            if stamps.texts(rows.ordinals).equals(before):
                 break
             self._compare_all(stamps)
         copied: list[str] = []
         if self._copied and not self._copied.agree(self._held.head):
             edits = self._copied.edits(*self._for_copies(self._held))
             copied = list(edits.copied)
-            rows = rows.only(~np.isin(rows.positions, edits.computed))
-        if len(rows.positions) or self._needs_build() or (stamps and self._comparison(stamps).changed.any()):
+            rows = rows.only(~np.isin(rows.ordinals, edits.computed))
+        if len(rows.ordinals) or self._needs_build() or (stamps and self._comparison(stamps).changed.any()):
             compare(self._work, self._settings, call.caller, rows, copied)
 
     def _kept_rows(self) -> tuple[Ints, Ints]:
         held = self._held
         if self._stamps:
             return self._comparison(self._stamps).kept_rows()
-        positions = np.flatnonzero(self._counted & (held.rows >= 0))
-        return positions, held.addresses[held.rows[positions]]
+        ordinals = np.flatnonzero(self._counted & (held.rows >= 0))
+        return ordinals, held.addresses[held.rows[ordinals]]
 
     # Revising
 

@@ -44,20 +44,20 @@ class Attempts:
         self._encode = functools.partial(_called, encode)
         self._searched = False
         self.witness: Ints = np.empty(0, np.int64)
-        """The positions of the largest call that has worked."""
+        """The ordinals of the largest call that has worked."""
         self.worked = False
         self.flaky = False
         """Whether something has failed and then worked, so that a few failures prove little."""
 
-    def batch(self, positions: Ints, groups: Ints | None = None) -> WorkBatch:
+    def batch(self, ordinals: Ints, groups: Ints | None = None) -> WorkBatch:
         self._loader.prepare()
-        items = self._loader.start_at(self._work.table, positions)
-        return WorkBatch(positions, positions if groups is None else groups, items)
+        items = self._loader.start_at(self._work.table, ordinals)
+        return WorkBatch(ordinals, ordinals if groups is None else groups, items)
 
     def once(self, batch: WorkBatch, places: Ints, convert: Convert[T]) -> Calling[T | Fault]:
         try:
             yield (call := Call(self._encode, batch.items.part(places.tolist())))
-            value = convert(call.result(), batch.positions[places])
+            value = convert(call.result(), batch.ordinals[places])
         except (IdentityError, SharedEncoder):
             raise
         except Exception as error:
@@ -77,10 +77,10 @@ class Attempts:
             pauses += 1
         return outcome
 
-    def remember(self, positions: Ints) -> None:
+    def remember(self, ordinals: Ints) -> None:
         """Take these items as the witness, unless a larger one is known. Their groups must be finished."""
-        if len(positions) >= len(self.witness):
-            self.witness = positions
+        if len(ordinals) >= len(self.witness):
+            self.witness = ordinals
 
     def outage(self, after: Fault, check: Convert[Any] | None) -> Calling[Fault | None]:
         """Try the witness, with pauses, until it works. Returns its fault if it never does.
@@ -123,20 +123,20 @@ class Attempts:
             if fault.breaks_device or errors >= MOST_SEARCH_ERRORS or outages >= MOST_SEARCH_OUTAGES:
                 return
 
-    def _fault_of(self, positions: Ints, check: Convert[Any] | None) -> Calling[Fault | None]:
-        batch = self.batch(positions)
+    def _fault_of(self, ordinals: Ints, check: Convert[Any] | None) -> Calling[Fault | None]:
+        batch = self.batch(ordinals)
         for error in batch.items.errors().values():
             return Fault.of(error, loading=True)
         if check is None:
             return None
-        outcome = yield from self.once(batch, np.arange(len(positions)), check)
+        outcome = yield from self.once(batch, np.arange(len(ordinals)), check)
         return outcome if isinstance(outcome, Fault) else None
 
-    def _starts(self, positions: Ints) -> Ints:
+    def _starts(self, ordinals: Ints) -> Ints:
         """The first item of each one's group, since an encoder that carries state cannot begin in the middle."""
         if not self._work.keep_together:
-            return positions
-        return np.array(list(dict.fromkeys(self._group_starts[positions].tolist())), np.int64)
+            return ordinals
+        return np.array(list(dict.fromkeys(self._group_starts[ordinals].tolist())), np.int64)
 
     @functools.cached_property
     def _group_starts(self) -> Ints:

@@ -28,7 +28,7 @@ FIRST_PATIENCE = 256
 class WorkBatch:
     """Whole groups, or a part of one that is larger than a batch. A key outside any group is a group of its own."""
 
-    positions: Ints
+    ordinals: Ints
     groups: Ints
     items: Loading
     ends_group: bool = True
@@ -64,18 +64,18 @@ class BatchSizes:
         buckets = [] if self._buckets is None else [self._buckets]
         order = np.lexsort([*lengths, *buckets, np.arange(len(work)) // SORTED_ROWS])
         stamps = None if work.stamps is None else work.stamps.take(order)
-        by_key = np.argsort(order)[work.positions(np.arange(len(work)))]
+        by_key = np.argsort(order)[work.ordinals(np.arange(len(work)))]
         return replace(work, table=work.table.take(order), by_key=by_key, stamps=stamps)
 
-    def spans(self, positions: Ints, groups: Ints) -> Iterator[tuple[int, int]]:
+    def spans(self, ordinals: Ints, groups: Ints) -> Iterator[tuple[int, int]]:
         """As many whole groups as fit in a batch. A larger group is cut up, and shares no span with another."""
-        if 0 < len(positions) <= min(self._most_rows, self.fits) and not self.sorts:
-            yield 0, len(positions)
+        if 0 < len(ordinals) <= min(self._most_rows, self.fits) and not self.sorts:
+            yield 0, len(ordinals)
             return
         edges = np.append(np.flatnonzero(groups[1:] != groups[:-1]) + 1, len(groups))
         start = 0
-        while start < len(positions):
-            stop = start + self._leading(positions[start : start + self._most_rows])
+        while start < len(ordinals):
+            stop = start + self._leading(ordinals[start : start + self._most_rows])
             first, last = np.searchsorted(edges, [start, stop], "right")
             if last > first:
                 goes_on = start and groups[start - 1] == groups[start]
@@ -83,10 +83,10 @@ class BatchSizes:
             yield start, stop
             start = stop
 
-    def halve(self, positions: Ints) -> None:
+    def halve(self, ordinals: Ints) -> None:
         """Halve the batches, since these rows together did not fit in memory."""
-        longest = 1 if self._lengths is None else self._lengths[positions].max()
-        self.fits = len(positions) * longest / 2
+        longest = 1 if self._lengths is None else self._lengths[ordinals].max()
+        self.fits = len(ordinals) * longest / 2
         self._calls = 0
 
     def count_success(self) -> None:
@@ -97,17 +97,17 @@ class BatchSizes:
             self._calls = 0
             self._patience = 2 * self._patience
 
-    def _leading(self, positions: Ints) -> int:
+    def _leading(self, ordinals: Ints) -> int:
         """How many of these rows, from the first, make a batch. One row always does."""
         if not self.sorts:
-            return max(1, int(min(len(positions), self.fits)))
-        lengths = np.ones(len(positions)) if self._lengths is None else self._lengths[positions]
-        padded = np.maximum.accumulate(lengths) * np.arange(1, len(positions) + 1)
+            return max(1, int(min(len(ordinals), self.fits)))
+        lengths = np.ones(len(ordinals)) if self._lengths is None else self._lengths[ordinals]
+        padded = np.maximum.accumulate(lengths) * np.arange(1, len(ordinals) + 1)
         fit = (padded <= min(self._total, self.fits)) & (lengths.cumsum() >= LEAST_FILL * padded)
         if self._buckets is not None:
-            fit &= self._buckets[positions] == self._buckets[positions[0]]
+            fit &= self._buckets[ordinals] == self._buckets[ordinals[0]]
         # Rows of no length cost nothing by the budget, but must still be halved.
-        return 1 if not self.fits else len(positions) if fit.all() else max(1, int(fit.argmin()))
+        return 1 if not self.fits else len(ordinals) if fit.all() else max(1, int(fit.argmin()))
 
 
 def batches_of(
@@ -120,13 +120,13 @@ def batches_of(
     """Cut a round's units into batches, and start loading each. The first `fresh` rows have not failed before."""
 
     def batch(rows: Ints, ends_group: bool = True) -> WorkBatch:
-        positions, groups, numbers = rows
-        items = start_loading(positions)
-        return WorkBatch(positions, groups, items, ends_group, bool(numbers[0] < fresh))
+        ordinals, groups, numbers = rows
+        items = start_loading(ordinals)
+        return WorkBatch(ordinals, groups, items, ends_group, bool(numbers[0] < fresh))
 
     rest = np.empty((3, 0), np.int64)
     for first, ranks, begins in units:
-        unit = [work.positions(ranks), first + np.cumsum(begins), first + np.arange(len(ranks))]
+        unit = [work.ordinals(ranks), first + np.cumsum(begins), first + np.arange(len(ranks))]
         rows = np.concatenate([rest, unit], axis=1)
         rest = rest[:, :0]
         for start, stop in sizes.spans(rows[0], rows[1]):

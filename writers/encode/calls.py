@@ -51,7 +51,7 @@ class ColumnMismatch(SchemaError):
 
 @dataclass(frozen=True, slots=True)
 class Encoded(Generic[T]):
-    positions: Ints
+    ordinals: Ints
     groups: Ints
     value: T
     last: bool
@@ -62,7 +62,7 @@ class Encoded(Generic[T]):
 class Failed:
     """Some keys of one group that could not be encoded."""
 
-    positions: Ints
+    ordinals: Ints
     group: int
     reason: str
     skip: bool
@@ -97,14 +97,14 @@ class Caller:
         self.sizes = BatchSizes(work, settings)
         self.suspects = Suspects(work, settings)
 
-    def batch(self, positions: Ints, groups: Ints | None = None) -> WorkBatch:
+    def batch(self, ordinals: Ints, groups: Ints | None = None) -> WorkBatch:
         """Start loading any rows of the work list, as for a trial or a recheck."""
-        return self._attempts.batch(positions, groups)
+        return self._attempts.batch(ordinals, groups)
 
     def results(self, batch: WorkBatch, convert: Convert[T], advice: str = "") -> Iterator[Encoded[T] | Failed]:
         """Encode the groups that loaded: together, in halves if memory runs out, and one by one after an error.
 
-        `convert` gets each result with its positions, and may refuse it. With on_error="raise", errors are raised,
+        `convert` gets each result with its ordinals, and may refuse it. With on_error="raise", errors are raised,
         with a note of their keys and the `advice`. So is an outage or a broken device, whatever `on_error` is.
         """
         return in_turn(self._steps(_Job(batch, convert, advice, proving=False)))
@@ -115,18 +115,18 @@ class Caller:
 
     def must_be_alone(self, batch: WorkBatch) -> bool:
         """Whether other calls at the same time would hide what breaks the device, or disturb a group's state."""
-        return bool(self.suspects.among(batch.positions) or (self._work.keep_together and not batch.fresh))
+        return bool(self.suspects.among(batch.ordinals) or (self._work.keep_together and not batch.fresh))
 
     def _steps(self, job: _Job[T], strikes: int = 1) -> Iterator[Call | Encoded[T] | Failed]:
         """`strikes` counts how often the batch has been loaded."""
         batch = job.batch
         unloaded = {place: Fault.of(error, loading=True) for place, error in batch.items.errors().items()}
-        self._attempts.flaky |= strikes > 1 and len(unloaded) < len(batch.positions)
+        self._attempts.flaky |= strikes > 1 and len(unloaded) < len(batch.ordinals)
         lost = batch.groups[[*unloaded, *batch.items.passed_over()]].tolist()
         for place, fault in list(unloaded.items()):
             if fault.on_purpose or not job.proving:
                 yield self._failed(job, np.array([place]), unloaded.pop(place))
-        if suspects := self.suspects.among(batch.positions):
+        if suspects := self.suspects.among(batch.ordinals):
             for failed in self._convicted(batch, suspects):
                 lost.append(failed.group)
                 yield failed
@@ -151,7 +151,7 @@ class Caller:
         batch_reason = None
         while tries:
             places = tries.popleft()
-            positions = batch.positions[places]
+            ordinals = batch.ordinals[places]
             groups = batch.groups[places]
             if (group := int(groups[0])) in lost:
                 continue
@@ -162,14 +162,14 @@ class Caller:
                 self.sizes.count_success()
                 attempts.flaky |= group in strikes
                 if not grouped or (batch.ends_group and not tries):
-                    attempts.remember(positions)
-                yield Encoded(positions, groups, outcome, last and not tries)
+                    attempts.remember(ordinals)
+                yield Encoded(ordinals, groups, outcome, last and not tries)
                 continue
             if outcome.breaks_device:
                 self._stop_for_device(job, places, outcome)
             if outcome.out_of_memory and len(places) > 1:
                 outcome.release()
-                self._halve(positions)
+                self._halve(ordinals)
                 tries = deque(part for some in (places, *tries) for part in self._cut(batch, some))
                 continue
             if not self._goes_on(outcome.error):
@@ -215,7 +215,7 @@ class Caller:
                 proven = witnessed and not fault.passing and not (grouped and batch.fresh)
                 yield self._failed(job, np.array([place]), fault, proven)
         if again:
-            reloaded = replace(self.batch(batch.positions[again], batch.groups[again]), fresh=batch.fresh)
+            reloaded = replace(self.batch(batch.ordinals[again], batch.groups[again]), fresh=batch.fresh)
             yield from self._steps(replace(job, batch=reloaded), strikes + 1)
 
     def _witnessed(self, job: _Job[Any], places: Ints, fault: Fault) -> Calling[bool]:
@@ -245,7 +245,7 @@ class Caller:
 
     def _search(self, job: _Job[Any]) -> Calling[None]:
         def avoid(some: Ints) -> bool:
-            return some[0] in job.batch.positions or bool(self.suspects.among(some))
+            return some[0] in job.batch.ordinals or bool(self.suspects.among(some))
 
         return self._attempts.search(avoid, job.check)
 
@@ -255,16 +255,16 @@ class Caller:
 
     def _convicted(self, batch: WorkBatch, suspects: dict[int, Suspicion]) -> Iterator[Failed]:
         """The items that are not tried again, since they would break this process's device too."""
-        for place, position in enumerate(batch.positions.tolist() if self._settings.tolerant else []):
-            suspicion = suspects.get(position)
+        for place, ordinal in enumerate(batch.ordinals.tolist() if self._settings.tolerant else []):
+            suspicion = suspects.get(ordinal)
             if suspicion and suspicion.certain and suspicion.stamp in (None, self._stamp(batch, place)):
                 reason = f"It broke the device twice, with {suspicion.reason}"
-                yield Failed(batch.positions[[place]], int(batch.groups[place]), reason, False, proven=True)
+                yield Failed(batch.ordinals[[place]], int(batch.groups[place]), reason, False, proven=True)
 
     def _stamp(self, batch: WorkBatch, place: int) -> str | None:
         with contextlib.suppress(Exception):
             batch.items.part([place])
-            stamp: str | None = self._work.row_stamps(batch.positions[[place]])[0].as_py()
+            stamp: str | None = self._work.row_stamps(batch.ordinals[[place]])[0].as_py()
             return stamp
         return None
 
@@ -272,12 +272,12 @@ class Caller:
         self, job: _Job[Any], places: Ints, fault: Fault, outage: Fault | None = None
     ) -> NoReturn:
         """Nothing works in this process after these places, so leave a note for the next."""
-        positions = job.batch.positions[places]
+        ordinals = job.batch.ordinals[places]
         groups = job.batch.groups[places]
         reason = reason_of(fault.error)
-        certain = bool(groups[0] == groups[-1] and self._attempts.worked and self.suspects.among(positions))
+        certain = bool(groups[0] == groups[-1] and self._attempts.worked and self.suspects.among(ordinals))
         stamp = self._stamp(job.batch, int(places[0])) if certain and len(places) == 1 else None
-        self.suspects.note(positions, Suspicion(reason, certain, stamp))
+        self.suspects.note(ordinals, Suspicion(reason, certain, stamp))
         if certain:
             remedy = (
                 'Run the job again, and with on_error="skip" it leaves that out. If you correct the encoder first, '
@@ -287,8 +287,8 @@ class Caller:
             remedy = "Run the job again, and it tries these keys one at a time to find which of them does that."
         if not self._settings.tolerant:
             self._raise(job, places, fault, f"This process can no longer use its GPU. {remedy}")
-        keys = key_values(self._work.keys(positions[:MOST_NAMED_KEYS]))
-        named = ", ".join(map(brief, keys)) + (", ..." if len(positions) > len(keys) else "")
+        keys = key_values(self._work.keys(ordinals[:MOST_NAMED_KEYS]))
+        named = ", ".join(map(brief, keys)) + (", ..." if len(ordinals) > len(keys) else "")
         why = "CUDA needs a new process after that"
         if outage:
             why = f"An item that had worked now raises {brief(reason_of(outage.error), 400)}"
@@ -299,14 +299,14 @@ class Caller:
         ) from fault.error
 
     def _cut(self, batch: WorkBatch, places: Ints) -> list[Ints]:
-        spans = self.sizes.spans(batch.positions[places], batch.groups[places])
+        spans = self.sizes.spans(batch.ordinals[places], batch.groups[places])
         return [places[start:stop] for start, stop in spans]
 
-    def _halve(self, positions: Ints) -> None:
-        self.sizes.halve(positions)
+    def _halve(self, ordinals: Ints) -> None:
+        self.sizes.halve(ordinals)
         self._say_once(
             "memory",
-            f"the encoder ran out of memory with {count(len(positions), 'item')}. The build goes on, and halves "
+            f"the encoder ran out of memory with {count(len(ordinals), 'item')}. The build goes on, and halves "
             "the batch whenever that happens. A smaller batch_size or budget would save those attempts.",
         )
 
@@ -322,12 +322,12 @@ class Caller:
     def _failed(self, job: _Job[Any], places: Ints, fault: Fault, proven: bool = False) -> Failed:
         if not self._goes_on(fault.error):
             self._raise(job, places, fault)
-        positions = job.batch.positions[places]
+        ordinals = job.batch.ordinals[places]
         group = int(job.batch.groups[places[0]])
-        return Failed(positions, group, reason_of(fault.error), fault.on_purpose, proven, fault.passing)
+        return Failed(ordinals, group, reason_of(fault.error), fault.on_purpose, proven, fault.passing)
 
     def _raise(self, job: _Job[Any], places: Ints, fault: Fault, remedy: str | None = None) -> NoReturn:
-        keys = some_rows(self._work.keys(job.batch.positions[places]))
+        keys = some_rows(self._work.keys(job.batch.ordinals[places]))
         url = self._work.header.url
         step = self._loader.step if fault.loading else "encode"
         where = f"This happened in {step}, for the {'key' if len(places) == 1 else 'keys'} {keys} of {url}."

@@ -20,7 +20,7 @@ from featcache.format.tensor import DTYPES, is_float
 from featcache.writers.intake.int8_errors import without_rounding
 
 Results = Mapping[int, Mapping[str, Any]]
-"""Rows by their position in the work list. A tensor is a NumPy array, and any other value is Python's."""
+"""Rows by their ordinal in the work list. A tensor is a NumPy array, and any other value is Python's."""
 
 TOLERANCES = {"float64": 0.005, "float32": 0.005, "float16": 0.01, "bfloat16": 0.04}
 """As shares of the spread. GPUs multiply float32 with 10-bit mantissas."""
@@ -51,51 +51,51 @@ class Yardstick:
         self.computed: set[str] = set()
         """The dtypes in which the encoder was seen to compute."""
         self._noise = defaultdict[str, dict[int, Array]](dict)
-        """By column and position: the largest shares seen for the whole value and for one place in it."""
+        """By column and ordinal: the largest shares seen for the whole value and for one place in it."""
         self._unstable: set[tuple[str, int]] = set()
         """The values whose shape, or anything but whose numbers, changed by noise."""
         self._spreads: dict[tuple[str, int], float] = {}
 
     def add_noise(self, results: Results) -> None:
         """Take what `results` differ by for the encoder's own noise."""
-        for position in results.keys() & self._base.keys():
-            for name, new in self._base[position].items():
-                if _mismatch(old := results[position].get(name), new):
-                    self._unstable.add((name, position))
+        for ordinal in results.keys() & self._base.keys():
+            for name, new in self._base[ordinal].items():
+                if _mismatch(old := results[ordinal].get(name), new):
+                    self._unstable.add((name, ordinal))
                     continue
-                shares = self._shares(name, position, self._errors(name, old, new))
-                self._noise[name][position] = np.maximum(shares, self._noise[name].get(position, 0))
+                shares = self._shares(name, ordinal, self._errors(name, old, new))
+                self._noise[name][ordinal] = np.maximum(shares, self._noise[name].get(ordinal, 0))
 
     def difference(self, other: Results, *, batched: bool = False) -> tuple[int, str] | None:
-        """The position of the first row of `other` that differs, and how. If `batched`, only the batch is another."""
-        positions = [position for position in self._base if position in other]
-        for position in positions:
-            for name, new in self._base[position].items():
-                if (name, position) in self._unstable:
+        """The ordinal of the first row of `other` that differs, and how. If `batched`, only the batch is another."""
+        ordinals = [ordinal for ordinal in self._base if ordinal in other]
+        for ordinal in ordinals:
+            for name, new in self._base[ordinal].items():
+                if (name, ordinal) in self._unstable:
                     continue
-                text = _mismatch(other[position].get(name), new)
-                if text := text or self._too_far(name, position, other[position], batched):
-                    return position, f"the column {name!r} {text}"
+                text = _mismatch(other[ordinal].get(name), new)
+                if text := text or self._too_far(name, ordinal, other[ordinal], batched):
+                    return ordinal, f"the column {name!r} {text}"
         for name, tensor in self._schema.tensors.items():
             noisy = any(shares.any() for shares in self._noise[name].values())
             if not is_float(DTYPES[tensor.dtype]) and not noisy:
-                pairs = [(other[at].get(name), self._base[at].get(name)) for at in positions]
+                pairs = [(other[at].get(name), self._base[at].get(name)) for at in ordinals]
                 if text := _replacement([pair for pair in pairs if not _mismatch(*pair)]):
-                    return positions[0], f"the column {name!r} {text}"
+                    return ordinals[0], f"the column {name!r} {text}"
         return None
 
-    def _too_far(self, name: str, position: int, row: Mapping[str, Any], batched: bool) -> str | None:
-        given = self._base[position][name]
+    def _too_far(self, name: str, ordinal: int, row: Mapping[str, Any], batched: bool) -> str | None:
+        given = self._base[ordinal][name]
         old, new = _numbers(row.get(name)), _numbers(given)
         if np.array_equal(old, new := new.reshape(old.shape)):
             return None
         noises = np.array([*self._noise[name].values()] or [np.zeros(2)])
-        own = self._noise[name].get(position, noises[0])[0]
+        own = self._noise[name].get(ordinal, noises[0])[0]
         noise = NOISE_FACTOR * np.array([max(own, noises[:, 0].mean()), noises[:, 1].max()])
         if self._is_exact(name):
             flipped = (old != new) & ~self._tied(row, old.shape)
             tolerance = max(BATCH_FLIPPED_TOLERANCE if batched else FLIPPED_TOLERANCE, noise[0])
-            if self._shares(name, position, flipped)[0] <= tolerance:
+            if self._shares(name, ordinal, flipped)[0] <= tolerance:
                 return None
             return f"differs in {np.count_nonzero(old != new):,} of its {old.size:,} values"
         precisions = {_precision(old), _precision(new)}
@@ -103,7 +103,7 @@ class Yardstick:
             new = without_rounding(old, new)
         errors = np.maximum(self._errors(name, old, new) - _steps(old, precisions), 0)
         least = max(_tolerance(precisions | self.computed), BATCH_TOLERANCE if batched else 0)
-        shares = self._shares(name, position, errors)
+        shares = self._shares(name, ordinal, errors)
         tolerances = np.maximum(noise, [least, ONE_PLACE_FACTOR * least])
         if (shares <= tolerances).all():
             return None
@@ -126,17 +126,17 @@ class Yardstick:
         second = _numbers(other).reshape(first.shape)
         return np.asarray(first != second if self._is_exact(name) else abs(_finite(first) - _finite(second)))
 
-    def _shares(self, name: str, position: int, errors: Array) -> Array:
+    def _shares(self, name: str, ordinal: int, errors: Array) -> Array:
         """As shares of the spread: the error of the whole value, and that of its worst place."""
         if not errors.any():
             return np.zeros(2)
-        if (name, position) not in self._spreads:
-            self._spreads[name, position] = self._spread(name, position)
+        if (name, ordinal) not in self._spreads:
+            self._spreads[name, ordinal] = self._spread(name, ordinal)
         worst = np.sqrt(np.square(errors, dtype=float).mean(axis=-1) if errors.ndim > 1 else errors**2.0).max()
-        return np.asarray(np.array([_size(errors), worst]) / self._spreads[name, position])
+        return np.asarray(np.array([_size(errors), worst]) / self._spreads[name, ordinal])
 
-    def _spread(self, name: str, position: int) -> float:
-        own = _numbers(self._peers[position].get(name))
+    def _spread(self, name: str, ordinal: int) -> float:
+        own = _numbers(self._peers[ordinal].get(name))
         distances = []
         for row in itertools.islice(self._peers.values(), MOST_PEERS):
             if (peer := _numbers(row.get(name))).ndim == own.ndim:

@@ -27,10 +27,10 @@ Explain = Callable[[Any, int], None]
 
 @dataclass(slots=True)
 class EncodedRows:
-    """Whole groups, encoded or failed. `positions` and `groups` go with `rows`."""
+    """Whole groups, encoded or failed. `ordinals` and `groups` go with `rows`."""
 
     rows: list[Rows] = field(default_factory=list)
-    positions: list[Ints] = field(default_factory=list)
+    ordinals: list[Ints] = field(default_factory=list)
     groups: list[Ints] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     doubts: list[Failure] = field(default_factory=list)
@@ -43,7 +43,7 @@ class EncodedRows:
     """One error for each group that failed, but for those that were skipped on purpose."""
 
     def __len__(self) -> int:
-        return sum(map(len, self.positions))
+        return sum(map(len, self.ordinals))
 
 
 class Encoder:
@@ -80,12 +80,12 @@ class Encoder:
         encoded: list[tuple[Rows, Ints, Ints]] = []
         failed: list[Failed] = []
         for batch in run:
-            parts.append((batch.positions, batch.groups))
+            parts.append((batch.ordinals, batch.groups))
             # After a failure, the rest of a large group need not be tried.
             for step in () if failed else self._caller.steps(batch, self._rows):
                 if isinstance(step, Encoded):
                     rows = step.value if step.last and batch.ends_group else step.value.kept()
-                    encoded.append((rows, step.positions, step.groups))
+                    encoded.append((rows, step.ordinals, step.groups))
                 elif isinstance(step, Failed):
                     failed.append(step)
                 else:
@@ -96,10 +96,10 @@ class Encoder:
                 yield None
         found = EncodedRows(fresh=batch.fresh)
         lost = self._add_failures(found, parts, failed) if failed else ()
-        for rows, positions, groups in encoded:
+        for rows, ordinals, groups in encoded:
             if groups[0] not in lost:
                 found.rows.append(rows)
-                found.positions.append(positions)
+                found.ordinals.append(ordinals)
                 found.groups.append(groups)
         yield found
 
@@ -107,12 +107,12 @@ class Encoder:
         self, equal_items: EqualItems, batch: WorkBatch, stamps: dict[int, bytes]
     ) -> Iterator[tuple[Rows, Ints, Ints]]:
         """The rows of the items that were passed over, where an equal item has one."""
-        places = {int(batch.positions[place]): place for place in stamps}
-        for rows, positions in equal_items.copies({at: stamps[place] for at, place in places.items()}):
-            groups = batch.groups[[places[at] for at in positions.tolist()]]
+        places = {int(batch.ordinals[place]): place for place in stamps}
+        for rows, ordinals in equal_items.copies({at: stamps[place] for at, place in places.items()}):
+            groups = batch.groups[[places[at] for at in ordinals.tolist()]]
             yield (
-                with_origin(rows, self._work.row_stamps(positions), self._base, self._writer),
-                positions,
+                with_origin(rows, self._work.row_stamps(ordinals), self._base, self._writer),
+                ordinals,
                 groups,
             )
 
@@ -121,14 +121,14 @@ class Encoder:
     ) -> Collection[int]:
         """Every key of a failed group fails: the one at fault may have an older row, and so not be missing."""
         causes = {each.group: each for each in failed}
-        positions, groups = (np.concatenate(column) for column in zip(*parts, strict=True))
+        ordinals, groups = (np.concatenate(column) for column in zip(*parts, strict=True))
         lost = np.isin(groups, list(causes))
-        own = {position: each.reason for each in failed for position in each.positions.tolist()}
-        keys = self._work.keys(positions[lost]).to_pylist()
-        for key, position, group in zip(keys, positions[lost].tolist(), groups[lost].tolist(), strict=True):
+        own = {ordinal: each.reason for each in failed for ordinal in each.ordinals.tolist()}
+        keys = self._work.keys(ordinals[lost]).to_pylist()
+        for key, ordinal, group in zip(keys, ordinals[lost].tolist(), groups[lost].tolist(), strict=True):
             cause = causes[group]
             other = f"Another key of its group {'was skipped' if cause.skip else 'failed'}: {cause.reason}"
-            failure = Failure(tuple(key.values()), own.get(position, other), self._base, cause.skip)
+            failure = Failure(tuple(key.values()), own.get(ordinal, other), self._base, cause.skip)
             if cause.skip or cause.proven or self._settings.on_error != "skip":
                 found.failures.append(failure)
             else:
@@ -138,15 +138,15 @@ class Encoder:
         found.causes = [cause.reason for cause in causes.values() if not cause.skip]
         return causes
 
-    def _rows(self, result: Any, positions: Ints) -> Rows:
+    def _rows(self, result: Any, ordinals: Ints) -> Rows:
         try:
-            columns = returned_columns(self._work.header.schema, result, len(positions))
-            rows = checked_rows(self._work, columns, positions)
+            columns = returned_columns(self._work.header.schema, result, len(ordinals))
+            rows = checked_rows(self._work, columns, ordinals)
         except SchemaError:
             if self._explain:
-                self._explain(result, len(positions))
+                self._explain(result, len(ordinals))
             raise
-        return with_origin(rows, self._work.row_stamps(positions), self._base, self._writer)
+        return with_origin(rows, self._work.row_stamps(ordinals), self._base, self._writer)
 
 
 def _through_group(batch: WorkBatch, following: Iterator[WorkBatch]) -> Iterator[WorkBatch]:
@@ -164,17 +164,17 @@ def returned_columns(schema: Schema, result: Any, items: int) -> dict[str, Any]:
     return columns
 
 
-def checked_rows(work: WorkList, columns: dict[str, Any], positions: Ints) -> Rows:
+def checked_rows(work: WorkList, columns: dict[str, Any], ordinals: Ints) -> Rows:
     """The encoder's columns, with those that it left to the work list."""
     schema = work.header.schema
     given = {
         # A copy, since Arrow takes longer to cast a slice the further it lies into its column.
-        name: pa.concat_arrays(rows_at(work.table[name], positions).chunks)
+        name: pa.concat_arrays(rows_at(work.table[name], ordinals).chunks)
         for name in schema.columns
         if name not in columns and name in work.table.column_names
     }
     rows = rows_of(work.header, columns | given, "What encode returned, with the work list,")
-    keys = None if columns.keys().isdisjoint(schema.key) else work.keys(positions)
+    keys = None if columns.keys().isdisjoint(schema.key) else work.keys(ordinals)
     if keys is not None and not rows.scalars.select(schema.key).equals(keys):
         raise SchemaError(
             f"encode was given the keys {some_rows(keys)}, but returned "

@@ -58,20 +58,20 @@ class EqualItems:
         return sorted(set(found))
 
     def copies(self, stamps: Mapping[int, bytes]) -> Iterator[tuple[Rows, Ints]]:
-        """Stored rows under the keys of these positions, with the positions. Those with no such row are left out."""
+        """Stored rows under the keys of these ordinals, with the ordinals. Those with no such row are left out."""
         if (stored := self._stored) is None:
             return
         addresses = stored.addresses(np.array(list(stamps.values()), DIGITS))
-        positions = np.array(list(stamps), np.int64)[addresses >= 0]
+        ordinals = np.array(list(stamps), np.int64)[addresses >= 0]
         schema = self._work.header.schema
         # If the rows are damaged or have been collected, the next round finds their keys missing.
         with contextlib.suppress(CorruptError, FileNotFoundError):
             for rows in stored.source.verified_rows(addresses[addresses >= 0]):
-                keys = self._work.keys(some := positions[: len(rows)])
+                keys = self._work.keys(some := ordinals[: len(rows)])
                 columns = [(keys if name in schema.key else rows.scalars)[name] for name in schema.plain.names]
                 yield Rows(pa.table(columns, schema=schema.plain), rows.tensors), some
-                positions = positions[len(rows) :]
-        if len(positions):
+                ordinals = ordinals[len(rows) :]
+        if len(ordinals):
             self._stored = None
             self.failed = True
 
@@ -81,14 +81,14 @@ class _StoredRows:
 
     def __init__(self, held: Holdings) -> None:
         stamped = pc.fill_null(pc.starts_with(held.stamps, PREFIX), False).to_numpy(zero_copy_only=False)
-        positions = np.flatnonzero(stamped & (held.rows >= 0))
-        digits = _digits(held.stamps.take(positions))
+        ordinals = np.flatnonzero(stamped & (held.rows >= 0))
+        digits = _digits(held.stamps.take(ordinals))
         numbers, firsts = np.unique(_numbers(digits), return_index=True)
         self.source = held.source
         # One more entry, which nothing equals, takes the searches that end past the last.
         self._numbers = numbers
         self._digits = np.append(digits[firsts], b"")
-        self._addresses = np.append(held.addresses[held.rows[positions[firsts]]], -1)
+        self._addresses = np.append(held.addresses[held.rows[ordinals[firsts]]], -1)
 
     def addresses(self, digits: Array) -> Ints:
         """The address of a row for each stamp, or -1."""

@@ -79,9 +79,9 @@ class ItemLoader:
     def start(self, rows: list[Row]) -> Loading:
         raise NotImplementedError
 
-    def start_at(self, table: pa.Table, positions: Ints, needless: Needless | None = None) -> Loading:
+    def start_at(self, table: pa.Table, ordinals: Ints, needless: Needless | None = None) -> Loading:
         """`start`, for some rows of the work list. `needless` is given only to a loader that `encodes_once`."""
-        return self.start(rows_at(table, positions).to_pylist())
+        return self.start(rows_at(table, ordinals).to_pylist())
 
 
 class RowLoader(ItemLoader):

@@ -41,17 +41,17 @@ class Suspects:
     def refresh(self) -> None:
         self._known = None
 
-    def among(self, positions: Ints) -> dict[int, Suspicion]:
-        """The suspicions of these rows of the work list, by position."""
+    def among(self, ordinals: Ints) -> dict[int, Suspicion]:
+        """The suspicions of these rows of the work list, by ordinal."""
         if self._known is None:
             self._known = self._read()
         if not self._known:
             return {}
-        marks = zip(positions.tolist(), self._marks(positions), strict=True)
-        return {position: self._known[mark] for position, mark in marks if mark in self._known}
+        marks = zip(ordinals.tolist(), self._marks(ordinals), strict=True)
+        return {ordinal: self._known[mark] for ordinal, mark in marks if mark in self._known}
 
-    def note(self, positions: Ints, suspicion: Suspicion) -> None:
-        document = {"keys": self._marks(positions), "reason": suspicion.reason}
+    def note(self, ordinals: Ints, suspicion: Suspicion) -> None:
+        document = {"keys": self._marks(ordinals), "reason": suspicion.reason}
         content = json.dumps(document | {"certain": suspicion.certain, "stamp": suspicion.stamp})
         with contextlib.suppress(StorageError):
             self._store.put(f"{FOLDER}/{new_id()}.json", content.encode())
@@ -60,8 +60,8 @@ class Suspects:
         if self._known:
             self._store.clear(FOLDER)
 
-    def _marks(self, positions: Ints) -> list[str]:
-        keys = key_values(self._work.keys(positions))
+    def _marks(self, ordinals: Ints) -> list[str]:
+        keys = key_values(self._work.keys(ordinals))
         return [xxhash.xxh3_64_hexdigest(ascii((key, self._options)).encode()) for key in keys]
 
     def _read(self) -> dict[str, Suspicion]:

@@ -41,7 +41,7 @@ SEEN_PADDING = (
 )
 Row = dict[str, Any]
 Sizes = Callable[[Ints], Sequence[float]]
-"""Gives the sizes of the items at some positions of a work list."""
+"""Gives the sizes of the items at some ordinals of a work list."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,13 +50,13 @@ class Sample:
 
     work: WorkList
     caller: Caller
-    positions: Ints
+    ordinals: Ints
     groups: Ints
 
     def encode(self, advice: str = "") -> Iterator[dict[int, Row] | Failed]:
-        """The results of each call of the encoder by position, in memory of their own."""
-        for start, stop in self.caller.sizes.spans(self.positions, self.groups):
-            batch = self.caller.batch(self.positions[start:stop], self.groups[start:stop])
+        """The results of each call of the encoder by ordinal, in memory of their own."""
+        for start, stop in self.caller.sizes.spans(self.ordinals, self.groups):
+            batch = self.caller.batch(self.ordinals[start:stop], self.groups[start:stop])
             for result in self.caller.results(batch, self._rows, advice):
                 yield result if isinstance(result, Failed) else result.value
 
@@ -73,18 +73,18 @@ class Sample:
         return found
 
     def part(self, places: Any) -> Sample:
-        return Sample(self.work, self.caller, self.positions[places], self.groups[places])
+        return Sample(self.work, self.caller, self.ordinals[places], self.groups[places])
 
-    def _rows(self, result: Any, positions: Ints) -> dict[int, Row]:
+    def _rows(self, result: Any, ordinals: Ints) -> dict[int, Row]:
         header = self.work.header
-        rows = {position: Row() for position in positions.tolist()}
-        for name, given in returned_columns(header.schema, result, len(positions)).items():
+        rows = {ordinal: Row() for ordinal in ordinals.tolist()}
+        for name, given in returned_columns(header.schema, result, len(ordinals)).items():
             if name in header.schema.tensors:
                 values = [None if each is None else to_numpy(each).copy() for each in row_values(given)]
             elif name in header.schema.scalars:
                 values = scalar_column(header, name, given).to_pylist()
             else:
-                values = [None] * len(positions)
+                values = [None] * len(ordinals)
             for row, value in zip(rows.values(), values, strict=True):
                 row[name] = value
         return rows
@@ -94,7 +94,7 @@ class Trial:
     """A sample's `base` results. The encoder is called again only as far as a difference needs explaining."""
 
     def __init__(self, sample: Sample, base: Results, peers: Results) -> None:
-        self._sample = sample.part(np.isin(sample.positions, list(base)))
+        self._sample = sample.part(np.isin(sample.ordinals, list(base)))
         self._base = base
         self.yardstick = Yardstick(sample.work.header.schema, base, peers)
         self._attempts = 0
@@ -125,7 +125,7 @@ class Trial:
         alone: dict[int, Row] = {}
         # The smallest results, or else the last, are those of the items that had the most padding.
         runs = runs_of(sample.groups)[::-1]
-        runs.sort(key=lambda run: _bytes(self._base[int(sample.positions[run[0]])]))
+        runs.sort(key=lambda run: _bytes(self._base[int(sample.ordinals[run[0]])]))
         for start, stop in sorted(runs[:ROWS_ALONE]):
             alone |= sample.part(slice(start, stop)).results()
         if found := self.unexplained(alone, batched=True):
@@ -141,13 +141,13 @@ class Trial:
     def check_order(self) -> None:
         """Encode a batch in reverse. Only the same values in the wrong places count, so rounding does not."""
         sample = self._sample
-        positions = sample.positions[slice(*next(sample.caller.sizes.spans(sample.positions, sample.groups)))]
-        if len(positions) < 2:
+        ordinals = sample.ordinals[slice(*next(sample.caller.sizes.spans(sample.ordinals, sample.groups)))]
+        if len(ordinals) < 2:
             return
-        reverse = Sample(sample.work, sample.caller, positions[::-1].copy(), positions[::-1].copy()).results()
-        for name in self._base[int(positions[0])]:
+        reverse = Sample(sample.work, sample.caller, ordinals[::-1].copy(), ordinals[::-1].copy()).results()
+        for name in self._base[int(ordinals[0])]:
             first, again = (
-                [_exactly(results.get(at, {}).get(name)) for at in positions.tolist()]
+                [_exactly(results.get(at, {}).get(name)) for at in ordinals.tolist()]
                 for results in (self._base, reverse)
             )
             if again != first and sorted(again) == sorted(first):
@@ -175,8 +175,8 @@ class Trial:
         self.yardstick.add_noise(again)
         self._repeats = True
 
-    def _key(self, position: int) -> str:
-        return f"the key {some_rows(self._sample.work.keys(np.array([position])))}"
+    def _key(self, ordinal: int) -> str:
+        return f"the key {some_rows(self._sample.work.keys(np.array([ordinal])))}"
 
 
 def try_encoder(work: WorkList, settings: Settings, caller: Caller, sizes: Sizes | None = None) -> None:
@@ -207,8 +207,8 @@ def try_columns(work: WorkList, settings: Settings, caller: Caller) -> None:
     unreturned = (*work.table.column_names, *import_only_columns(work.header))
     misfits: list[SchemaError] = []
 
-    def check(result: Any, positions: Ints) -> None:
-        columns = returned_columns(schema, result, len(positions))
+    def check(result: Any, ordinals: Ints) -> None:
+        columns = returned_columns(schema, result, len(ordinals))
         needed = [name for name in schema.columns if not getattr(schema.columns[name], "nullable", False)]
         gained = [f"returns the column {brief(name)}" for name in columns if name not in schema.columns]
         lost = [f"does not return {name!r}" for name in needed if name not in (*columns, *unreturned)]
@@ -218,15 +218,15 @@ def try_columns(work: WorkList, settings: Settings, caller: Caller) -> None:
                 f"Build into a new folder. {NOTHING_DROPPED}"
             )
         try:
-            checked_rows(work, columns, positions)
+            checked_rows(work, columns, ordinals)
         except SchemaError as error:
             misfits.append(error)
             raise
 
-    positions, groups = _trial_rows(work, settings, caller)
-    first = slice(*next(caller.sizes.spans(positions, groups)))
+    ordinals, groups = _trial_rows(work, settings, caller)
+    first = slice(*next(caller.sizes.spans(ordinals, groups)))
     try:
-        results = list(caller.results(caller.batch(positions[first], groups[first]), check, NOTHING_DROPPED))
+        results = list(caller.results(caller.batch(ordinals[first], groups[first]), check, NOTHING_DROPPED))
     except (IdentityError, SchemaError):
         raise
     except Exception:
@@ -238,23 +238,21 @@ def try_columns(work: WorkList, settings: Settings, caller: Caller) -> None:
 def _trial_rows(
     work: WorkList, settings: Settings, caller: Caller, sizes: Sizes | None = None
 ) -> tuple[Ints, Ints]:
-    """Positions and groups of items that the build could put into one batch. Every process takes the same."""
+    """Ordinals and groups of items that the build could put into one batch. Every process takes the same."""
     random = np.random.default_rng(0)
     if work.keep_together:
         groups = work.codes(work.keep_together)
         chosen = [groups[0], *groups[groups != groups[0]][-1:]]
-        positions = np.concatenate([np.flatnonzero(groups == group) for group in chosen])
-        return positions, groups[positions]
+        ordinals = np.concatenate([np.flatnonzero(groups == group) for group in chosen])
+        return ordinals, groups[ordinals]
     count = min(len(work), TRIAL_ROWS, settings.batch_size)
-    positions = random.choice(len(work), count, replace=False)
+    ordinals = random.choice(len(work), count, replace=False)
     pool = random.choice(len(work), min(len(work), POOL_ROWS), replace=False)
     if not caller.sizes.sorts:
         if sizes and np.ptp(known := np.array(sizes(pool))):
             # From the largest item to the smallest, which then has the most padding.
-            positions = pool[np.argsort(-known, kind="stable")][
-                np.linspace(0, len(pool) - 1, count).astype(int)
-            ]
-        return positions, positions
+            ordinals = pool[np.argsort(-known, kind="stable")][np.linspace(0, len(pool) - 1, count).astype(int)]
+        return ordinals, ordinals
     zeros = np.zeros_like(pool)
     lengths = work.table[settings.budget[0]].take(pool).to_numpy().astype(float) if settings.budget else zeros
     buckets = work.codes(names)[pool] if (names := as_names(settings.bucket_by)) else zeros

@@ -42,10 +42,12 @@ ANNOTATIONS = [(name, pa.string()) for name in ("_stamp", "_group", "_partition"
 
 @dataclass(frozen=True)
 class WorkList:
+    """The keys to build, with their sources. An *ordinal* is the number of a row of `table`."""
+
     header: CacheHeader
     table: pa.Table
     by_key: Ints | None
-    """The positions of the rows in key order; None if they are in that order."""
+    """The ordinals of the rows in key order; None if they are in that order."""
     keep_together: tuple[str, ...] = ()
     stamps: pa.Array = None
     """The stamps that are declared with the keys."""
@@ -61,36 +63,36 @@ class WorkList:
     def fields(self) -> pa.Schema:
         return pa.schema([*self.header.schema.key_fields, *ANNOTATIONS])
 
-    def positions(self, ranks: Ints) -> Ints:
+    def ordinals(self, ranks: Ints) -> Ints:
         return ranks if self.by_key is None else self.by_key[ranks]
 
-    def keys(self, positions: Ints) -> pa.Table:
-        return self.table.select(self.header.schema.key).take(positions).cast(self.header.schema.key_fields)
+    def keys(self, ordinals: Ints) -> pa.Table:
+        return self.table.select(self.header.schema.key).take(ordinals).cast(self.header.schema.key_fields)
 
     def pieces(self) -> Iterator[tuple[Ints, Ints]]:
-        """All ranks in key order with their positions, some at a time."""
+        """All ranks in key order with their ordinals, some at a time."""
         for start in range(0, len(self), CHUNK_ROWS):
             ranks = np.arange(start, min(start + CHUNK_ROWS, len(self)))
-            yield ranks, self.positions(ranks)
+            yield ranks, self.ordinals(ranks)
 
-    def stamps_at(self, positions: Ints) -> pa.Array:
+    def stamps_at(self, ordinals: Ints) -> pa.Array:
         return (
-            pa.nulls(len(positions), pa.string())
+            pa.nulls(len(ordinals), pa.string())
             if self.stamps is None
-            else self.stamps.take(positions).cast(pa.string())
+            else self.stamps.take(ordinals).cast(pa.string())
         )
 
-    def row_stamps(self, positions: Ints) -> pa.Array:
+    def row_stamps(self, ordinals: Ints) -> pa.Array:
         """The stamps to store in the rows that the encoder has just made."""
         if self.stamps_as_read:
-            return self.stamps_as_read(rows_at(self.table, positions))
-        return self.stamps_at(positions)
+            return self.stamps_as_read(rows_at(self.table, ordinals))
+        return self.stamps_at(ordinals)
 
     def declared(self) -> Iterator[pa.Table]:
         """Rows of `fields`, in key order."""
-        for _, positions in self.pieces():
-            more = [self.stamps_at(positions), self.groups(positions), self._partitions(positions)]
-            yield pa.table([*self.keys(positions).columns, *more], schema=self.fields)
+        for _, ordinals in self.pieces():
+            more = [self.stamps_at(ordinals), self.groups(ordinals), self._partitions(ordinals)]
+            yield pa.table([*self.keys(ordinals).columns, *more], schema=self.fields)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -104,10 +106,10 @@ class WorkList:
             )
         return digest.hexdigest()
 
-    def groups(self, positions: Ints) -> pa.Array:
+    def groups(self, ordinals: Ints) -> pa.Array:
         if not self.keep_together:
-            return pa.nulls(len(positions), pa.string())
-        return _joined([_texts(self.table[name].take(positions)) for name in self.keep_together])
+            return pa.nulls(len(ordinals), pa.string())
+        return _joined([_texts(self.table[name].take(ordinals)) for name in self.keep_together])
 
     def order_marks(self) -> pa.Array | None:
         """What to append to each stamp, so that a group whose keys change their order counts as changed.
@@ -131,11 +133,11 @@ class WorkList:
         """A number for each row, equal where the rows agree in these columns."""
         return codes_of(pa.table([_texts(self.table[name]) for name in names], list(names)))
 
-    def _partitions(self, positions: Ints) -> pa.Array:
+    def _partitions(self, ordinals: Ints) -> pa.Array:
         names = self.header.schema.partition_by
         if not names or not set(names) <= set(self.table.column_names):
-            return pa.nulls(len(positions), pa.string())
-        table = self.table.select(names).take(positions)
+            return pa.nulls(len(ordinals), pa.string())
+        table = self.table.select(names).take(ordinals)
         _, firsts, codes = np.unique(codes_of(table), return_index=True, return_inverse=True)
         return pa.array([partition_text(self.header, row) for row in table.take(firsts).to_pylist()]).take(
             codes
@@ -215,7 +217,7 @@ def read_work_list(header: CacheHeader, source: Any, keep_together: Names) -> Wo
     work = replace(work, by_key=order.to_numpy().view(np.int64))
     repeated = []
     for ranks, _ in work.pieces():
-        piece = work.keys(work.positions(np.arange(max(0, ranks[0] - 1), ranks[-1] + 1)))
+        piece = work.keys(work.ordinals(np.arange(max(0, ranks[0] - 1), ranks[-1] + 1)))
         same = np.logical_and.reduce([np.array(pc.equal(column[1:], column[:-1])) for column in piece.columns])
         repeated += list(key_values(piece.take(np.flatnonzero(same))))
     if repeated := list(dict.fromkeys(repeated)):
@@ -299,10 +301,10 @@ def stamps_of(stamp: Callable[[dict[str, Any]], Any], table: pa.Table, *, tolera
     return [_stamp_of(stamp, row, tolerant) for batch in table.to_batches(4096) for row in batch.to_pylist()]
 
 
-def restamped(work: WorkList, stamp: Callable[[dict[str, Any]], Any], positions: Ints) -> Flags:
+def restamped(work: WorkList, stamp: Callable[[dict[str, Any]], Any], ordinals: Ints) -> Flags:
     """Which of these rows' sources no longer have the stamp that they had when the work list was read."""
-    texts = pa.array(stamps_of(stamp, work.table.take(positions), tolerant=True), pa.large_string())
-    before = work.stamps.take(positions)
+    texts = pa.array(stamps_of(stamp, work.table.take(ordinals), tolerant=True), pa.large_string())
+    before = work.stamps.take(ordinals)
     changed: Flags = np.asarray(
         pc.not_equal(_hashed(FUNCTION, texts), pc.replace_substring_regex(before, "/[0-9a-f]+$", ""))
     ) & ~still_count(before, texts)

@@ -42,7 +42,7 @@ def marks_of(records: RecordDataset) -> Buffer | None:
             )
             salt = np.frombuffer(xxhash.xxh3_128_digest(layout.encode()), np.uint8)
             columns = [_column(column, part.rows) for column in part.columns.values()]
-            marks[part.positions] = _hashed(np.hstack([np.broadcast_to(salt, (len(part.rows), 16)), *columns]))
+            marks[part.indexes] = _hashed(np.hstack([np.broadcast_to(salt, (len(part.rows), 16)), *columns]))
     except Exception:
         # The items are then read, which says what is wrong with them, and which of them.
         return None

@@ -42,12 +42,12 @@ class Files:
 
 @dataclass(frozen=True, slots=True)
 class Records:
-    """Item `positions[i]` of a dataset is made from row `rows[i]` of the `columns`, by `code`."""
+    """Item `indexes[i]` of a dataset is made from row `rows[i]` of the `columns`, by `code`."""
 
     columns: Mapping[Any, Any]
     """Tensors, arrays, Arrow columns, `Files` or lists. A single column with the name None is the item itself."""
     rows: Ints
-    positions: Ints
+    indexes: Ints
     code: list[Any] = field(default_factory=list)
     """Transforms and settings."""
     whole: bool = True
@@ -71,8 +71,8 @@ class RecordDataset:
         self._part = np.empty(sum(len(part.rows) for part in parts), np.int64)
         self._row = np.empty_like(self._part)
         for number, part in enumerate(parts):
-            self._part[part.positions] = number
-            self._row[part.positions] = part.rows
+            self._part[part.indexes] = number
+            self._row[part.indexes] = part.rows
 
     def __len__(self) -> int:
         return len(self._part)
@@ -103,7 +103,7 @@ def opens_other_files(dataset: Any, records: RecordDataset) -> bool:
         if any(map(_runs_users_code, part.code)):
             # An item that cannot be read is reported by whoever needs it.
             with watching_opens() as opened, contextlib.suppress(Exception):
-                dataset[int(part.positions[0])]
+                dataset[int(part.indexes[0])]
             if any_unmarked(opened, _paths_in(part.record(int(part.rows[0])))):
                 return True
     return False
@@ -131,35 +131,35 @@ def only_fields(records: RecordDataset, names: Sequence[str]) -> RecordDataset |
     )
 
 
-def _parts(dataset: Any, rows: Ints, positions: Ints) -> Iterator[Records | None]:
+def _parts(dataset: Any, rows: Ints, indexes: Ints) -> Iterator[Records | None]:
     if type(dataset) in (list, tuple, range, np.ndarray, np.memmap) or _is_own(dataset, "torch", "Tensor"):
-        yield Records({None: dataset}, rows, positions)
+        yield Records({None: dataset}, rows, indexes)
     elif _is_own(dataset, "torch.utils.data", "TensorDataset"):
-        yield Records(dict(enumerate(dataset.tensors)), rows, positions)
+        yield Records(dict(enumerate(dataset.tensors)), rows, indexes)
     elif _is_own(dataset, "torch.utils.data", "Subset"):
         inner = np.asarray(dataset.indices, np.int64)[rows]
         length = len(dataset.dataset) if hasattr(dataset.dataset, "__len__") else 0
         if ((-length <= inner) & (inner < length)).all():
-            yield from _parts(dataset.dataset, inner % length, positions)
+            yield from _parts(dataset.dataset, inner % length, indexes)
         else:
             yield None
     elif _is_own(dataset, "torch.utils.data", "ConcatDataset"):
         starts = bounds_of(np.diff(dataset.cumulative_sizes, prepend=0))
         for number, at in places_of(np.searchsorted(starts, rows, "right") - 1):
-            yield from _parts(dataset.datasets[number], rows[at] - starts[number], positions[at])
+            yield from _parts(dataset.datasets[number], rows[at] - starts[number], indexes[at])
     elif _is_own(dataset, "datasets", "Dataset") and hasattr(dataset, "_indices"):
         table = dataset.data.table
         if dataset._indices is not None:
             rows = dataset._indices.column(0).to_numpy().astype(np.int64)[rows]
         code = [dataset.format, repr(dataset.features)]
         whole = dataset.format["type"] != "custom" or any(map(_holds_files, table.schema.types))
-        yield Records(dict(zip(table.column_names, table.columns, strict=True)), rows, positions, code, whole)
+        yield Records(dict(zip(table.column_names, table.columns, strict=True)), rows, indexes, code, whole)
     elif _is_folder(dataset):
         paths = [sample[0] for sample in dataset.samples]
         targets = [sample[1] for sample in dataset.samples]
         used = {*FOLDER_CODE, *type(dataset).__getitem__.__code__.co_names} - {"samples"}
         code = [{name: value for name, value in sorted(vars(dataset).items()) if name in used}, type(dataset)]
-        yield Records({0: Files(paths), 1: targets}, rows, positions, code)
+        yield Records({0: Files(paths), 1: targets}, rows, indexes, code)
     else:
         yield None
 
@@ -208,13 +208,13 @@ def _is_folder(dataset: Any) -> bool:
     return own and set(map(type, samples)) <= {tuple, list} and set(map(len, samples)) == {2}
 
 
-def item_sizes(records: RecordDataset, positions: Ints) -> list[int]:
+def item_sizes(records: RecordDataset, indexes: Ints) -> list[int]:
     """The sizes of some items in characters, tokens or bytes, for which no item is decoded."""
-    sizes = dict.fromkeys(positions.tolist(), 0)
+    sizes = dict.fromkeys(indexes.tolist(), 0)
     for part in records.parts:
-        for at in np.flatnonzero(np.isin(part.positions, positions)):
+        for at in np.flatnonzero(np.isin(part.indexes, indexes)):
             row = int(part.rows[at])
-            sizes[int(part.positions[at])] = sum(_size_at(column, row) for column in part.columns.values())
+            sizes[int(part.indexes[at])] = sum(_size_at(column, row) for column in part.columns.values())
     return list(sizes.values())
 
 

@@ -99,18 +99,18 @@ class Prober:
             now = self.readings[shard]
             near = survey.stored(shard, 2 * (start + PROBED_ITEMS))
             if self._stream.trusted:
-                _, positions, places = np.intersect1d(items.numbers, near["item"], return_indices=True)
+                _, ordinals, places = np.intersect1d(items.numbers, near["item"], return_indices=True)
             else:
                 if not len(stored) or survey.changed(shard, now).any():
                     self._check_repeatable(shard)
                 # Rows are matched by hash, since an item may have moved within its shard.
-                _, positions, places = np.intersect1d(now.digits[start:], near["digits"], return_indices=True)
-            if not items.values or (len(stored) and not len(positions) and shard != probed[-1]):
+                _, ordinals, places = np.intersect1d(now.digits[start:], near["digits"], return_indices=True)
+            if not items.values or (len(stored) and not len(ordinals) and shard != probed[-1]):
                 continue
-            order = np.argsort(positions)
+            order = np.argsort(ordinals)
             addresses = survey.held.addresses[(near["first"] + near["count"] - 1)[places[order]]]
             work, loader = items.work(survey.header, settings, self._splitter)
-            rows = candidates(work, settings, stored=(survey.held.source, positions[order], addresses))
+            rows = candidates(work, settings, stored=(survey.held.source, ordinals[order], addresses))
             compare(work, settings, Caller(work, settings, loader), rows)
             return
 

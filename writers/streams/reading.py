@@ -138,8 +138,10 @@ class _Reader:
     @contextlib.contextmanager
     def _watching_opens(self, shard: int) -> Iterator[None]:
         """Notices when this thread reads a file that the shard's mark does not cover, such as one of labels."""
-        marked = self._stream.marked_paths(shard)
-        with watching_opens() if marked else contextlib.nullcontext([]) as opened:
+        if not (marked := self._stream.marked_paths(shard)):
+            yield
+            return
+        with watching_opens() as opened:
             yield
         self._opens_others |= any_unmarked(opened, marked)
 

@@ -55,7 +55,7 @@ class ShardItems:
 class _NoSuspects(Suspects):
     """Spares each window a listing of the notes on suspects, if there were none when the round began."""
 
-    def among(self, positions: Ints) -> dict[int, Any]:
+    def among(self, ordinals: Ints) -> dict[int, Any]:
         return {}
 
 
@@ -91,13 +91,13 @@ class WindowEncoder:
         places = ints_of(work.table[ITEM])
         # The witness is past the end of `items`. Its rows are dropped, so any hash will do.
         convert = functools.partial(self._rows, work, items["digits"].take(places, mode="clip"))
-        positions = np.flatnonzero(places < len(items))
+        ordinals = np.flatnonzero(places < len(items))
         skips = []
         # An item that fails before any has worked gets a second try, at the end.
         for fresh in (True, False):
             doubted: list[Failed] = []
-            for result in self._results(caller, positions, convert, fresh):
-                at = places[result.positions]
+            for result in self._results(caller, ordinals, convert, fresh):
+                at = places[result.ordinals]
                 if isinstance(result, Encoded):
                     rows, items["count"][at], items["weight"][at] = result.value
                     self.witness = values[at[0]]
@@ -110,41 +110,41 @@ class WindowEncoder:
             self._fits = caller.sizes.fits
             if not doubted:
                 return sorted(skips)
-            positions = np.concatenate([each.positions for each in doubted])
+            ordinals = np.concatenate([each.ordinals for each in doubted])
         raise CacheError(
-            f"The build of {work.header.url} stopped, since the keys {some_rows(work.keys(positions))} kept failing, "
+            f"The build of {work.header.url} stopped, since the keys {some_rows(work.keys(ordinals))} kept failing, "
             f"the last with {brief(doubted[-1].reason, 400)}. Nothing shows that these items are at fault, so they "
             "were not skipped. The other rows are committed. Correct that, or raise fc.Skip to leave such items out."
         )
 
     def _results(
-        self, caller: Caller, positions: Ints, convert: Any, fresh: bool
+        self, caller: Caller, ordinals: Ints, convert: Any, fresh: bool
     ) -> Iterator[Encoded[Any] | Failed]:
-        spans = caller.sizes.spans(positions, positions)
-        batches = (replace(caller.batch(positions[start:stop]), fresh=fresh) for start, stop in spans)
+        spans = caller.sizes.spans(ordinals, ordinals)
+        batches = (replace(caller.batch(ordinals[start:stop]), fresh=fresh) for start, stop in spans)
         if self.settings.concurrency == 1:
             return in_turn(step for batch in batches for step in caller.steps(batch, convert))
         tasks = ((caller.steps(batch, convert), caller.must_be_alone(batch)) for batch in batches)
         return side_by_side(tasks, self.settings.concurrency)
 
     def _rows(
-        self, work: WorkList, digits: Array, found: Parts, positions: Ints
+        self, work: WorkList, digits: Array, found: Parts, ordinals: Ints
     ) -> tuple[Rows | None, Ints, Ints]:
         """The checked rows of one call of the encoder, and each item's count of rows and weight."""
         counts = found.counts
         if not counts.any():
             return None, counts, counts
-        digits = digits[positions]
+        digits = digits[ordinals]
         if not (counts == 1).all():
             parts = counting(counts)
-            table = work.table.take(np.repeat(positions, counts))
+            table = work.table.take(np.repeat(ordinals, counts))
             work = replace(work, table=table.drop_columns("part").append_column("part", [parts]))
             digits = np.where(parts == np.repeat(counts - 1, counts), np.repeat(digits, counts), b"")
-            positions = np.arange(len(parts))
+            ordinals = np.arange(len(parts))
         try:
-            rows = checked_rows(work, found.columns, positions)
+            rows = checked_rows(work, found.columns, ordinals)
         except SchemaError:
-            self._explain(found.columns, len(positions))
+            self._explain(found.columns, len(ordinals))
             raise
         weights = counts
         if self._survey.limit.column:

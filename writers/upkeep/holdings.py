@@ -147,7 +147,7 @@ class Holdings:
 
     @cached_property
     def _in_key_order(self) -> tuple[Ints, pa.Table]:
-        indices = self.work.positions(np.arange(len(self.work)))
+        indices = self.work.ordinals(np.arange(len(self.work)))
         return indices, self.work.keys(indices)
 
 

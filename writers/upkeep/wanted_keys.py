@@ -128,9 +128,9 @@ def pieces_in(work: WorkList, focus: Focus | None) -> Iterable[tuple[Ints, Ints]
         return work.pieces()
     width = focus.keys.num_columns
     ranks = search(
-        len(work), lambda at: keys_of(work.keys(work.positions(at)), width), keys_of(focus.keys, width)
+        len(work), lambda at: keys_of(work.keys(work.ordinals(at)), width), keys_of(focus.keys, width)
     )
-    return [(ranks[ranks >= 0], work.positions(ranks[ranks >= 0]))]
+    return [(ranks[ranks >= 0], work.ordinals(ranks[ranks >= 0]))]
 
 
 def _within(work: WorkList, focus: Focus) -> WorkList:

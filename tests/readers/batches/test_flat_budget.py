@@ -11,7 +11,7 @@ from support import length, row
 
 import featcache as fc
 from featcache.readers.batches.best_fit import bins_of
-from featcache.readers.batches.columns import sorted_positions
+from featcache.readers.batches.columns import sorted_indexes
 from featcache.readers.batches.order import SHUFFLES
 
 pytestmark = pytest.mark.filterwarnings("ignore:Short steps")
@@ -60,7 +60,7 @@ def test_every_length_gets_a_bin_and_no_bin_is_empty_or_too_full(lengths, room, 
 @pytest.mark.parametrize("widest", [1, 3, 64, 2**14, 2**15, 2**40, 2**62])
 def test_keys_of_any_width_sort_as_lexsort_does(widest):
     keys = np.random.default_rng(widest).integers(0, [[4], [widest]], (2, 300_000))
-    np.testing.assert_array_equal(sorted_positions(*keys), np.lexsort(keys[::-1]))
+    np.testing.assert_array_equal(sorted_indexes(*keys), np.lexsort(keys[::-1]))
 
 
 @pytest.mark.parametrize("shuffle", ["blocks", "full"])

@@ -35,7 +35,7 @@ def order_of(sizes, batch, shuffle, *, keep=True, block=4, seed=0, epoch=0):
 
 
 def positions_of(order, rank=0, ranks=1):
-    return order.deal(np.arange(len(order)), rank, ranks).positions
+    return order.deal(np.arange(len(order)), rank, ranks).indexes
 
 
 def steps_of(plan, world_size, epoch=0, **options):
@@ -80,9 +80,9 @@ def test_all_orders_of_a_few_examples_are_about_as_likely(size):
     assert all(0.6 < counts[order] * len(orders) / trials < 1.4 for order in orders)
 
 
-def mixing(positions, batch=50, labels=20):
+def mixing(indexes, batch=50, labels=20):
     """For rows sorted by label: the unevenness of labels in batches, and the likeness of neighbours. Both near 1."""
-    label = positions * labels // len(positions)
+    label = indexes * labels // len(indexes)
     counts = (label.reshape(-1, batch, 1) == np.arange(labels)).sum(axis=1)
     return counts.var() / (batch / labels * (1 - 1 / labels)), (label[1:] == label[:-1]).mean() * labels
 
@@ -105,7 +105,7 @@ def test_a_block_shuffle_mixes_sorted_labels_within_a_batch():
 
 def test_under_a_block_shuffle_a_rank_reads_long_runs_of_its_own():
     order = order_of([64_000], 8, "blocks", block=100)
-    rows = np.sort(order.deal(np.arange(order.window()), 1, 2).positions)
+    rows = np.sort(order.deal(np.arange(order.window()), 1, 2).indexes)
     assert len(rows) == 3200
     assert (np.diff(rows) > 1).sum() <= 32
 
@@ -124,9 +124,9 @@ def test_each_example_comes_once_and_the_rest_is_counted(sizes, batch, ranks, sh
     order = order_of(sizes, batch, shuffle, **options)
     shares = [order.deal(np.arange(len(order)), rank, ranks) for rank in range(ranks)]
     assert all(np.diff(share.bounds).all() for share in shares)
-    own = np.concatenate([s.positions[~np.repeat(s.repeats, np.diff(s.bounds))] for s in shares])
+    own = np.concatenate([s.indexes[~np.repeat(s.repeats, np.diff(s.bounds))] for s in shares])
     assert len(set(own.tolist()) & set(range(sum(sizes)))) == len(own) == sum(sizes) - order.dropped()
-    assert sum(len(share.positions) for share in shares) - len(own) == order.repeated(ranks)
+    assert sum(len(share.indexes) for share in shares) - len(own) == order.repeated(ranks)
 
 
 @each_shuffle
@@ -359,7 +359,7 @@ def test_the_order_of_large_blocks_never_changes():
     order = order_of([10_000_019], 6, "blocks", block=block_rows(1536, 6), seed=7, epoch=1)
     assert [block_rows(1536, 6), block_rows(1536, 4096), block_rows(20 << 20, 8)] == [1365, 341, 1]
     dealt = order.deal(np.array([0, 1_000_000, len(order) - 1]), 1, 2)
-    assert dealt.positions.tolist() == [1081503, 7496962, 4163493, 9138255, 1562429, 7630775, 3975161, 3975162]
+    assert dealt.indexes.tolist() == [1081503, 7496962, 4163493, 9138255, 1562429, 7630775, 3975161, 3975162]
 
 
 def test_a_transforms_generator_never_changes(plan):
