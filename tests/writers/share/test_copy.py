@@ -141,15 +141,15 @@ def test_tensors_are_copied_as_stored(tmp_path, encoding):
     assert copy.columns["x"] == tensor and fc.Cache(tmp_path / "copy").verify(deep=True).ok
 
 
-def test_skips_carry_over(cache, tmp_path):
+def test_skips_carry_over_unless_rows_are_left_out(cache, tmp_path):
     cache.expect(todo(5))
     write(cache, range(4))
     publish_commit(cache._header, "build", "someone", [], [Failure((4,), "too short", 1, True)])
-    copy = cache.merge().copy(tmp_path / "copy", where="id > 0")
+    copy = cache.merge().copy(tmp_path / "copy")
     assert copy.skipped.to_pylist() == [{"id": 4, "_reason": "too short"}]
-    assert fc.Cache(tmp_path / "copy").build(todo(range(1, 5)), never).snapshot.skipped == copy.skipped
+    assert fc.Cache(tmp_path / "copy").build(todo(5), never).snapshot.skipped == copy.skipped
     part = fc.open(tmp_path / "copy").copy(tmp_path / "part", where="id < 3")
-    assert (part.keys(), len(part.skipped)) == ([1, 2], 0)
+    assert (part.keys(), len(part.skipped)) == ([0, 1, 2], 0)
     assert fc.Cache(tmp_path / "part").verify(deep=True).ok
 
 
