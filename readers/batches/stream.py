@@ -29,7 +29,7 @@ from featcache.readers.batches.order import Order, RankSteps, block_rows
 from featcache.readers.batches.segments import Segments, lay_out
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.snapshot.gather import needs_no_thread
-from featcache.readers.snapshot.located import LocatedExamples, Started, finished, room_for
+from featcache.readers.snapshot.located import LocatedExamples, Started, finished
 from featcache.readers.snapshot.packing import check_packing
 from featcache.readers.tensors.column import Access
 from featcache.readers.tensors.copier import Jobs, finish
@@ -240,7 +240,7 @@ class Stream:
             examples = run.examples(start, stop, jobs)
             own = {name: values[start:stop] for name, values in marks.items()}
             make = functools.partial(custom_batch, examples, own, rngs, self.examples, self.options)
-            yield Started([make], jobs, room_for(run.size * (stop - start) // bounds[-1]))
+            yield Started([make], jobs, run.room_for(run.size * (stop - start) // bounds[-1]))
 
     def table(self, order: Order, steps: range) -> pa.Table:
         """The examples of all ranks in these steps, without their tensors."""

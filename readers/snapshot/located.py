@@ -23,8 +23,10 @@ Batch = dict[str, Any]
 TOGETHER_BYTES = 2 << 20
 """Small batches are copied together, up to this size, since starting a copy costs as much as making a small one."""
 TOGETHER_BATCHES = 32
-AHEAD_BYTES = 32 << 20
+MAPPED_AHEAD_BYTES = 32 << 20
 """This much is started early, which keeps the kernel's threads busy while the next run is located."""
+READ_AHEAD_BYTES = 8 << 20
+"""Reads are quicker while their outputs stay in the processor's cache, so fewer are started early."""
 MOST_AHEAD = 32
 SLOW_LISTS = int(pa.__version__.partition(".")[0]) < 27
 """Older versions of pyarrow make a list of texts far sooner by way of NumPy, for which they import pandas."""
@@ -59,6 +61,11 @@ class LocatedExamples:
         self.scalar_bytes: int = table.nbytes
         self.size = self.scalar_bytes + sum(fetch.size for fetch in self._fetches)
         self.mapped = all(fetch.mapped for fetch in self._fetches)
+        self._ahead_bytes = MAPPED_AHEAD_BYTES if access == "warm" else READ_AHEAD_BYTES
+
+    def room_for(self, size: int) -> int:
+        """How many copies of `size` bytes may be started ahead of the one that is in use."""
+        return max(1, self._ahead_bytes // max(1, size))
 
     @property
     def has_nulls(self) -> bool:
@@ -97,7 +104,7 @@ class LocatedExamples:
             batches = dicts_of(columns, len(cuts))
             scalar_bytes = self.scalar_bytes * (edges[-1] - edges[0]) // max(1, bounds[-1])
             size = scalar_bytes + sum([whole.nbytes for whole in entries.values()])
-            yield Started(batches, jobs, room_for(size))
+            yield Started(batches, jobs, self.room_for(size))
 
     def examples(self, start: int, stop: int, jobs: Jobs | None = None) -> list[Batch]:
         """If `jobs` is given, copies may only be started, and are added there."""
@@ -105,11 +112,6 @@ class LocatedExamples:
         for fetch in self._fetches:
             columns |= example_entries(fetch, start, stop, jobs)
         return dicts_of(columns, stop - start)
-
-
-def room_for(size: int) -> int:
-    """How many copies of `size` bytes may be started ahead of the one that is in use."""
-    return max(1, AHEAD_BYTES // max(1, size))
 
 
 def finished(started: Iterator[Started]) -> Iterator[Any]:
