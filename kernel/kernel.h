@@ -25,6 +25,7 @@ typedef struct {
     int64_t covered;              /* 0 if it has none */
     uint32_t salt;
     atomic_uchar *sound;          /* a bit for each block that has been found right */
+    _Atomic(uint8_t *) *sum_pages; /* the stored checksums that have been read, by page of PAGE_BLOCKS blocks */
 } File;
 
 /* In place of an errno. */
@@ -52,6 +53,7 @@ int guard_setup(void);
 /* blocks.c: a file's blocks against their checksums. A range here lies within what those cover. */
 #define BLOCK_BYTES 4096
 #define SUM_BYTES 4
+#define PAGE_BLOCKS 4096
 #define RECORD_BYTES 16 /* between the checksums and the footer */
 
 /* Whether every block that the range touches has been found right before. */
@@ -125,6 +127,8 @@ typedef enum {
 
 int64_t now(void); /* nanoseconds */
 Failure carry_out(Route *route, const Move *moves, size_t count, Work work);
+/* Free the checksums that reads have kept. No thread may be using the file. */
+void forget_sums(File *file);
 /* For all of a job's moves, once they are carried out. */
 Failure confirm_reads(const Route *route, const Move *moves, size_t count);
 

@@ -51,7 +51,9 @@ static PyObject *file_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
 
 static void file_free(FileObject *self) {
     file_unmap(&self->file);
+    forget_sums(&self->file);
     free(self->file.sound);
+    free((void *)self->file.sum_pages);
     Py_DECREF(self->path);
     free_object((PyObject *)self);
 }
@@ -65,7 +67,9 @@ static PyObject *file_cover(FileObject *self, PyObject *arguments) {
     if (covered < 1 || covered > file->size - blocks * SUM_BYTES) return refuse("the checksums lie outside the file");
     if (file->covered) Py_RETURN_NONE;
     if (self->checkers) return refuse("the file is being checked already");
+    free(file->sound);
     if (!(file->sound = allocate((size_t)blocks / 8 + 1, 1))) return NULL;
+    if (!(file->sum_pages = allocate((size_t)blocks / PAGE_BLOCKS + 1, sizeof *file->sum_pages))) return NULL;
     file->covered = covered, file->salt = salt;
     Py_RETURN_NONE;
 }

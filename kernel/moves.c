@@ -3,6 +3,7 @@
 #include "kernel.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
@@ -14,6 +15,7 @@
 #define QUICK_AGAIN 32
 #define PASSING_FILES 16         /* that one thread has open at a time, beyond those that are kept */
 #define FETCHED_AHEAD 6          /* moves */
+#define KEPT_PAGES 8192          /* of checksums: 128 MiB, which cover 128 GiB */
 #define LINE_BYTES 64
 #define LEAST_STREAMED 512
 #define FETCHED_BYTES 256        /* After these the processor sees the pattern. Asking for more only stalls it. */
@@ -170,17 +172,48 @@ static void note_pace(Route *route, size_t count, size_t bytes, int64_t nanoseco
     }
 }
 
-/* `read` has whole blocks of the file. */
+static atomic_int kept_pages;
+
+/* Read the stored checksums of the blocks in `size` bytes from `offset`. */
+static int read_sums(File *file, int64_t offset, size_t size, uint8_t *sums) {
+    size_t blocks = (size + BLOCK_BYTES - 1) / BLOCK_BYTES;
+    return finish_read(file, &(Read){-1, file->covered + offset / BLOCK_BYTES * SUM_BYTES, blocks * SUM_BYTES, 0, sums});
+}
+
+/* The stored checksums from the block at `offset` to the end of its page, or NULL if that page cannot be kept.
+   Without them, each small row from a distant file system would wait for two reads. */
+static const uint8_t *kept_sums(File *file, int64_t offset) {
+    const int64_t page_bytes = (int64_t)PAGE_BLOCKS * BLOCK_BYTES, start = offset - offset % page_bytes;
+    _Atomic(uint8_t *) *place = &file->sum_pages[offset / page_bytes];
+    if (!*place && kept_pages < KEPT_PAGES) {
+        uint8_t *page = malloc(PAGE_BLOCKS * SUM_BYTES), *none = NULL;
+        size_t size = (size_t)(file->covered - start < page_bytes ? file->covered - start : page_bytes);
+        if (page && !read_sums(file, start, size, page) && atomic_compare_exchange_strong(place, &none, page)) kept_pages++;
+        else free(page);
+    }
+    return *place ? *place + (offset - start) / BLOCK_BYTES * SUM_BYTES : NULL;
+}
+
+void forget_sums(File *file) {
+    for (int64_t page = 0; page * PAGE_BLOCKS * BLOCK_BYTES < file->covered; page++) {
+        uint8_t *sums = atomic_exchange(&file->sum_pages[page], NULL);
+        if (sums) kept_pages--;
+        free(sums);
+    }
+}
+
+/* `read` has whole blocks of the file. They are checked in stretches that each lie within one page. */
 static int check_read(File *file, const Read *read) {
-    enum { MOST_BYTES = 256 * BLOCK_BYTES };
-    uint8_t sums[MOST_BYTES / BLOCK_BYTES * SUM_BYTES];
-    for (size_t at = 0; at < read->size; at += MOST_BYTES) {
-        size_t size = read->size - at < MOST_BYTES ? read->size - at : MOST_BYTES;
+    enum { STRETCH_BYTES = 256 * BLOCK_BYTES };
+    uint8_t own[STRETCH_BYTES / BLOCK_BYTES * SUM_BYTES];
+    for (size_t at = 0, size; at < read->size; at += size) {
         int64_t offset = read->offset + (int64_t)at;
-        Read stored = {-1, file->covered + offset / BLOCK_BYTES * SUM_BYTES, (size + BLOCK_BYTES - 1) / BLOCK_BYTES * SUM_BYTES, 0, sums};
-        int error = finish_read(file, &stored);
+        size = STRETCH_BYTES - (size_t)(offset % STRETCH_BYTES);
+        if (size > read->size - at) size = read->size - at;
+        const uint8_t *sums = kept_sums(file, offset);
+        int error = sums ? 0 : read_sums(file, offset, size, own);
         if (error) return error;
-        if (!check_blocks(file, offset, size, read->to + at, sums)) return DAMAGED;
+        if (!check_blocks(file, offset, size, read->to + at, sums ? sums : own)) return DAMAGED;
     }
     return 0;
 }

@@ -152,6 +152,23 @@ def test_a_few_rows_are_read_from_several_files_in_one_call(module, tmp_path, wa
         module.read_rows(out[:1], files, [0, 0], 100, cold, False, 0, 0)
 
 
+@pytest.mark.parametrize("wrong", [False, True])
+def test_reads_are_checked_across_pages_of_checksums(module, tmp_path, wrong):
+    """The compiled kernel keeps the checksums of 16 MiB together."""
+    edge = 16 << 20
+    data = np.random.default_rng(0).bytes(edge + 10_000)
+    blocks = BlockWriter()
+    blocks.add(data)
+    content = bytearray(data + blocks.table("0000002a") + trailer(b""))
+    content[edge + 9_000] ^= wrong
+    (tmp_path / "f").write_bytes(content)
+    file = module.File(str(tmp_path / "f"), len(content), False)
+    file.cover(len(data), 42 << 24)
+    out = bytearray(20_000)
+    assert module.read_rows(out, [file], [edge - 10_000], 20_000, 1, True, 0, 0) == (DAMAGED if wrong else 0)
+    assert wrong or out == data[-20_000:]
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_a_wrong_block_fails_exactly_the_ranges_that_touch_it(module, tmp_path, way):
     data, blocks, (mappable, cold, ring) = np.random.default_rng(0).bytes(2_000_100), BlockWriter(), WAYS[way]
