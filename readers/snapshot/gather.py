@@ -31,7 +31,7 @@ from featcache.format.tensor import DTYPES
 from featcache.readers.snapshot.packing import padded, varying_axes
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.tensors.column import Access, Column, lines_of
-from featcache.readers.tensors.copier import Copier, Jobs, LocalFile, Ranges
+from featcache.readers.tensors.copier import Jobs, LocalFile, RangeCopier, Ranges
 from featcache.readers.tensors.located_values import LocatedValues, combined
 from featcache.readers.tensors.ranges import InFiles
 from featcache.readers.tensors.spans import Span, row_end
@@ -188,12 +188,12 @@ class LocatedFetch:
             return flat.reshape(shape)
         else:
             ranges = Ranges.end_to_end(flat.view(np.uint8), self._elements[start:stop] * width)
-            copier, start, stop = Copier(ranges, np.arange(stop - start + 1), self._fill), 0, stop - start
+            copier, start, stop = RangeCopier(ranges, np.arange(stop - start + 1), self._fill), 0, stop - start
         return np.ndarray(shape, self._dtype, copier.copy(start, stop, count * width, slot * width, jobs))
 
     @cached_property
-    def _copier(self) -> Copier:
-        return Copier(self.values.ready(), self.values.bounds, self._fill, self.values.lines)
+    def _copier(self) -> RangeCopier:
+        return RangeCopier(self.values.ready(), self.values.bounds, self._fill, self.values.lines)
 
     @cached_property
     def _fill(self) -> bytes:

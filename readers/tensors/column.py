@@ -32,7 +32,7 @@ from featcache.format.tensor import (
     stored_bytes,
 )
 from featcache.readers.tensors import many_groups
-from featcache.readers.tensors.copier import Copier, Jobs, Lines, Ranges
+from featcache.readers.tensors.copier import Jobs, Lines, RangeCopier, Ranges
 from featcache.readers.tensors.located_values import LocatedValues
 from featcache.readers.tensors.open_files import OpenFiles
 from featcache.readers.tensors.ranges import InFiles
@@ -85,7 +85,7 @@ class Column:
     def hashes(self, addresses: Ints, access: Access, jobs: Jobs) -> tuple[Buffer, Flags]:
         """The hashes of whole values, once `jobs` have finished, and which values are not null."""
         found = self.locate(addresses, Span(), access, checked=False, as_stored=True)
-        return Copier(found.ready(), found.bounds[:1]).hashes(jobs), found.valid
+        return RangeCopier(found.ready(), found.bounds[:1]).hashes(jobs), found.valid
 
     def locate(
         self, addresses: Ints, span: Span, access: Access, *, checked: bool, as_stored: bool = False

@@ -74,8 +74,8 @@ class LocalFile:
 
 
 ByteSource = Buffer | LocalFile
-Jobs = list[tuple[Any, "Copier", str, tuple[Any, ...]]]
-"""The kernel's jobs that have been started, each with the `Copier`, method and arguments that start it again."""
+Jobs = list[tuple[Any, "RangeCopier", str, tuple[Any, ...]]]
+"""The kernel's jobs that have been started, each with the `RangeCopier`, method and arguments that start it again."""
 
 
 def finish(jobs: Jobs) -> None:
@@ -127,11 +127,11 @@ class Ranges:
     def read(self, lines: Lines | None = None, jobs: Jobs | None = None) -> Buffer:
         """All ranges, end to end, in new memory."""
         size = int((lines.decoded_sizes(self.sizes) if lines else self.sizes).sum())
-        copier = Copier(self, np.array([0, len(self.sizes)]), lines=lines)
+        copier = RangeCopier(self, np.array([0, len(self.sizes)]), lines=lines)
         return np.frombuffer(copier.copy(0, 1, size, 0, jobs), np.uint8)
 
 
-class Copier:
+class RangeCopier:
     """Value i is ranges `bounds[i]` to `bounds[i + 1]`. Padding repeats `fill`."""
 
     def __init__(self, ranges: Ranges, bounds: Ints, fill: bytes = b"\0", lines: Lines | None = None) -> None:
@@ -197,8 +197,8 @@ class Copier:
 
 @contextlib.contextmanager
 def kept_open(files: Sequence[LocalFile]) -> Iterator[None]:
-    """Keep the files open, by means of an idle `Copier`. The kernel closes a file when its last `Copier` has gone."""
+    """Keep the files open with an idle `RangeCopier`. The kernel closes a file when its last copier has gone."""
     nothing = np.zeros(0, np.int64)
-    idle = Copier(Ranges(files, nothing, nothing, nothing), np.zeros(1, np.int64))
+    idle = RangeCopier(Ranges(files, nothing, nothing, nothing), np.zeros(1, np.int64))
     yield
     del idle

@@ -20,7 +20,7 @@ from featcache.format.storage.local import LocalStore
 from featcache.format.tensor import DTYPES, fixed_bytes, prefix_bytes
 from featcache.readers.tensors import many_groups
 from featcache.readers.tensors.column import INDIRECT, UNKNOWN, Column, lines_of
-from featcache.readers.tensors.copier import Copier, Ranges
+from featcache.readers.tensors.copier import RangeCopier, Ranges
 
 END_OF_ROW = -1
 FEW_BYTES = 256 << 10
@@ -169,13 +169,13 @@ class DirectColumn:
             raise NotDirect
         return values
 
-    def _copier(self, groups: Ints, offsets: Ints, sizes: Ints, fill: bytes) -> Copier:
+    def _copier(self, groups: Ints, offsets: Ints, sizes: Ints, fill: bytes) -> RangeCopier:
         files = self._files
         which = self._numbers[groups]
         bounds = np.arange(len(groups) + 1)
         if len(files) > len(which):
             files = [files[number] for number in which.tolist()]
             which = bounds[:-1]
-        return Copier(
+        return RangeCopier(
             Ranges(files, which, offsets, sizes, self._cold, [], self._checked), bounds, fill, self._lines
         )

@@ -19,7 +19,7 @@ from featcache.writers.build.first_build import first_merge, lacks_every_key
 from featcache.writers.intake.work_list import WorkList
 from featcache.writers.upkeep.merge import merged
 from featcache.writers.upkeep.repair import repairing
-from featcache.writers.upkeep.rewrite import Copies
+from featcache.writers.upkeep.rewrite import ThinnedFiles
 from featcache.writers.upkeep.wanted_keys import pieces_in
 
 WORK = pa.schema([("_at", pa.int64()), ("_first", pa.bool_())])
@@ -59,7 +59,7 @@ def find_work(
     """
     header = work.header
     found: list[Round] = []
-    copies = Copies()
+    copies = ThinnedFiles()
 
     def change(head: Version) -> Version:
         state = state_at(header, head)

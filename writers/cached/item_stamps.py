@@ -27,7 +27,7 @@ SHARED_SECONDS = 1
 """A read that takes longer is shared among the processes that call together, in units of about this time."""
 LONG_SECONDS = 10
 MOST_UNITS = 2_048
-OnError = Callable[[int, Exception], None]
+OnUnreadable = Callable[[int, Exception], None]
 
 
 class ItemStamps:
@@ -95,7 +95,9 @@ class ItemStamps:
         self._digits[list(errors)] = UNREADABLE
         self._read[list(errors)] = True
 
-    def read(self, indices: Ints, on_error: OnError | None = None, progress: Progress | None = None) -> None:
+    def read(
+        self, indices: Ints, on_error: OnUnreadable | None = None, progress: Progress | None = None
+    ) -> None:
         """Read those of these items that this call has not, whatever is recalled of them."""
         for sound, stamps, errors in self._scanner.read(indices[~self._read[indices]].tolist()):
             self.note(sound, stamps)
@@ -113,7 +115,7 @@ class ItemStamps:
         if self._random is not None:
             raise self._is_random()
 
-    def learn(self, header: CacheHeader | None, indices: Ints, on_error: OnError | None = None) -> None:
+    def learn(self, header: CacheHeader | None, indices: Ints, on_error: OnUnreadable | None = None) -> None:
         """Make the stamps of these items known. With a `header`, processes that call together share a long read."""
         while len(lacking := indices[~self.known[indices]]):
             seconds = self._seconds_each(lacking, on_error) * len(lacking)
@@ -134,7 +136,7 @@ class ItemStamps:
         if self._memo:
             self._memo.keep(np.where(self.unreadable, b"", self._digits))
 
-    def _seconds_each(self, indices: Ints, on_error: OnError | None) -> float:
+    def _seconds_each(self, indices: Ints, on_error: OnUnreadable | None) -> float:
         # The first read is not timed, since it may start workers or open files.
         self.read(indices[:1], on_error)
         began = time.monotonic()
@@ -143,7 +145,7 @@ class ItemStamps:
         return (time.monotonic() - began) / max(1, len(sample))
 
     def _share(
-        self, header: CacheHeader, indices: Ints, unit: int, on_error: OnError | None, progress: Progress
+        self, header: CacheHeader, indices: Ints, unit: int, on_error: OnUnreadable | None, progress: Progress
     ) -> None:
         record = np.dtype([("index", np.int64), ("digits", DIGITS)])
 

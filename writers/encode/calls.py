@@ -72,7 +72,7 @@ class Failed:
 
 
 @dataclass(frozen=True, slots=True)
-class _Job(Generic[T]):
+class _BatchWork(Generic[T]):
     """A batch, and what is to be done with it."""
 
     batch: WorkBatch
@@ -107,17 +107,17 @@ class Caller:
         `convert` gets each result with its ordinals, and may refuse it. With on_error="raise", errors are raised,
         with a note of their keys and the `advice`. So is an outage or a broken device, whatever `on_error` is.
         """
-        return in_turn(self._steps(_Job(batch, convert, advice, proving=False)))
+        return in_turn(self._steps(_BatchWork(batch, convert, advice, proving=False)))
 
     def steps(self, batch: WorkBatch, convert: Convert[T]) -> Iterator[Call | Encoded[T] | Failed]:
         """As `results`, but the calls are yielded for the build to make. `convert` may also get a witness's result."""
-        return self._steps(_Job(batch, convert, None, proving=self._settings.on_error == "skip"))
+        return self._steps(_BatchWork(batch, convert, None, proving=self._settings.on_error == "skip"))
 
     def must_be_alone(self, batch: WorkBatch) -> bool:
         """Whether other calls at the same time would hide what breaks the device, or disturb a group's state."""
         return bool(self.suspects.among(batch.ordinals) or (self._work.keep_together and not batch.fresh))
 
-    def _steps(self, job: _Job[T], strikes: int = 1) -> Iterator[Call | Encoded[T] | Failed]:
+    def _steps(self, job: _BatchWork[T], strikes: int = 1) -> Iterator[Call | Encoded[T] | Failed]:
         """`strikes` counts how often the batch has been loaded."""
         batch = job.batch
         unloaded = {place: Fault.of(error, loading=True) for place, error in batch.items.errors().items()}
@@ -140,7 +140,9 @@ class Caller:
         if unloaded:
             yield from self._unloaded(job, unloaded, strikes)
 
-    def _encoded(self, job: _Job[T], first: list[Ints], last: bool) -> Iterator[Call | Encoded[T] | Failed]:
+    def _encoded(
+        self, job: _BatchWork[T], first: list[Ints], last: bool
+    ) -> Iterator[Call | Encoded[T] | Failed]:
         batch = job.batch
         attempts = self._attempts
         grouped = bool(self._work.keep_together)
@@ -199,7 +201,7 @@ class Caller:
             )
 
     def _unloaded(
-        self, job: _Job[T], faults: dict[int, Fault], strikes: int
+        self, job: _BatchWork[T], faults: dict[int, Fault], strikes: int
     ) -> Iterator[Call | Encoded[T] | Failed]:
         """Load these places again until they work or are shown to be bad."""
         batch = job.batch
@@ -218,7 +220,7 @@ class Caller:
             reloaded = replace(self.batch(batch.ordinals[again], batch.groups[again]), fresh=batch.fresh)
             yield from self._steps(replace(job, batch=reloaded), strikes + 1)
 
-    def _witnessed(self, job: _Job[Any], places: Ints, fault: Fault) -> Calling[bool]:
+    def _witnessed(self, job: _BatchWork[Any], places: Ints, fault: Fault) -> Calling[bool]:
         """Whether an item that worked before works after `fault`. False if none is known. An outage is raised."""
         attempts = self._attempts
         if fault.on_purpose or not (job.proving or fault.passing):
@@ -243,7 +245,7 @@ class Caller:
             f"{job.advice or KEPT}"
         ) from outage.error
 
-    def _search(self, job: _Job[Any]) -> Calling[None]:
+    def _search(self, job: _BatchWork[Any]) -> Calling[None]:
         def avoid(some: Ints) -> bool:
             return some[0] in job.batch.ordinals or bool(self.suspects.among(some))
 
@@ -269,7 +271,7 @@ class Caller:
         return None
 
     def _stop_for_device(
-        self, job: _Job[Any], places: Ints, fault: Fault, outage: Fault | None = None
+        self, job: _BatchWork[Any], places: Ints, fault: Fault, outage: Fault | None = None
     ) -> NoReturn:
         """Nothing works in this process after these places, so leave a note for the next."""
         ordinals = job.batch.ordinals[places]
@@ -319,14 +321,14 @@ class Caller:
         stops = isinstance(error, ColumnMismatch | WorkersUnusable)
         return isinstance(error, Skip) or (self._settings.tolerant and not stops)
 
-    def _failed(self, job: _Job[Any], places: Ints, fault: Fault, proven: bool = False) -> Failed:
+    def _failed(self, job: _BatchWork[Any], places: Ints, fault: Fault, proven: bool = False) -> Failed:
         if not self._goes_on(fault.error):
             self._raise(job, places, fault)
         ordinals = job.batch.ordinals[places]
         group = int(job.batch.groups[places[0]])
         return Failed(ordinals, group, reason_of(fault.error), fault.on_purpose, proven, fault.passing)
 
-    def _raise(self, job: _Job[Any], places: Ints, fault: Fault, remedy: str | None = None) -> NoReturn:
+    def _raise(self, job: _BatchWork[Any], places: Ints, fault: Fault, remedy: str | None = None) -> NoReturn:
         keys = some_rows(self._work.keys(job.batch.ordinals[places]))
         url = self._work.header.url
         step = self._loader.step if fault.loading else "encode"

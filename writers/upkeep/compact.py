@@ -32,7 +32,7 @@ from featcache.sql.query.scope import SnapshotTable
 from featcache.writers.intake.output import FILE_BYTES
 from featcache.writers.progress import Progress
 from featcache.writers.upkeep.merge import merge, write_snapshot
-from featcache.writers.upkeep.rewrite import Copies, Thinning, announce, copy_rows
+from featcache.writers.upkeep.rewrite import ThinnedFiles, Thinning, announce, copy_rows
 
 SMALL_FILE_BYTES = FILE_BYTES // 4
 FILES = pa.schema([(name, pa.int64()) for name in ("_file", "_start", "_quiet")])
@@ -52,7 +52,7 @@ def compact(header: CacheHeader, order_by: Ordering) -> Version:
     merge(header)
     layout: _Layout | None = None
     indexed: dict[ListFile, SnapshotRecord] = {}
-    thinned = Copies()
+    thinned = ThinnedFiles()
 
     def change(head: Version) -> Version:
         nonlocal layout
@@ -80,7 +80,7 @@ def compact(header: CacheHeader, order_by: Ordering) -> Version:
     return last if last.complete or not last.snapshot else read_version(header, last.snapshot.version)
 
 
-def _indexed(state: State, layout: _Layout, thinned: Copies) -> SnapshotRecord:
+def _indexed(state: State, layout: _Layout, thinned: ThinnedFiles) -> SnapshotRecord:
     """Write the lists of the state's snapshot in the new layout.
 
     Files that were added since the copy began come last, and rows that were removed since are left out.

@@ -29,12 +29,12 @@ from featcache.readers.state.open_snapshot import incomplete, is_settled
 from featcache.sql.ledger.focus import focus_on
 from featcache.sql.ledger.ledger import Ledger, open_ledger
 from featcache.writers.upkeep.fold import absorbing
-from featcache.writers.upkeep.rewrite import Copies, Thinning
+from featcache.writers.upkeep.rewrite import ThinnedFiles, Thinning
 
 
 def merge(header: CacheHeader, on_conflict: str = "error", *, if_complete: bool = False) -> Version:
     """With `if_complete`, missing keys are no error, and the head is returned as it is."""
-    copies: Copies = {}
+    copies: ThinnedFiles = {}
 
     def change(head: Version) -> Version:
         state = state_at(header, head)
@@ -67,7 +67,7 @@ def keep_open(header: CacheHeader) -> None:
             merge(header, if_complete=True)
 
 
-def merged(ledger: Ledger, on_conflict: str, copies: Copies) -> Version:
+def merged(ledger: Ledger, on_conflict: str, copies: ThinnedFiles) -> Version:
     """The next version, with a snapshot of a ledger that has no missing key.
 
     Only files that lose rows are rewritten.

@@ -27,7 +27,7 @@ from featcache.writers.progress import Progress
 
 LOUD_BYTES = 32 << 20
 """A copy of this size or more is announced as a warning, and a smaller copy at the level INFO."""
-Copies = dict[tuple[str, bytes], list[DataFile]]
+ThinnedFiles = dict[tuple[str, bytes], list[DataFile]]
 """The new files for each file's path and hash of its dropped rows. A merge that lost a race reuses them."""
 
 
@@ -74,7 +74,7 @@ class Thinning:
         self._dropped = MappedTable.of(ADDRESSES, dropped).ints("_address")
         self._bounds = np.searchsorted(self._dropped, files.starts)
 
-    def files_left(self, state: State, copies: Copies) -> FileList:
+    def files_left(self, state: State, copies: ThinnedFiles) -> FileList:
         """The files that keep all their rows, and a copy in the place of each file that keeps only some."""
         header = state.header
         files = self._files
