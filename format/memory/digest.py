@@ -1,13 +1,16 @@
-"""Row digests: XXH3-128 of a row's declared values and shapes."""
+"""Row digests, which are the XXH3-128 of a row's declared values and shapes, and the same hash of JSON values."""
 
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from featcache.format.memory import kernel
 from featcache.format.memory.rows import (
@@ -135,3 +138,8 @@ def record_bytes(columns: Sequence[pa.Array]) -> memoryview:
     joined = _join(map(records, columns))
     size = np.frombuffer(joined.buffers()[1], np.int64, 1, 8 * len(joined))[0]
     return memoryview(joined.buffers()[2])[:size]
+
+
+def hashed(*values: Any) -> str:
+    """A name for some JSON values. Stored fingerprints rest on it, so it can never change."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())

@@ -9,12 +9,11 @@ import pyarrow as pa
 import xxhash
 
 from featcache.format.manifests.plan_file import FetchSpec, MixProgress
-from featcache.format.memory.digest import record_bytes
+from featcache.format.memory.digest import hashed, record_bytes
 from featcache.format.memory.mapped_table import MappedTable
 from featcache.format.memory.rows import one_array
 from featcache.format.scalars import type_to_json
 from featcache.readers.plans.selection import Selection
-from featcache.readers.snapshot.fetches import hashed
 from featcache.readers.snapshot.reader import SnapshotReader
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from featcache.format.errors import PlanError, SchemaError, brief, choices
 from featcache.format.manifests.plan_file import FetchColumn, FetchSpec
@@ -18,10 +16,6 @@ from featcache.format.memory.arrays import converted
 from featcache.format.schema import Names, as_names
 from featcache.format.tensor import DTYPES, dtype_name, is_float, named_axes, widens
 from featcache.readers.snapshot.reader import SnapshotReader
-
-
-def hashed(*values: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
 
 
 def whole_fetch(source: SnapshotReader, number: int, column: str) -> FetchSpec:

@@ -21,9 +21,8 @@ import xxhash
 from featcache.format.errors import SchemaError, StorageError, count
 from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.versions import Version, read_head
-from featcache.format.memory.digest import records
+from featcache.format.memory.digest import hashed, records
 from featcache.format.memory.rows import Flags, Ints, Values, one_array
-from featcache.readers.snapshot.fetches import hashed
 from featcache.readers.snapshot.reader import PIECE_BYTES, PIECE_ROWS, SnapshotReader
 from featcache.writers.build.together import is_writable, once
 from featcache.writers.encode.calls import Caller, Encoded

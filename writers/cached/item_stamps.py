@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from featcache.format.errors import IdentityError, count
 from featcache.format.manifests.header import CacheHeader
+from featcache.format.memory.digest import hashed
 from featcache.format.memory.rows import Flags, Ints
-from featcache.readers.snapshot.fetches import hashed
 from featcache.writers.build.together import is_writable, shared
 from featcache.writers.cached.scan import Scanner
 from featcache.writers.encode.calls import ColumnMismatch

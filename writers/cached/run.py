@@ -14,11 +14,10 @@ import xxhash
 from featcache.format.errors import SchemaError, brief
 from featcache.format.manifests.header import HEADER, CacheHeader, create_header, libraries, read_header
 from featcache.format.manifests.versions import read_head
-from featcache.format.memory.digest import record_bytes
+from featcache.format.memory.digest import hashed, record_bytes
 from featcache.format.memory.rows import ints_of, one_array
 from featcache.format.schema import VIEW, Names, as_names, declare
 from featcache.format.storage.store import Store
-from featcache.readers.snapshot.fetches import hashed
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.writers.build.run import Outcome, build_work
 from featcache.writers.cached.dataset import ITEM, Collate, DatasetLoader, checked_length

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 
 from featcache.format.errors import ConflictError, CorruptError, count, some_rows
 from featcache.format.manifests.versions import Parent, read_head
+from featcache.format.memory.digest import hashed
 from featcache.format.memory.rows import Flags, Ints, one_array
 from featcache.readers.plans.dataset_rows import DatasetRows
-from featcache.readers.snapshot.fetches import hashed
 from featcache.readers.snapshot.reader import SnapshotReader
 from featcache.readers.state.open_snapshot import open_snapshot
 from featcache.sql.ledger.key_order import flags_of

@@ -14,13 +14,12 @@ import pyarrow.compute as pc
 from featcache.format.errors import PlanError, SchemaError, brief
 from featcache.format.manifests.plan_file import FetchSpec, reference_columns
 from featcache.format.manifests.versions import Parent
-from featcache.format.memory.digest import fixed_bytes_of, records
+from featcache.format.memory.digest import fixed_bytes_of, hashed, records
 from featcache.format.memory.rows import Array, Ints, bounds_of, one_array
 from featcache.readers.plans.example_reader import ExampleReader
 from featcache.readers.plans.examples import PlanExamples
 from featcache.readers.plans.runs import chunks, numbers_at
 from featcache.readers.plans.selection import Selection
-from featcache.readers.snapshot.fetches import hashed
 from featcache.readers.snapshot.gather import references
 from featcache.readers.snapshot.lookup import index_addresses
 from featcache.readers.snapshot.packing import Packing

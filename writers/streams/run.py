@@ -16,9 +16,9 @@ from featcache.format.errors import CacheError, ConflictError, StorageError, cou
 from featcache.format.manifests.header import HEADER, read_header
 from featcache.format.manifests.lists import write_list
 from featcache.format.manifests.versions import read_head
+from featcache.format.memory.digest import hashed
 from featcache.format.storage.store import Store
 from featcache.readers.plans.dataset_rows import DatasetRows
-from featcache.readers.snapshot.fetches import hashed
 from featcache.writers.build.failure_limit import most_failed, too_many
 from featcache.writers.build.find_work import WORK, Round
 from featcache.writers.build.heartbeats import member_name

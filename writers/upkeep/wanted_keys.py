@@ -16,8 +16,8 @@ from featcache.format.manifests.header import CacheHeader
 from featcache.format.manifests.lists import write_list
 from featcache.format.manifests.state import State, key_rows, state_at
 from featcache.format.manifests.versions import Version, advance, key_list_fields, successor
+from featcache.format.memory.digest import hashed
 from featcache.format.memory.rows import Ints, ints_of, one_array
-from featcache.readers.snapshot.fetches import hashed
 from featcache.sql.ledger.focus import Focus, focus_limit, focus_on
 from featcache.sql.ledger.key_order import flags_of, keys_of, places_in, search, side_by_side
 from featcache.sql.ledger.ledger import Ledger, open_ledger
