@@ -18,7 +18,7 @@ static void *call(void *argument) {
     uint8_t *out = malloc(MOVES * MOST_BYTES);
     for (int count = 0; count < JOBS; count++) {
         Move moves[MOVES];
-        Job job = {.route = &routes[rand_r(&seed) % 5], .moves = moves, .count = MOVES};
+        Job job = {.route = &routes[rand_r(&seed) % 5], .moves = moves, .count = MOVES, .work = count % 2 ? STREAMING : COPYING};
         for (int at = 0; at < MOVES; at++) {
             size_t source = (size_t)rand_r(&seed) % 2, size = 1 + (size_t)rand_r(&seed) % MOST_BYTES;
             int64_t offset = rand_r(&seed) % (job.route->sources[source].file->covered - (int64_t)size);
@@ -47,6 +47,7 @@ int main(int count, char **given) {
         for (int at = 0; at < 2; at++) {
             files[at] = (File){.path = given[1], .size = size, .mappable = true, .descriptors = {-1, -1}, .covered = covered};
             files[at].sound = calloc((size_t)covered / BLOCK_BYTES / 8 + 1, 1);
+            files[at].sum_pages = calloc((size_t)covered / BLOCK_BYTES / PAGE_BLOCKS + 1, sizeof *files[at].sum_pages);
             sources[at] = (Source){NULL, &files[at], size};
         }
         /* A map, and then reads with and without a ring, through and past the page cache. */
@@ -56,7 +57,10 @@ int main(int count, char **given) {
         pthread_t callers[CALLERS];
         for (uintptr_t at = 0; at < CALLERS; at++) pthread_create(&callers[at], NULL, call, (void *)(round * CALLERS + at));
         for (int at = 0; at < CALLERS; at++) pthread_join(callers[at], NULL);
-        for (int at = 0; at < 2; at++) file_close(&files[at]), file_unmap(&files[at]), free(files[at].sound);
+        for (int at = 0; at < 2; at++) {
+            file_close(&files[at]), file_unmap(&files[at]), forget_sums(&files[at]);
+            free(files[at].sound), free((void *)files[at].sum_pages);
+        }
     }
     printf("%d wrong\n", wrong);
     return 0;
