@@ -49,10 +49,16 @@ def is_sorted(keys: Keys) -> bool:
     return bool(_less([column[:-1] for column in keys], [column[1:] for column in keys]).all())
 
 
+def order_of(keys: pa.Table) -> pa.Array:
+    """The rows of a table that has only key columns, in key order. Equal keys keep their order."""
+    # Sorting by name would take a name with a dot for a path.
+    names = list(map(str, range(keys.num_columns)))
+    return pc.sort_indices(keys.rename_columns(names), [(name, "ascending") for name in names])
+
+
 def distinct(keys: pa.Table) -> pa.Table:
     """Sort a table that has only key columns, and drop its repeats."""
-    names = list(map(str, range(keys.num_columns)))
-    keys = keys.take(pc.sort_indices(keys.rename_columns(names), [(name, "ascending") for name in names]))
+    keys = keys.take(order_of(keys))
     columns = keys_of(keys, keys.num_columns)
     repeated = _equal([column[1:] for column in columns], [column[:-1] for column in columns])
     return keys.filter(np.append(True, ~repeated)[: len(keys)]).combine_chunks()

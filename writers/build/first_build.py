@@ -14,6 +14,7 @@ from featcache.format.manifests.file_list import FileList
 from featcache.format.manifests.lists import write_list
 from featcache.format.manifests.state import State, file_rows, key_rows, state_at
 from featcache.format.manifests.versions import Version, key_list_fields, successor
+from featcache.sql.ledger.key_order import order_of
 from featcache.writers.intake.work_list import WorkList
 from featcache.writers.upkeep.fold import absorbing
 from featcache.writers.upkeep.merge import write_snapshot
@@ -49,11 +50,7 @@ def first_merge(state: State, work: WorkList) -> Version | None:
     key = list(header.schema.key)
     index = pa.concat_tables(file_rows(header, state.unmerged))
     if not index.select(key).equals(entries.select(key)):
-        # Sorting by name would take a name with a dot for a path.
-        places = list(map(str, range(len(key))))
-        index = index.take(
-            pc.sort_indices(index.select(key).rename_columns(places), [(at, "ascending") for at in places])
-        )
+        index = index.take(order_of(index.select(key)))
     stale = pc.any(
         pc.or_kleene(
             pc.not_equal(index["_stamp"], entries["_stamp"]), pc.less(index["_base"], entries["_since"])

@@ -17,6 +17,7 @@ from featcache.format.manifests.imported import import_record
 from featcache.format.memory.rows import Ints, bounds_of, one_array
 from featcache.format.schema import MOST_COLUMNS
 from featcache.format.tensor import Tensor, named_axes
+from featcache.sql.ledger.key_order import order_of
 from featcache.writers.convert.column_types import ColumnType, Where
 from featcache.writers.convert.detect import other_readings
 from featcache.writers.convert.index import SourceRows, aligned
@@ -316,7 +317,7 @@ def _from(start: int, place: Where) -> Where:
 
 def _first_repeat(keys: pa.Table) -> list[int]:
     """The indexes of two rows with the same key, or nothing."""
-    order = pc.sort_indices(keys, [(at, "ascending") for at in range(keys.num_columns)])
+    order = order_of(keys)
     same = functools.reduce(pc.and_, [pc.equal(column[1:], column[:-1]) for column in keys.take(order).columns])
     at = pc.index(same, True).as_py()
     return [] if at < 0 else list(order[at : at + 2].to_pylist())

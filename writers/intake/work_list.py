@@ -20,6 +20,7 @@ from featcache.format.memory.mapped_table import CHUNK_ROWS
 from featcache.format.memory.prefetch import prefetch
 from featcache.format.memory.rows import Flags, Ints, codes_of, counting, one_array, places_of
 from featcache.format.schema import Names, as_names
+from featcache.sql.ledger.key_order import order_of
 from featcache.sql.ledger.ledger import partition_text
 from featcache.writers.identity.fingerprint import fingerprint
 from featcache.writers.intake.batch import check_keys, key_values
@@ -211,10 +212,7 @@ def read_work_list(header: CacheHeader, source: Any, keep_together: Names) -> Wo
     first = keys.column(0)
     if len(keys) == 1 or pc.all(pc.less(first[:-1], first[1:])).as_py():
         return work
-    order = pc.sort_indices(
-        keys.rename_columns(names := list(map(str, range(keys.num_columns)))), [(n, "ascending") for n in names]
-    )
-    work = replace(work, by_key=order.to_numpy().view(np.int64))
+    work = replace(work, by_key=order_of(keys).to_numpy().view(np.int64))
     repeated = []
     for ranks, _ in work.pieces():
         piece = work.keys(work.ordinals(np.arange(max(0, ranks[0] - 1), ranks[-1] + 1)))
