@@ -114,8 +114,10 @@ class _DirectPlan:
         self._getters += [(fetch.name, fetch.getter(getters)) for fetch in self._fetches]
         self.mapped = all(source.open_files.mappable for source in plan.sources)
         """Otherwise each single read opens its file."""
-        self.alike = not any(spec.ragged for spec in plan.header.fetches.values())
-        """Whether the examples' tensors are the rows of their batch."""
+        self.alike = all(
+            not spec.ragged and all(plan.shapes(name)) for name, spec in plan.header.fetches.items()
+        )
+        """Whether the examples' tensors are the rows of their batch. Without axes, those would be NumPy scalars."""
 
     def example(self, index: int) -> Batch:
         row = self._runs.number(index) if self._runs else index
@@ -130,10 +132,6 @@ class _DirectPlan:
         for name in self._names:
             if type(columns[name]) is np.ndarray:
                 columns[name] = columns[name].tolist()
-        for fetch in self._fetches:
-            # The rows of an array with one axis would be NumPy scalars.
-            if columns[fetch.name].ndim == 1:
-                raise NotDirect
         return dicts_of(columns, len(indexes))
 
     def batch(self, indexes: Ints, masks: bool) -> Batch:
